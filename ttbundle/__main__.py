@@ -1,0 +1,3 @@
+from ttbundle.cli import main
+
+main()

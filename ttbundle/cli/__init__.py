@@ -1,0 +1,32 @@
+"""The command line. Each module here adds commands that parse, call one function and render.
+
+They import that function inside the command, so that `--help` loads nothing but click.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from ttbundle.cli.common import cli
+from ttbundle.runtime.errors import exit_code_of
+
+
+def _run() -> int | None:
+    for module in Path(__file__).parent.glob("[!_]*.py"):
+        import_module(f"{__name__}.{module.stem}")
+    try:
+        code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    return code
+
+
+def main() -> None:
+    sys.exit(exit_code_of(_run))

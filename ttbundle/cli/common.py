@@ -1,0 +1,28 @@
+"""The command group, and the parameters that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from ttbundle import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """Turn a model spec into a folder that serves vLLM's OpenAI API on Tenstorrent cards.
+
+    SPEC is a catalog name (see `ttbundle list`) or a TOML file. BUNDLE is a folder made by `build`.
+    """
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+bundle_argument = click.argument("bundle", type=click.Path(file_okay=False, path_type=Path))
+
+
+def echo_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=2, default=str))

@@ -1,0 +1,92 @@
+"""All that differs by hardware, as the launcher sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.plan import Profile
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What is about to be served, where, and at whose request."""
+
+    bundle: Bundle
+    profile: Profile
+    environ: Mapping[str, str]
+    """The caller's environment. A target reads only its `overrides` and its own TTBUNDLE_* settings."""
+    extra_env: Mapping[str, str]
+    """The operator's `--env`."""
+    vllm_args: Sequence[str]
+    """The spec's vLLM arguments, then the operator's; of two, the later wins."""
+    model_dir: Path
+    weights_id: str
+    """A digest of the weights' content, known before they are fetched."""
+    drafter_dir: Path | None
+    private_dir: Path
+    """The user's short private directory, with no space or colon in its path, for aliases."""
+    host_root: Path = Path("/")
+    """Where /sys, /proc and /dev are read from."""
+    mock_mesh: bool = False
+    wait: float = 0
+
+
+@dataclass(frozen=True)
+class TargetPlan:
+    """A target's share of the launch plan."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    args: Sequence[str] = ()
+    """vLLM arguments, placed before the spec's."""
+    preload: Sequence[str] = ()
+    """Goes into LD_PRELOAD, together with the operator's own."""
+    directories: Sequence[Path] = ()
+    links: Mapping[Path, Path] = field(default_factory=dict)
+    """Alias -> what it points to. Made, like `directories`, before the server starts."""
+    pending: Sequence[str] = ()
+    """The variables that only the install can settle."""
+    notes: Sequence[str] = ()
+    """Said at start-up."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check of the host."""
+
+    subject: str
+    detail: str
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Hardware and caches that are held for one server's life."""
+
+    plan: TargetPlan
+    chips: Sequence[str] = ()
+    cpus: Collection[int] = ()
+    """The cores next to the chips, if the host says."""
+    confirm: Callable[[Collection[int]], None] = lambda pids: None
+    """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
+
+
+class Target(Protocol):
+    overrides: Sequence[str]
+    """The caller's variables that this target honours."""
+    known_failures: Sequence[tuple[str, Failure]]
+    """A pattern in a dead server's log, and what it means."""
+
+    def plan(self, launch: Launch) -> TargetPlan:
+        """What a start would use now. Writes nothing, and needs no card, weights or install."""
+
+    def check(self, launch: Launch) -> Sequence[Finding]:
+        """The cheap checks. They run before any download, and again once the bundle is installed."""
+
+    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
+        """Take the hardware and the caches, telling `waiting` what holds it up."""
