@@ -1,0 +1,1 @@
+"""The spec: its schema, how it is loaded and checked, and what it resolves to."""

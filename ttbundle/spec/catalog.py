@@ -1,0 +1,13 @@
+"""The specs that ship with ttbundle."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CATALOG = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"
+"""Inside the package in a wheel, and beside it in a checkout."""
+
+
+def catalog() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in CATALOG.glob("*.toml")))

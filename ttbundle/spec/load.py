@@ -1,0 +1,155 @@
+"""Reading a spec, and those that it extends, from disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import tomli
+
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.spec.catalog import CATALOG, catalog
+from ttbundle.spec.inherit import inherited
+from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
+from ttbundle.spec.rules import checked, unset_problems
+from ttbundle.spec.schema import FORMAT, Spec
+from ttbundle.spec.tables import Key, Table, at, walk
+from ttbundle.spec.values import WrittenFloat, is_remote, normalised, split_hub
+
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 24
+MAX_LINEAGE = 8
+
+
+@dataclass(frozen=True)
+class LoadedSpec:
+    spec: Spec
+    """Its local paths are absolute."""
+    lineage: tuple[Path, ...]
+    """This file first, then what it extends."""
+    in_catalog: bool
+
+
+def load_spec(ref: str) -> LoadedSpec:
+    """Load a catalog name or a file. InvalidSpec lists all that is wrong with it."""
+    try:
+        first = _find(ref, Path())
+    except ValueError as error:
+        raise BadUsage(
+            f"{ref} {error}", "See `ttbundle list`, or draft a spec with `ttbundle init`."
+        ) from None
+    layers = _read_lineage(first)
+    data: Table = {}
+    problems: list[Problem] = []
+    for path, layer in reversed(layers.items()):
+        found = unset_problems(layer.get("unset", ()), data, ("unset",))
+        problems += [replace(problem, file=_shown(path)) for problem in found]
+        data = inherited(data, layer)
+    spec, faults = checked(data)
+    faults += _missing_paths(data, {fault.key for fault in faults})
+    problems += [replace(fault, file=_shown(_origin(fault.key, layers))) for fault in faults]
+    if problems or not spec:
+        raise InvalidSpec(problems)
+    return LoadedSpec(spec, tuple(layers), first.parent == CATALOG)
+
+
+def _find(ref: str, folder: Path) -> Path:
+    # A folder does not count: `build qwen36` leaves one of that very name.
+    path = folder / os.path.expanduser(ref)  # noqa: PTH111 - Path raises for an unknown user
+    if os.path.isfile(path):  # noqa: PTH113 - Path raises for a name that is too long
+        return path.resolve()
+    if ref in catalog():
+        return catalog()[ref]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise ValueError("is a folder; name a TOML file, such as a bundle's bundle.toml")
+    nearby = [each.name for each in folder.glob("*.toml")]
+    raise ValueError(f"is neither a file nor in the catalog{near_miss(ref, [*catalog(), *nearby])}")
+
+
+def _read_lineage(path: Path) -> dict[Path, Table]:
+    layers = {path: _read(path)}
+    while (parent := layers[path].get("extends")) is not None:
+        try:
+            above = _find(parent, path.parent)
+        except ValueError as error:
+            raise _invalid(path, ("extends",), f"names {parent}, which {error}") from None
+        if above in layers:
+            raise _invalid(path, ("extends",), f"leads back to {_shown(above)}, in a circle")
+        if len(layers) == MAX_LINEAGE:
+            raise _invalid(path, ("extends",), f"makes a chain of more than {MAX_LINEAGE} files")
+        path = above
+        layers[path] = _read(path)
+    return layers
+
+
+def _read(path: Path) -> Table:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise _invalid(path, (), f"is larger than {MAX_BYTES // 1024} KiB, too large for a spec")
+    try:
+        layer = tomli.loads(content.decode("utf-8-sig"), parse_float=WrittenFloat)
+        if any(len(key) > MAX_NESTING for key, _ in walk(layer)):
+            raise RecursionError
+    except UnicodeDecodeError:
+        raise _invalid(path, (), "is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise _invalid(path, (), f"is not valid TOML: {error}") from None
+    except RecursionError:
+        raise _invalid(path, (), f"nests tables or lists more than {MAX_NESTING} deep") from None
+    version, unset = layer.get("format"), layer.get("unset", [])
+    if isinstance(version, int) and version > FORMAT:
+        raise _invalid(path, ("format",), f"is newer than {FORMAT}, which this ttbundle reads; upgrade it")
+    if not isinstance(layer.get("extends", ""), str):
+        raise _invalid(path, ("extends",), "must be one catalog name or path, in quotes")
+    if not isinstance(unset, list) or not all(isinstance(key, str) for key in unset):
+        raise _invalid(path, ("unset",), 'must be a list of keys, such as ["env.NAME"]')
+    _normalise(layer, path.parent)
+    return layer
+
+
+def _normalise(layer: Table, folder: Path) -> None:
+    """Settle what must mean the same in every file before one is laid over another."""
+    if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
+        layer["packages"]["wheels"] = {normalised(name): source for name, source in wheels.items()}
+    for key, text in _local_paths(layer):
+        at(layer, key[:-1])[key[-1]] = str(folder / os.path.expanduser(text))  # noqa: PTH111
+    if isinstance(text := at(layer, ("weights", "repo")), str) and "?" not in text:
+        # What is not a repo stays as it is, for the schema to report.
+        with suppress(ValueError):
+            repo, revision, inside = split_hub(text)
+            if not inside and (not revision or layer["weights"].setdefault("revision", revision) == revision):
+                layer["weights"]["repo"] = repo
+
+
+def _local_paths(data: Table) -> Iterator[tuple[Key, str]]:
+    for key, value in list(walk(data)):
+        is_wheel = key[:-1] == ("packages", "wheels")
+        is_path = is_wheel or key in (("weights", "path"), ("adapter", "code"))
+        if is_path and isinstance(value, str) and value and not is_remote(value):
+            yield key, value
+
+
+def _missing_paths(data: Table, reported: set[Key]) -> Iterator[Problem]:
+    for key in (("weights", "path"), ("adapter", "code")):
+        if isinstance(text := at(data, key), str) and key not in reported and not os.path.isdir(text):  # noqa: PTH112
+            yield Problem(key, f"names {text}, which is not a folder")
+    for wheel, text in _local_paths(data):
+        if wheel[0] == "packages" and wheel not in reported and not os.path.exists(text):  # noqa: PTH110
+            yield Problem(wheel, f"names {text}, which does not exist")
+
+
+def _origin(key: Key, layers: dict[Path, Table]) -> Path:
+    """The file that sets a key; for a key that none sets, the file that the user named."""
+    return next((path for path, layer in layers.items() if at(layer, key) is not None), next(iter(layers)))
+
+
+def _invalid(path: Path, key: Key, message: str) -> InvalidSpec:
+    return InvalidSpec([Problem(key, message, _shown(path))])
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,122 @@
+"""What is wrong with a spec, in the spec's own terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.spec.schema import Section, SpecFile
+from ttbundle.spec.tables import Key, dotted, split
+from ttbundle.spec.values import SECRET_TEXT
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: Key
+    message: str
+    """Continues a sentence that the key begins."""
+    file: str = ""
+
+    def __str__(self) -> str:
+        place = dotted(self.key)
+        line = f"{self.file}: " * bool(self.file) + f"{place} " * bool(place) + self.message
+        return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
+class InvalidSpec(BadUsage):
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.problems = problems
+        heading = [f"the spec has {len(problems)} problems"] if len(problems) > 1 else []
+        super().__init__("\n  ".join([*heading, *map(str, problems)]))
+
+
+_MESSAGES = {
+    "missing": "is required",
+    "string_type": "must be text, in quotes",
+    "string_too_short": "is empty",
+    "string_pattern_mismatch": "cannot be empty or start with -",
+    "too_short": "is empty",
+    "too_long": "has more than {max_length} entries",
+    "int_type": "must be a whole number, with no quotes",
+    "float_type": "must be a number, with no quotes",
+    "bool_type": "must be true or false, with no quotes",
+    "list_type": "must be a list",
+    "dict_type": "must be a table",
+    "model_type": "must be a table",
+    "value_error": "{error}",
+}
+_ELSEWHERE = {
+    "serve.host": "the operator chooses it, with `./run.sh --host`",
+    "serve.api_key": "the operator gives it, in VLLM_API_KEY",
+    "serve.model": "use weights.repo or weights.path",
+    "serve.additional_config": "use [target.config]",
+    "serve.tensor_parallel_size": "the chip count follows from target.mesh",
+    "weights.token": "log in with `hf auth login`, or set HF_TOKEN where the bundle runs",
+}
+
+
+def near_miss(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
+    from difflib import get_close_matches
+
+    lowered = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), lowered, n=1, cutoff=cutoff)
+    return f"; did you mean {lowered[close[0]]}?" if close else ""
+
+
+def from_validation(error: ValidationError) -> list[Problem]:
+    problems = []
+    for each in error.errors():
+        key, kind = tuple(part for part in each["loc"] if part != "[key]"), each["type"]
+        if kind == "extra_forbidden":
+            message = _unknown(key)
+        elif key == ("smoke",):
+            message = "must be a list of tables; head each one with [[smoke]]"
+        elif kind in _MESSAGES:
+            message = _MESSAGES[kind].format(**each.get("ctx", {}))
+        else:
+            message = each["msg"].replace("Input should", "must")
+        if not SECRET_TEXT.search(message):
+            problems.append(Problem(key, message))
+        else:
+            problems.append(Problem(key, "is not valid"))
+    return problems
+
+
+def _unknown(key: Key) -> str:
+    name = str(key[-1])
+    in_profile = key[0] == "profiles" and len(key) > 2
+    plain = key[2:] if in_profile else key
+    if advice := _ELSEWHERE.get(dotted(plain)):
+        return f"is not a setting; {advice}"
+    if in_profile and name in _keys_of(plain[:-1]):
+        return "cannot differ between profiles; write another spec that extends this one"
+    if hint := near_miss(name, _keys_of(key[:-1]), 0.8):
+        return f"is not a setting{hint}"
+    for table in ("", *SpecFile.model_fields):
+        if name in _keys_of(split(table) if table else ()):
+            return f"is not a setting; it belongs {f'under [{table}]' if table else 'above the first table'}"
+    if plain[:-1] == ("serve",):
+        flag = name.replace("_", "-")
+        return f'is not a setting; pass any other vLLM flag in args, as ["--{flag}", ...]'
+    known = _keys_of(key[:-1])
+    return f"is not a setting{near_miss(name, known, 0.6) or '; the settings here are ' + ', '.join(known)}"
+
+
+def _keys_of(table: Key) -> list[str]:
+    section: type[Section] | None = SpecFile
+    for index, part in enumerate(table):
+        if index == 1 and table[0] in ("profiles", "smoke"):
+            continue
+        field = section.model_fields.get(str(part)) if section else None
+        section = _section_in(field.annotation) if field else None
+    return list(section.model_fields) if section else []
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if arguments := get_args(annotation):
+        return next(filter(None, map(_section_in, arguments)), None)
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None

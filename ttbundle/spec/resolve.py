@@ -1,0 +1,107 @@
+"""What a checked spec resolves to: its Hub sources, the launcher's plan, and bundle.toml."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import tomli_w
+
+from ttbundle.runtime import plan
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS
+from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan, Profile
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.spec.schema import FORMAT, Drafter, Override, Spec
+from ttbundle.spec.tables import Table, merged, split, without
+from ttbundle.spec.values import hub_ref
+
+
+def hub_refs(spec: Spec) -> list[HubRef]:
+    """The weights, their config's source and every profile's drafter."""
+    drafters = [each.drafter.weights for each in (spec, *spec.profiles.values()) if each.drafter]
+    texts = [_weights_ref(spec), spec.weights.config_from, *drafters]
+    return list(dict.fromkeys(hub_ref(text) for text in texts if text))
+
+
+def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
+    """The spec with commits in place of the revisions that `commits` names, by `repo@revision`."""
+
+    def pin(text: str) -> HubRef:
+        ref = hub_ref(text)
+        return HubRef(ref.repo, commits.get(str(ref), ref.revision))
+
+    data = spec.written()
+    if weights := _weights_ref(spec):
+        data["weights"]["revision"] = pin(weights).revision
+    if spec.weights.config_from:
+        data["weights"]["config_from"] = str(pin(spec.weights.config_from))
+    for table in (data, *data.get("profiles", {}).values()):
+        if (drafter := table.get("drafter")) and "weights" in drafter:
+            drafter["weights"] = str(pin(drafter["weights"]))
+    return Spec.model_validate(data)
+
+
+def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
+    hub, config_from = _weights_ref(spec), spec.weights.config_from
+    return Plan(
+        name=spec.name,
+        kind=spec.target.kind,
+        weights=plan.Weights(
+            hub=hub_ref(hub) if hub else None,
+            files=dict(sorted(local_files.items())),
+            config_from=hub_ref(config_from) if config_from else None,
+            license=spec.weights.license,
+        ),
+        profiles={name: to_profile(spec, name, settings) for name, settings in profile_settings(spec)},
+        adapter=plan.Adapter(spec.adapter.arch, spec.adapter.main_class) if spec.adapter else None,
+        smoke=[entry.model_dump(exclude_none=True) for entry in spec.smoke],
+    )
+
+
+def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
+    """bundle.toml: the whole spec in one file, with its local paths pointing into the bundle."""
+    data = without(spec.written(), [("packages", "wheels")])
+    if spec.weights.path:
+        data["weights"]["path"] = LOCAL_WEIGHTS
+    if spec.adapter and spec.adapter.code:
+        data["adapter"]["code"] = f"vllm_models/{spec.name}"
+    if wheels:
+        data = merged(data, {"packages": {"wheels": dict(sorted(wheels.items()))}})
+    return dump_toml(data).encode()
+
+
+def dump_toml(data: Table) -> str:
+    """A spec's tables as TOML, in the schema's order."""
+    data = data | {"format": FORMAT}
+    return tomli_w.dumps({key: data[key] for key in Spec.model_fields if data.get(key) not in (None, {}, [])})
+
+
+def profile_settings(spec: Spec) -> Iterator[tuple[str, Override]]:
+    """Each profile's settings in full: the spec's own, with the profile's laid over them."""
+    base = spec.model_dump(exclude_unset=True, include=set(Override.model_fields))
+    base = without(base, [("target", "kind"), ("target", "arch")])
+    for name, override in ({DEFAULT_PROFILE: Override()} | spec.profiles).items():
+        kept = without(base, map(split, override.unset))
+        yield name, Override.model_validate(merged(kept, override.written()))
+
+
+def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
+    mesh, drafter = settings.target.mesh, settings.drafter
+    return Profile(
+        name=name,
+        arch=spec.target.arch or (parse_mesh(mesh).arch if mesh else None),
+        mesh=mesh,
+        config=settings.target.config,
+        serve=settings.serve.model_dump(exclude_none=True, exclude={"args"}),
+        args=settings.serve.args,
+        env=settings.env,
+        drafter=plan.Drafter(**drafter.model_dump() | {"weights": hub_ref(drafter.weights)})
+        if drafter and drafter.weights
+        else None,
+        # There is one kind of drafter, so `false` needs no parent to say which it turns off.
+        drafter_off=Drafter().kind if drafter is False and mesh else None,
+    )
+
+
+def _weights_ref(spec: Spec) -> str | None:
+    repo, revision = spec.weights.repo, spec.weights.revision
+    return f"{repo}@{revision}" if repo and revision else repo

@@ -1,0 +1,159 @@
+"""Checking a whole spec: its types, what may never enter a bundle, and the rules between its keys."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import date, time
+
+from pydantic import ValidationError
+
+from ttbundle.runtime.owned import owned_argument
+from ttbundle.runtime.plan import DEFAULT_PROFILE
+from ttbundle.runtime.targets.tenstorrent import rules as tenstorrent
+from ttbundle.spec.problems import Problem, from_validation, near_miss
+from ttbundle.spec.resolve import profile_settings, to_profile
+from ttbundle.spec.schema import Override, Serve, Smoke, Spec
+from ttbundle.spec.tables import Key, Table, at, split, walk, without
+from ttbundle.spec.values import SECRET_TEXT, SECRET_VARIABLE
+
+
+def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
+    """Every problem at once. The spec is what is left of `data` without the keys at fault."""
+    problems = list(_value_problems(data))
+    spec, invalid = _validated(data)
+    problems += _unreported(invalid, problems)
+    # Drop what is wrong and try again, so that a typo does not hide a broken rule.
+    while invalid:
+        rest = without(
+            data, [each.key if at(data, each.key) is not None else each.key[:1] for each in invalid]
+        )
+        if rest == data:
+            return None, problems
+        data = rest
+        spec, invalid = _validated(data)
+    return spec, problems + _unreported(list(_rule_problems(spec)) if spec else [], problems)
+
+
+def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[Problem]:
+    for key in map(split, unset):
+        name = ".".join(map(str, key))
+        if key[-1] == "drafter" and len(key) == 1:
+            yield Problem(place, "cannot drop the drafter, which a model may have on; write drafter = false")
+        elif at(table, key) is None:
+            siblings = at(table, key[:-1])
+            hint = near_miss(str(key[-1]), siblings) if isinstance(siblings, dict) else ""
+            yield Problem(place, f"names {name}, which is not inherited{hint}")
+
+
+def _validated(data: Table) -> tuple[Spec | None, list[Problem]]:
+    try:
+        return Spec.model_validate(data), []
+    except ValidationError as error:
+        return None, from_validation(error)
+
+
+def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
+    """One mistake gets one line: skip what concerns a key at fault, or the table that holds it."""
+    faulty = {problem.key[:length] for problem in old for length in range(1, len(problem.key) + 1)}
+    return [problem for problem in new if problem.key not in faulty]
+
+
+def _value_problems(data: Table) -> Iterator[Problem]:
+    for key, value in walk(data):
+        text = value if isinstance(value, str) else ""
+        named_secret = key[-2:-1] == ("env",) and SECRET_VARIABLE.search(str(key[-1]))
+        # A number under a name such as EOS_TOKEN is a token's id.
+        if SECRET_TEXT.search(text) or (named_secret and text and not text.isdigit()):
+            yield Problem(key, "is a secret, and bundles get shared; set it where the bundle runs")
+        elif "\0" in text:
+            yield Problem(key, "holds a NUL character")
+        elif isinstance(value, date | time) or (isinstance(value, float) and not math.isfinite(value)):
+            yield Problem(key, "cannot be a date, a time, inf or nan; put text in quotes")
+        elif isinstance(value, int) and abs(value) >= 2**64:
+            yield Problem(key, "is too large a number; put text in quotes")
+
+
+def _rule_problems(spec: Spec) -> Iterator[Problem]:
+    weights = spec.weights
+    if bool(weights.repo) == bool(weights.path):
+        yield Problem(("weights",), "needs either repo or path, and not both")
+    if weights.revision and weights.path:
+        yield Problem(("weights", "revision"), "applies to weights.repo only")
+    if weights.revision and "@" in (weights.repo or ""):
+        yield Problem(("weights", "revision"), "differs from the one in weights.repo; keep one")
+    if DEFAULT_PROFILE in spec.profiles:
+        yield Problem(("profiles", DEFAULT_PROFILE), "is the name of the spec's own settings; choose another")
+    written = spec.written()
+    for name, override in spec.profiles.items():
+        yield from unset_problems(override.unset, written, ("profiles", name, "unset"))
+        for key in override.unset:
+            if split(key)[0] not in Override.model_fields or key in ("target.kind", "target.arch"):
+                yield Problem(("profiles", name, "unset"), f"names {key}, which all profiles share")
+    yield from _profiles_problems(spec)
+    names = Counter(entry.name for entry in spec.smoke)
+    for index, entry in enumerate(spec.smoke):
+        if names[entry.name] > 1:
+            yield Problem(("smoke", index, "name"), "is also the name of another test")
+        yield from (Problem(("smoke", index), message) for message in _smoke_problems(spec, entry))
+
+
+def _profiles_problems(spec: Spec) -> Iterator[Problem]:
+    """A problem that a profile merely inherits is reported once, for the spec's own key."""
+    inherited: set[Problem] = set()
+    for name, settings in profile_settings(spec):
+        for problem in _settings_problems(spec, name, settings):
+            if name == DEFAULT_PROFILE:
+                inherited.add(problem)
+                yield problem
+            elif problem not in inherited:
+                yield Problem(("profiles", name, *problem.key), problem.message)
+
+
+def _settings_problems(spec: Spec, name: str, settings: Override) -> Iterator[Problem]:
+    profile = to_profile(spec, name, settings)
+    yield from _argument_problems(settings.serve)
+    if spec.target.kind == "cpu":
+        given = {
+            "target.mesh": profile.mesh,
+            "target.arch": spec.target.arch,
+            "target.config": profile.config,
+            "adapter": spec.adapter,
+            "drafter": settings.drafter,
+        }
+        for key in filter(given.get, given):
+            yield Problem(split(key), 'applies only with target.kind = "tenstorrent"')
+        return
+    if settings.drafter and not settings.drafter.weights:
+        yield Problem(("drafter", "weights"), "is required")
+    for key, message in tenstorrent.problems(profile):
+        yield Problem(split(key), message if message.startswith(("is ", "must ")) else f"is wrong: {message}")
+
+
+def _argument_problems(serve: Serve) -> Iterator[Problem]:
+    place = ("serve", "args")
+    owned = dict(owned_argument(serve.args))
+    for flag, advice in owned.items():
+        yield Problem(place, f"cannot hold {flag}: {advice}")
+    if serve.args and not serve.args[0].startswith("-"):
+        yield Problem(place, "must start with a flag")
+    for flag in (word.partition("=")[0] for word in serve.args if word.startswith("--")):
+        key = flag[2:].replace("-", "_").removeprefix("no_")
+        if key in serve.model_fields_set - {"args"} and flag not in owned:
+            yield Problem(place, f"holds {flag}, which serve.{key} also sets; keep serve.{key}")
+
+
+def _smoke_problems(spec: Spec, entry: Smoke) -> Iterator[str]:
+    given = entry.model_fields_set
+    if entry.command:
+        if extra := sorted(given & {"prompt", "max_tokens", "expect", "tool", "json_schema"}):
+            yield f"runs a command, so it takes no {' or '.join(extra)}"
+    elif not entry.prompt:
+        yield "needs a prompt or a command"
+    elif not given & {"expect", "tool", "json_schema"}:
+        yield "checks nothing; add expect, tool or json_schema"
+    elif entry.tool and "json_schema" in given:
+        yield "takes either tool or json_schema, and not both"
+    elif entry.tool and not any(each.serve.tool_call_parser for each in (spec, *spec.profiles.values())):
+        yield "expects a tool call, which needs serve.tool_call_parser"

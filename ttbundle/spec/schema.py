@@ -1,0 +1,180 @@
+"""The tables and keys of a spec. The descriptions here are what editors show."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from ttbundle.spec import values as v
+from ttbundle.spec.tables import Table, walk
+
+FORMAT = 1
+MAX_PROFILES = 100
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+    def written(self) -> Table:
+        """Only the keys that were given, so that the result can be laid over another table."""
+        return self.model_dump(exclude_unset=True)
+
+
+class Weights(Section):
+    """The model's weights: a Hub repo or a local folder."""
+
+    repo: v.HubModel | None = Field(None, description="A Hub repo: org/name, or its address.")
+    revision: v.Revision | None = Field(None, description="A commit, tag or branch of repo. Default: main.")
+    path: v.Filled | None = Field(None, description="A local folder, in place of repo.")
+    config_from: v.HubModel | None = Field(None, description="org/name[@revision] whose config to use.")
+    license: v.Word | None = Field(None, description="The weights' licence, as the Hub names it.")
+
+
+class Hardware(Section):
+    mesh: v.MeshName | None = Field(None, description="The chips' shape: N150, P150x2, T3K, (1, 2)...")
+    config: dict[str, Any] = Field({}, description="The Tenstorrent plugin's settings.")
+
+
+class Target(Hardware):
+    """What the model runs on."""
+
+    kind: Literal["cpu", "tenstorrent"] = "cpu"
+    arch: Literal["blackhole", "wormhole_b0"] | None = Field(None, description="Default: the mesh's.")
+
+
+class Packages(Section):
+    """What to install, beyond or in place of the target's defaults."""
+
+    python: v.PythonVersion = "3.12"
+    vllm: v.Version | None = None
+    torch: v.Version | None = None
+    requirements: list[v.RequirementText] = Field([], description="Packages from the index.")
+    wheels: dict[v.Name, v.WheelSource] = Field(
+        {}, description="Package name to a wheel, or a folder that holds it: local, or hf://org/repo/path."
+    )
+
+
+class Adapter(Section):
+    """The class that runs the model on Tenstorrent chips."""
+
+    arch: v.ClassName = Field(description="The architecture that the model's config.json names.")
+    main_class: v.ClassPath = Field(description="module:Class.")
+    code: v.Filled | None = Field(None, description="A folder of Python code to ship in the bundle.")
+
+
+class Serve(Section):
+    """vLLM's settings. Each key but args becomes the flag of the same name."""
+
+    port: Annotated[int, Field(gt=0, le=65535)] | None = None
+    served_model_name: Annotated[str, Field(pattern=r"^[^-]")] | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "half", "float"] | None = None
+    max_model_len: v.Count | None = None
+    max_num_seqs: v.Count | None = None
+    max_num_batched_tokens: v.Count | None = None
+    block_size: v.Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    tool_call_parser: v.Word | None = None
+    reasoning_parser: v.Word | None = None
+    enable_prefix_caching: bool | None = None
+    enforce_eager: bool | None = None
+    trust_remote_code: bool | None = None
+    args: list[v.Argument] = Field([], description="Any other vLLM arguments, one word to an item.")
+
+
+class Drafter(Section):
+    """Speculative decoding. `drafter = false` turns it off."""
+
+    kind: Literal["dflash2"] = "dflash2"
+    weights: v.HubModel | None = Field(None, description="org/name[@revision].")
+    block: v.Count = 8
+    serve_block: v.Count = 32
+    fold_seed: bool = True
+
+
+def _drafter(value: Any) -> Any:
+    # Left to the union, one mistake would be reported once for each of its members.
+    if isinstance(value, dict):
+        return Drafter.model_validate(value)
+    if value is not False:
+        raise ValueError("must be a table, or false")
+    return value
+
+
+DrafterOrOff = Annotated[Drafter | Literal[False] | None, BeforeValidator(_drafter)]
+
+
+class Override(Section):
+    """Changes that are chosen at start-up. All profiles share the weights and the packages."""
+
+    unset: list[str] = Field([], description='Keys to leave out, such as "env.NAME".')
+    target: Hardware = Field(default_factory=Hardware)
+    serve: Serve = Field(default_factory=Serve)
+    drafter: DrafterOrOff = None
+    env: dict[v.Variable, v.Text] = {}
+
+
+class Tool(Section):
+    """A function that the model must call."""
+
+    name: v.Word
+    description: str = ""
+    parameters: v.JsonSchema | None = Field(None, description="The JSON Schema that its arguments must fit.")
+
+
+class Smoke(Section):
+    """A smoke test: a prompt with expect, tool or json_schema; or a command."""
+
+    name: v.Name
+    tier: Literal["pr", "full"] = Field("pr", description="The full tier also runs the pr tier's tests.")
+    min_chips: Annotated[int, Field(ge=0, le=1024)] = Field(0, description="Skip it on fewer chips.")
+    timeout: Annotated[float, Field(gt=0, le=86400)] = Field(120.0, description="In seconds.")
+    prompt: v.Filled | None = None
+    max_tokens: v.Count | None = None
+    expect: v.Pattern | None = Field(None, description="A regular expression to find in the answer.")
+    tool: Tool | None = None
+    json_schema: v.JsonSchema | None = Field(None, description="The JSON Schema that the answer must fit.")
+    command: Annotated[list[v.Text], Field(min_length=1)] | None = Field(
+        None, description="A program and its arguments. It passes by exiting with 0."
+    )
+
+
+class Spec(Section):
+    """A model, the hardware that it runs on, and how to serve it."""
+
+    format: Literal[1] = Field(1, description="The version of the spec format.")
+    name: v.Name = Field(description="The bundle's folder, and the model's id in the API.")
+    description: str = ""
+    weights: Weights
+    target: Target = Field(default_factory=Target)
+    packages: Packages = Field(default_factory=Packages)
+    adapter: Adapter | None = None
+    serve: Serve = Field(default_factory=Serve)
+    drafter: DrafterOrOff = None
+    env: dict[v.Variable, v.Text] = Field({}, description="The model's own switches.")
+    profiles: dict[v.ProfileName, Override] = Field({}, max_length=MAX_PROFILES)
+    smoke: list[Smoke] = []
+
+
+class SpecFile(Spec):
+    """A ttbundle spec: a model, the hardware that it runs on, and how to serve it."""
+
+    extends: v.Filled | None = Field(None, description="A catalog name or a path to start from.")
+    unset: list[str] = Field([], description='Inherited keys to leave out, such as "env.NAME".')
+
+
+def json_schema() -> Table:
+    """The schema of one file, for editors."""
+    schema = SpecFile.model_json_schema()
+    for _, node in list(walk(schema)):
+        # TOML has no null, so an editor should not offer it.
+        if isinstance(node, dict) and "anyOf" in node:
+            choices = [choice for choice in node.pop("anyOf") if choice != {"type": "null"}]
+            node |= choices[0] if len(choices) == 1 else {"anyOf": choices}
+            if node.get("default", "") is None:
+                del node["default"]
+    # A file that extends another may inherit any of these.
+    del schema["$defs"]["Adapter"]["required"]
+    standalone = {"if": {"required": ["extends"]}, "else": {"required": schema.pop("required")}}
+    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return draft | schema | standalone | {"title": "ttbundle spec"}

@@ -1,0 +1,55 @@
+"""Nested TOML tables as plain data: laying one over another, and finding keys in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+Table = dict[str, Any]
+Key = tuple[str | int, ...]
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
+    """Tables merge key by key. Any other value, a list included, replaces the one below it."""
+    result = dict(base)
+    for key, value in over.items():
+        below = result.get(key)
+        result[key] = merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return result
+
+
+def at(table: Any, key: Sequence[str | int]) -> Any:
+    """The value under a key, or None, which TOML cannot hold."""
+    for part in key:
+        if isinstance(table, list) and isinstance(part, int):
+            table = table[part] if part < len(table) else None
+        else:
+            table = table.get(part) if isinstance(table, dict) else None
+    return table
+
+
+def without(table: Mapping[str, Any], keys: Iterable[Sequence[str | int]]) -> Table:
+    result = dict(table)
+    for first, *rest in keys:
+        name = str(first)
+        if rest and isinstance(result.get(name), dict):
+            result[name] = without(result[name], [rest])
+        else:
+            result.pop(name, None)
+    return result
+
+
+def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Every value with its key, parents first."""
+    yield key, value
+    if isinstance(value, dict | list):
+        for part, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(child, (*key, part))
+
+
+def split(dotted_key: str) -> Key:
+    return tuple(dotted_key.split("."))
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")

@@ -1,0 +1,163 @@
+"""The kinds of value in a spec: what people may type for each, and the one form that it is kept in."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.owned import owned_variable
+from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+
+WHEEL_ONLY = ("vllm-tt-plugin", "tt-metal-models", "tt-model")
+"""On no index, so whatever an index offered under these names would be a stranger's."""
+NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
+SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$", re.IGNORECASE)
+SECRET_TEXT = re.compile(
+    r"\bhf_[A-Za-z0-9]{30}|://[^/\s@]+@|[?&](\w{0,16}token|api_?key|sig|signature)=|^--(api.key|hf.token)\b"
+)
+
+_REPO = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
+_REVISION = r"refs/pr/\d+|\w[\w.+-]*"
+_HUB = re.compile(
+    rf"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?P<repo>{_REPO})"
+    rf"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>{_REVISION}))?(?P<path>/.*)?",
+    re.ASCII,
+)
+
+
+class WrittenFloat(float):
+    """A TOML float that remembers its spelling, for where text is meant: 3.10 is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def split_hub(text: str) -> tuple[str, str | None, str]:
+    """(repo, revision, path) from `org/name[@revision][/path]`, or from the address of a page on the Hub."""
+    match = _HUB.fullmatch(unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
+    if not match or match["repo"].startswith(("huggingface.co/", "hf.co/")):
+        raise ValueError("must name a Hub repo, as org/name or by its address")
+    return match["repo"], match["revision"], match["path"] or ""
+
+
+def hub_ref(text: str) -> HubRef:
+    repo, revision, _ = split_hub(text)
+    return HubRef(repo, revision or "main")
+
+
+def is_remote(source: str) -> bool:
+    return "://" in source
+
+
+def normalised(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, WrittenFloat):
+        return value.text.replace("_", "")
+    return str(int(value)) if isinstance(value, int) else value
+
+
+def _matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"must be {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _hub_model(text: str) -> str:
+    repo, revision, path = split_hub(text)
+    if path:
+        raise ValueError("must name a whole model repo, as org/name, and nothing inside it")
+    return f"{repo}@{revision}" if revision else repo
+
+
+def _wheel_source(text: str) -> str:
+    if not is_remote(text):
+        return text
+    if not _HUB.match(text):
+        raise ValueError("must be hf://org/repo[@revision][/path] or a local path; download the wheel first")
+    repo, revision, path = split_hub(text)
+    return f"hf://{repo}{f'@{revision}' if revision else ''}{path}"
+
+
+def _mesh(text: str) -> str:
+    try:
+        return parse_mesh(text).name
+    except BadUsage as error:
+        raise ValueError(f"is wrong: {error.message}. {error.hint}") from None
+
+
+def _variable(name: str) -> str:
+    if advice := owned_variable(name):
+        raise ValueError(f"cannot be set in a spec: {advice}")
+    return name
+
+
+def _argument(text: str) -> str:
+    if re.match(r"--[\w.-]+\s", text):
+        raise ValueError("holds a flag and its value; write them as two items")
+    return text
+
+
+def _requirement(text: str) -> str:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    if re.search(r"[@/]|\.(whl|zip|tar\.gz)$", text):
+        raise ValueError("is a URL or a path, which cannot be pinned; put the wheel under [packages.wheels]")
+    try:
+        name = normalised(Requirement(text).name)
+    except (InvalidRequirement, RecursionError):
+        raise ValueError('must be a requirement such as "transformers==5.17.0"') from None
+    if name in WHEEL_ONLY:
+        raise ValueError(f"asks for {name}, which is on no index; give its wheel under [packages.wheels]")
+    if name in ("vllm", "torch"):
+        raise ValueError(f"asks for {name}; set its version with packages.{name}")
+    return text.strip()
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return text
+
+
+def _json_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    from jsonschema import Draft202012Validator, SchemaError
+
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message}") from None
+    return schema
+
+
+Filled = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool)]
+Name = Annotated[str, _matching(NAME, "up to 64 letters and digits, with . _ or - only between them")]
+ProfileName = Annotated[str, _matching(r"[A-Za-z0-9][\w-]{0,63}", "named with letters, digits, _ and -")]
+Word = Annotated[str, _matching(r"\w[\w.+-]*", "one word")]
+Version = Annotated[Text, _matching(r"\d+(\.\d+)*[\w.+]*", 'one version, such as "0.26.0"')]
+PythonVersion = Annotated[Text, _matching(r"3\.[1-9]\d", 'a minor version from 3.10 on, such as "3.12"')]
+ClassName = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a class")]
+ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written as module:Class")]
+Revision = Annotated[str, _matching(_REVISION, "a commit, a tag or a branch")]
+HubModel = Annotated[str, AfterValidator(_hub_model)]
+WheelSource = Annotated[Filled, AfterValidator(_wheel_source)]
+MeshName = Annotated[str, AfterValidator(_mesh)]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable"), AfterValidator(_variable)]
+Argument = Annotated[Text, AfterValidator(_argument)]
+RequirementText = Annotated[str, AfterValidator(_requirement)]
+Pattern = Annotated[Filled, AfterValidator(_pattern)]
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_json_schema)]
