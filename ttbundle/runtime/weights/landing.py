@@ -1,0 +1,100 @@
+"""Changing a folder of weights: in one step, never under a running server, and losing no edit."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, swap_in, write_atomic
+from ttbundle.runtime.report import say, size
+from ttbundle.runtime.weights.edits import files_in
+from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
+
+SAVED = ".saved"
+
+
+def staging_of(folder: Path) -> Path:
+    """Where the next content gathers. It outlives a kill, which is how downloads resume."""
+    return folder.with_name(f".{folder.name}.new")
+
+
+def hold(folder: Path) -> int:
+    """Keep `folder` from being changed, for as long as the returned descriptor is open."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
+
+
+@contextmanager
+def unused(folder: Path) -> Iterator[None]:
+    """Refuse a folder that a server holds, and keep servers off it meanwhile."""
+    if not folder.exists():
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Failure(
+                f"{folder} has to change, but a running server is using it",
+                "Stop that server with `./run.sh --stop`, and retry.",
+            ) from None
+        except OSError:
+            pass  # NFS gives no exclusive lock on a folder.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def require_space(folder: Path, needed: int) -> None:
+    disk = os.statvfs(folder)
+    if needed > (free := disk.f_bavail * disk.f_frsize):
+        raise Failure(
+            f"the weights need {size(needed)} more, and the disk of {folder.parent} has {size(free)} free",
+            "Free some space, or use a larger disk: TTBUNDLE_STATE_DIR moves what is fetched.",
+        )
+
+
+def link(source: Path, target: Path) -> bool:
+    """Hard-link where the disk allows it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        return False
+    return True
+
+
+def save_aside(folder: Path, names: Iterable[str]) -> list[Path]:
+    """Keep these files, which are about to be replaced. They stay in `folder` too, in case that fails."""
+    aside = folder.parent / SAVED / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}" / folder.name
+    saved = []
+    for name in names:
+        if not link(folder / name, aside / name):
+            copy_hashed(folder / name, aside / name)
+        say(f"Saved your {folder.name}/{name} as {aside / name}")
+        saved.append(aside / name)
+    return saved
+
+
+def land(folder: Path, marker: Marker, known: Mapping[str, str]) -> None:
+    """Replace `folder` by its staging folder. `known` has the old files' digests that are at hand."""
+    staging = staging_of(folder)
+    for name in set(files_in(staging)).difference(marker.files):
+        (staging / name).unlink()
+    write_atomic(staging / MARKER, marker.to_bytes())
+    old = read_marker(folder)
+    pristine = {*marker.digests.items(), *(old.digests.items() if old else ())}
+    present = [name for name in files_in(folder) if (folder / name).is_file()]
+    save_aside(
+        folder,
+        [name for name in present if (name, known.get(name) or sha256_file(folder / name)) not in pristine],
+    )
+    swap_in(staging, folder)
+    remove_tree(staging)
