@@ -49,6 +49,8 @@ class TargetPlan:
     directories: Sequence[Path] = ()
     links: Mapping[Path, Path] = field(default_factory=dict)
     """Alias -> what it points to. Made, like `directories`, before the server starts."""
+    files: Mapping[Path, str] = field(default_factory=dict)
+    """Generated text, written then too. One that starts with "#!" is made executable."""
     pending: Sequence[str] = ()
     """The variables that only the install can settle."""
     notes: Sequence[str] = ()
@@ -90,3 +92,12 @@ class Target(Protocol):
 
     def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
         """Take the hardware and the caches, telling `waiting` what holds it up."""
+
+    def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
+        """Finish an install with what only this target needs."""
+
+    def survey(self, host_root: Path) -> Sequence[Finding]:
+        """What `doctor` can say of a host with no bundle."""
+
+    def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
+        """`doctor`'s slow checks, under `env`, the server's planned environment."""
