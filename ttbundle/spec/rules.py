@@ -21,8 +21,8 @@ from ttbundle.spec.values import SECRET_TEXT, SECRET_VARIABLE
 
 def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
     """Every problem at once. The spec is what is left of `data` without the keys at fault."""
-    problems = list(_value_problems(data))
-    spec, invalid = _validated(data)
+    problems = list(value_problems(data))
+    spec, invalid = validated(data)
     problems += _unreported(invalid, problems)
     # Drop what is wrong and try again, so that a typo does not hide a broken rule.
     while invalid:
@@ -32,7 +32,7 @@ def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
         if rest == data:
             return None, problems
         data = rest
-        spec, invalid = _validated(data)
+        spec, invalid = validated(data)
     return spec, problems + _unreported(list(_rule_problems(spec)) if spec else [], problems)
 
 
@@ -47,7 +47,7 @@ def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[P
             yield Problem(place, f"names {name}, which is not inherited{hint}")
 
 
-def _validated(data: Table) -> tuple[Spec | None, list[Problem]]:
+def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
     try:
         return Spec.model_validate(data), []
     except ValidationError as error:
@@ -60,13 +60,15 @@ def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
     return [problem for problem in new if problem.key not in faulty]
 
 
-def _value_problems(data: Table) -> Iterator[Problem]:
+def value_problems(data: Table) -> Iterator[Problem]:
     for key, value in walk(data):
         text = value if isinstance(value, str) else ""
         named_secret = key[-2:-1] == ("env",) and SECRET_VARIABLE.search(str(key[-1]))
         # A number under a name such as EOS_TOKEN is a token's id.
         if SECRET_TEXT.search(text) or (named_secret and text and not text.isdigit()):
             yield Problem(key, "is a secret, and bundles get shared; set it where the bundle runs")
+        elif value is None:
+            yield Problem(key, "is null, which TOML cannot hold")
         elif "\0" in text:
             yield Problem(key, "holds a NUL character")
         elif isinstance(value, date | time) or (isinstance(value, float) and not math.isfinite(value)):

@@ -108,7 +108,7 @@ def _argument(text: str) -> str:
     return text
 
 
-def _requirement(text: str) -> str:
+def requirement(text: str) -> str:
     from packaging.requirements import InvalidRequirement, Requirement
 
     if re.search(r"[@/]|\.(whl|zip|tar\.gz)$", text):
@@ -158,6 +158,6 @@ WheelSource = Annotated[Filled, AfterValidator(_wheel_source)]
 MeshName = Annotated[str, AfterValidator(_mesh)]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable"), AfterValidator(_variable)]
 Argument = Annotated[Text, AfterValidator(_argument)]
-RequirementText = Annotated[str, AfterValidator(_requirement)]
+RequirementText = Annotated[str, AfterValidator(requirement)]
 Pattern = Annotated[Filled, AfterValidator(_pattern)]
 JsonSchema = Annotated[dict[str, Any], AfterValidator(_json_schema)]

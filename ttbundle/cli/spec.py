@@ -1,0 +1,71 @@
+"""Commands about specs."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from ttbundle.cli.common import cli, echo_json, json_option
+from ttbundle.runtime.errors import BadUsage
+
+
+@cli.command("list")
+@json_option
+def list_catalog(as_json: bool) -> None:
+    """List the specs that ship with ttbundle."""
+    from ttbundle.spec.summary import catalog_summaries
+
+    specs = catalog_summaries()
+    if as_json:
+        echo_json(specs)
+        return
+    rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
+    rows += [(s["name"], s["mesh"] or s["target"], s["license"] or "", s["description"]) for s in specs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@cli.command()
+@click.argument("spec")
+@json_option
+def check(spec: str, as_json: bool) -> int:
+    """Report all that is wrong with SPEC. Needs no network."""
+    from ttbundle.spec.summary import summary, verdict
+
+    if as_json:
+        echo_json(result := verdict(spec))
+        return 0 if result["ok"] else BadUsage.exit_code
+    result = summary(spec)
+    click.echo(f"{result['name']} is valid: {result['weights']} on {result['mesh'] or result['target']}")
+    click.echo(f"profiles: {', '.join(result['profiles'])}")
+    return 0
+
+
+@cli.command()
+@click.argument("source", metavar="REPO|DIR")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Default: <name>.toml.")
+@click.option("--name", help="The bundle's name. Default: the model's.")
+@click.option("--mesh", help="Draft for Tenstorrent chips, such as P150x2. Default: the CPU.")
+@json_option
+def init(source: str, output: Path | None, name: str | None, mesh: str | None, as_json: bool) -> None:
+    """Draft a spec from a model on the Hub or in a folder."""
+    from ttbundle.spec.draft import init_spec
+
+    path = init_spec(source, output, name, mesh)
+    if as_json:
+        echo_json({"spec": path})
+    else:
+        step = "Name its wheels there, then: ttbundle build" if mesh else "Next: ttbundle serve"
+        click.echo(f"Wrote {path}. {step} {shlex.quote(str(path))}")
+
+
+@cli.command()
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors."""
+    from ttbundle.spec.schema import json_schema
+
+    echo_json(json_schema())

@@ -1,0 +1,89 @@
+"""The bundle's README.md, which is also its model card on the Hub."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from ttbundle.runtime.lock import Lock
+from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan, Profile
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+
+_NON_COMMERCIAL = re.compile(r"(^|-)nc(-|$)|non-?commercial|research", re.IGNORECASE)
+
+
+def licence_notice(plan: Plan) -> str | None:
+    licence = plan.weights.license
+    if licence and _NON_COMMERCIAL.search(licence):
+        return f"The weights of {plan.name} are for non-commercial use only ({licence})."
+    return None
+
+
+def hub_tags(plan: Plan) -> list[str]:
+    """tt-model finds bundles by these tags, and can pull only those that have an adapter."""
+    profile = plan.profile(DEFAULT_PROFILE)
+    for_tt_model = ["tt-model-cache", "thin"] if plan.adapter else []
+    hardware = [text.lower() for text in (profile.arch, profile.mesh) if text]
+    return ["ttbundle", "vllm", *for_tt_model, *hardware]
+
+
+def model_card(plan: Plan, lock: Lock) -> str:
+    """Every text in it has passed the spec's patterns, so none can be read as markup."""
+    weights = plan.weights
+    front = {
+        "license": weights.license,
+        "base_model": weights.hub and weights.hub.repo,
+        "tags": hub_tags(plan),
+    }
+    facts = {
+        "Weights": _link(weights.hub) if weights.hub else "in `weights/`",
+        "Config from": weights.config_from and _link(weights.config_from),
+        "Licence of the weights": weights.license or "not stated",
+        "Python": lock.request.python,
+        "vLLM": f"`{lock.request.vllm}`",
+    }
+    notice = licence_notice(plan)
+    lines = [
+        "---",
+        *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value),
+        "---",
+        "",
+        f"# {plan.name}",
+        "",
+        "This folder serves one model with vLLM's OpenAI API. It was made by ttbundle from `bundle.toml`.",
+        "",
+        *([f"**{notice}**", ""] if notice else []),
+        "```sh",
+        "bash run.sh            # install, fetch the weights and serve, on this host's loopback only",
+        "bash run.sh --print    # show the launch, and change nothing",
+        "```",
+        "",
+        "The first start needs Linux on x86_64, Python 3.10 or later, and the network. Later ones need",
+        "neither Python nor the network. `bundle.lock` lists the packages.",
+        "",
+        "| | |",
+        "|---|---|",
+        *(f"| {name} | {value} |" for name, value in facts.items() if value),
+        "",
+        "| `--profile` | Hardware | Context | Drafter |",
+        "|---|---|---|---|",
+        *map(_row, plan.profiles.values()),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def hardware(profile: Profile) -> str:
+    if not profile.mesh:
+        return "CPU"
+    chips = parse_mesh(profile.mesh).chips
+    return f"{profile.mesh}: {chips} {profile.arch} chip{'s' * (chips > 1)}"
+
+
+def _row(profile: Profile) -> str:
+    context = profile.serve.get("max_model_len", "the model's")
+    drafter = f"{_link(profile.drafter.weights)}; greedy only" if profile.drafter else "none"
+    return f"| `{profile.name}` | {hardware(profile)} | {context} | {drafter} |"
+
+
+def _link(ref: HubRef) -> str:
+    return f"[`{ref.repo}`](https://huggingface.co/{ref.repo}/tree/{ref.revision})"

@@ -1,0 +1,65 @@
+"""The files that Tenstorrent's own tools read: tt-model's manifest, and the vLLM plugin's metadata."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ttbundle import __version__
+from ttbundle.runtime.bundle import LOCK, WHEELS
+from ttbundle.runtime.files import json_bytes
+from ttbundle.runtime.lock import Lock
+from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.vllm_args import profile_args
+
+MANIFEST = "tt_kernel_manifest.json"
+METADATA = "vllm_metadata.json"
+SCHEMA = "6"
+RESOURCES = ("max_model_len", "max_num_seqs", "block_size")
+CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasoning_parser"}
+"""The manifest's key -> the key under [serve]."""
+
+
+def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
+    """The manifest describes the default profile. tt-model serves by run.sh, so it cannot go stale."""
+    profile = plan.profile(DEFAULT_PROFILE)
+    if not plan.adapter or not profile.mesh:
+        return {}
+    chips, ttnn = parse_mesh(profile.mesh).chips, lock.find("ttnn")
+    named = (*RESOURCES, *CAPABILITIES.values())
+    rest = replace(profile, serve={key: value for key, value in profile.serve.items() if key not in named})
+    wheels = sorted(f"{WHEELS}/{package.file}" for package in lock.packages if package.origin == "local")
+    manifest = {
+        "schema_version": SCHEMA,
+        "name": plan.name,
+        "tt_metal_version": ttnn.version if ttnn else "unknown",
+        "arch": profile.arch,
+        "device_count": chips,
+        # A build gives the same bytes at any time, and tt-model requires this field without reading it.
+        "producer": {"tt_kernel_version": f"ttbundle {__version__}", "created_at": "1970-01-01T00:00:00Z"},
+        "weights": plan.weights.hub and _pointer(plan.weights.hub),
+        "auxiliary_weights": [_pointer(profile.drafter.weights)] if profile.drafter else [],
+        "mesh": {"devices": chips, "topology": profile.mesh, "fabric": profile.config.get("fabric_config")},
+        "entrypoint": {"cls": plan.adapter.main_class, "arch_name": plan.adapter.arch},
+        "resources": {
+            **{key: profile.serve.get(key) for key in RESOURCES},
+            "extra_args": list(profile_args(rest)),
+            "tt_additional_config": profile.config,
+        },
+        "capabilities": {theirs: profile.serve.get(ours) for theirs, ours in CAPABILITIES.items()},
+        "env": profile.env,
+        "deps": {
+            "kind": "vllm",
+            "python": lock.request.python,
+            "requirements": LOCK,
+            "wheels": wheels,
+            "wheels_dir": WHEELS if wheels else None,
+            "vllm": {"version": lock.request.vllm.partition("==")[2], "target_device": "empty"},
+        },
+    }
+    metadata = {"arch": plan.adapter.arch, "main_class": plan.adapter.main_class}
+    return {MANIFEST: json_bytes(manifest), f"vllm_models/{plan.name}/{METADATA}": json_bytes(metadata)}
+
+
+def _pointer(ref: HubRef) -> dict[str, str]:
+    return {"repo_id": ref.repo, "revision": ref.revision}

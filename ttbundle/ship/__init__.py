@@ -1,0 +1,1 @@
+"""Getting a bundle to other hosts and other tools."""

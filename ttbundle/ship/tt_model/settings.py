@@ -1,0 +1,173 @@
+"""From a tt-model bundle's variables and arguments to the keys of a spec."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from ttbundle.runtime.owned import owned_argument
+from ttbundle.ship.tt_model.launch import Launch
+from ttbundle.ship.tt_model.manifest import Manifest
+from ttbundle.spec.load import MAX_NESTING
+from ttbundle.spec.schema import Drafter, Serve
+from ttbundle.spec.tables import Table, at, walk
+from ttbundle.spec.values import SECRET_TEXT, split_hub
+
+_DRAFTER_VARIABLES = {
+    "QWEN36_DRAFTER": "kind",
+    "DFLASH_WEIGHTS": "weights",
+    "QWEN36_DFLASH_BLOCK": "block",
+    "QWEN36_DFLASH_SERVE_BLOCK": "serve_block",
+    "QWEN36_DFLASH_FOLD_SEED": "fold_seed",
+}
+
+
+def to_settings(manifest: Manifest, launch: Launch) -> tuple[Table, list[str]]:
+    """The tables of a spec but for its packages and code, and what did not fit into them."""
+    env, flags, left = dict(launch.env), list(_flags(launch.args)), list(launch.left)
+    # Each step takes what it understands out of `env` and `flags`.
+    data = {
+        "weights": _weights(manifest, env, flags, left),
+        "target": _target(manifest, env, flags, left),
+        "serve": _serve(flags, left),
+        "drafter": _drafter(manifest, env, left),
+        "env": env,
+    }
+    drafter = str(at(data, ("drafter", "weights"))).partition("@")[0]
+    left += [
+        f"auxiliary weights {each.repo_id}" for each in manifest.auxiliary_weights if each.repo_id != drafter
+    ]
+    if manifest.entrypoint:
+        data["adapter"] = {"arch": manifest.entrypoint.arch_name, "main_class": manifest.entrypoint.cls}
+    return data, left
+
+
+def _flags(args: Sequence[str]) -> Iterator[list[str]]:
+    """Each flag, spelled with hyphens, followed by its values."""
+    group: list[str] = []
+    for word in args:
+        if group and re.match(r"--?[A-Za-z]", word):
+            yield group
+            group = []
+        if not group and word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            # After a dot comes a key of the flag's JSON, whose underscores count.
+            name, dot, key = flag.partition(".")
+            group = [name.replace("_", "-") + dot + key, *[value] * bool(equals)]
+        else:
+            group.append(word)
+    if group:
+        yield group
+
+
+def _take(flags: list[list[str]], name: str) -> str | None:
+    """Remove a flag, and return its last value, as vLLM would use."""
+    values = [" ".join(group[1:]) for group in flags if group[0] == name]
+    flags[:] = [group for group in flags if group[0] != name]
+    return values[-1] if values else None
+
+
+def _weights(manifest: Manifest, env: dict[str, str], flags: list[list[str]], left: list[str]) -> Table:
+    repo, revision = (
+        (manifest.weights.repo_id, manifest.weights.revision) if manifest.weights else (None, None)
+    )
+    revision = env.pop("TT_MODEL_WEIGHTS_REVISION", None) or revision
+    model, flagged = _take(flags, "--model"), _take(flags, "--revision")
+    if model and model != repo:
+        try:
+            if split_hub(model) != (model, None, ""):
+                raise ValueError
+            repo, revision = model, None
+        except ValueError:
+            left.append(
+                "the model folder that run.sh serves: check [weights], and set weights.config_from if that "
+                "folder takes its config from another model"
+            )
+    revision = flagged or revision
+    if _take(flags, "--tokenizer-revision") not in (None, revision):
+        left.append("argument --tokenizer-revision: the tokenizer comes with the weights")
+    return {"repo": repo, "revision": revision}
+
+
+def _target(manifest: Manifest, env: dict[str, str], flags: list[list[str]], left: list[str]) -> Table:
+    config: Table = {}
+    if (text := _take(flags, "--additional-config")) is not None:
+        try:
+            whole = json.loads(text)
+            json.dumps(whole, ensure_ascii=False).encode()
+            if any(len(key) >= MAX_NESTING for key, _ in walk(whole)):
+                raise ValueError
+            config = dict(whole.pop("tt", {}))
+            left += [f"argument --additional-config: its key {key}" for key in whole]
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            left.append("argument --additional-config: not a JSON object")
+    # tt-model records these two, but never passes them to vLLM.
+    recorded = {
+        "fabric_config": manifest.mesh.fabric,
+        "trace_region_size": manifest.resources.trace_region_bytes,
+    }
+    left += [
+        f"the manifest's {key} = {value}, which its launch does not use; add it to [target.config] if needed"
+        for key, value in recorded.items()
+        if value and key not in config
+    ]
+    chips = manifest.mesh.devices or manifest.device_count
+    return {
+        "kind": "tenstorrent",
+        "arch": env.pop("ARCH_NAME", None) or manifest.arch,
+        "mesh": env.pop("MESH_DEVICE", None) or manifest.mesh.topology or f"(1, {chips})",
+        "config": config,
+    }
+
+
+def _serve(flags: list[list[str]], left: list[str]) -> Table:
+    serve: Table = {}
+    for key in [key for key in Serve.model_fields if key != "args"]:
+        flag = "--" + key.replace("_", "-")
+        given = [group for group in flags if group[0] in (flag, f"--no-{flag[2:]}")]
+        # A value that the key cannot hold, such as 32k, stays among the arguments.
+        with suppress(ValidationError, IndexError):
+            name, *values = given[-1]
+            value = values[0] if len(values) == 1 else values or name == flag
+            serve |= Serve.model_validate({key: value}, strict=False).written()
+            flags[:] = [group for group in flags if group not in given]
+    if "tool_call_parser" in serve:
+        _take(flags, "--enable-auto-tool-choice")
+    args = []
+    for group in flags:
+        if any(map(SECRET_TEXT.search, group)):
+            left.append(f"argument {SECRET_TEXT.split(group[0])[0] or group[0]}: it holds a secret")
+        elif owned := owned_argument(group):
+            left.append(f"argument {group[0]}: {owned[0][1]}")
+        elif any("$" in word for word in group):
+            left.append(f"argument {group[0]}: the shell computes it")
+        else:
+            args += group
+    return serve | {"args": args}
+
+
+def _drafter(manifest: Manifest, env: dict[str, str], left: list[str]) -> Table | bool | None:
+    if "DFLASH_WEIGHTS" not in env and env.get("QWEN36_DRAFTER") != "":
+        return None
+    env.pop("QWEN36_DFLASH_TP", None)
+    given = {key: env.pop(name) for name, key in _DRAFTER_VARIABLES.items() if name in env}
+    if given.get("kind") == "":
+        return False
+    for pointer in manifest.auxiliary_weights:
+        if pointer.repo_id == given["weights"] and pointer.revision:
+            given["weights"] += f"@{pointer.revision}"
+    try:
+        drafter = Drafter.model_validate(given, strict=False)
+    except ValidationError:
+        left.append("the drafter's variables: write [drafter], with its weights on the Hub")
+        return None
+    left += [
+        f"variable {name}: not set, so check drafter.{key}, which has ttbundle's default"
+        for name, key in _DRAFTER_VARIABLES.items()
+        if key not in given and key != "kind"
+    ]
+    return drafter.model_dump()
