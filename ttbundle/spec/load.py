@@ -14,6 +14,7 @@ from ttbundle.runtime.errors import BadUsage
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.inherit import inherited
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
+from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
 from ttbundle.spec.tables import Key, Table, at, walk
@@ -50,9 +51,12 @@ def load_spec(ref: str) -> LoadedSpec:
         data = inherited(data, layer)
     spec, faults = checked(data)
     faults += _missing_paths(data, {fault.key for fault in faults})
-    problems += [replace(fault, file=_shown(_origin(fault.key, layers))) for fault in faults]
+    problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
         raise InvalidSpec(problems)
+    # TOML writes a table's values before its tables. Taking that order now makes a bundle's own
+    # bundle.toml build the same bytes again.
+    spec = Spec.model_validate(tomli.loads(dump_toml(spec.written())))
     return LoadedSpec(spec, tuple(layers), first.parent == CATALOG)
 
 
@@ -142,9 +146,10 @@ def _missing_paths(data: Table, reported: set[Key]) -> Iterator[Problem]:
             yield Problem(wheel, f"names {text}, which does not exist")
 
 
-def _origin(key: Key, layers: dict[Path, Table]) -> Path:
-    """The file that sets a key; for a key that none sets, the file that the user named."""
-    return next((path for path, layer in layers.items() if at(layer, key) is not None), next(iter(layers)))
+def _origin(key: Key, data: Table, layers: dict[Path, Table]) -> Path:
+    """The file that sets a key; for a key that is missing, the file that the user named."""
+    setters = [path for path, layer in layers.items() if at(layer, key) is not None]
+    return setters[0] if at(data, key) is not None else next(iter(layers))
 
 
 def _invalid(path: Path, key: Key, message: str) -> InvalidSpec:

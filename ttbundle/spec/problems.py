@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from ttbundle.runtime.errors import BadUsage
 from ttbundle.spec.schema import Section, SpecFile
 from ttbundle.spec.tables import Key, dotted, split
-from ttbundle.spec.values import SECRET_TEXT
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,7 @@ def from_validation(error: ValidationError) -> list[Problem]:
             message = _MESSAGES[kind].format(**each.get("ctx", {}))
         else:
             message = each["msg"].replace("Input should", "must")
-        if not SECRET_TEXT.search(message):
-            problems.append(Problem(key, message))
-        else:
-            problems.append(Problem(key, "is not valid"))
+        problems.append(Problem(key, message))
     return problems
 
 

@@ -17,8 +17,8 @@ from ttbundle.spec.values import hub_ref
 
 def hub_refs(spec: Spec) -> list[HubRef]:
     """The weights, their config's source and every profile's drafter."""
-    drafters = [each.drafter.weights for each in (spec, *spec.profiles.values()) if each.drafter]
-    texts = [_weights_ref(spec), spec.weights.config_from, *drafters]
+    drafters = [spec.drafter, *(override.drafter for override in spec.profiles.values())]
+    texts = [_weights_ref(spec), spec.weights.config_from, *(each.weights for each in drafters if each)]
     return list(dict.fromkeys(hub_ref(text) for text in texts if text))
 
 
@@ -94,7 +94,7 @@ def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
         serve=settings.serve.model_dump(exclude_none=True, exclude={"args"}),
         args=settings.serve.args,
         env=settings.env,
-        drafter=plan.Drafter(**drafter.model_dump() | {"weights": hub_ref(drafter.weights)})
+        drafter=plan.Drafter(weights=hub_ref(drafter.weights), **drafter.model_dump(exclude={"weights"}))
         if drafter and drafter.weights
         else None,
         # There is one kind of drafter, so `false` needs no parent to say which it turns off.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, time
 
 from pydantic import ValidationError
@@ -12,34 +12,37 @@ from pydantic import ValidationError
 from ttbundle.runtime.owned import owned_argument
 from ttbundle.runtime.plan import DEFAULT_PROFILE
 from ttbundle.runtime.targets.tenstorrent import rules as tenstorrent
+from ttbundle.runtime.vllm_args import split_options
 from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import profile_settings, to_profile
-from ttbundle.spec.schema import Override, Serve, Smoke, Spec
+from ttbundle.spec.schema import Override, Serve, Spec
 from ttbundle.spec.tables import Key, Table, at, split, walk, without
 from ttbundle.spec.values import SECRET_TEXT, SECRET_VARIABLE
 
+_STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
+
 
 def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
-    """Every problem at once. The spec is what is left of `data` without the keys at fault."""
+    """The spec, or every problem at once."""
     problems = list(value_problems(data))
     spec, invalid = validated(data)
     problems += _unreported(invalid, problems)
     # Drop what is wrong and try again, so that a typo does not hide a broken rule.
-    while invalid:
-        rest = without(
-            data, [each.key if at(data, each.key) is not None else each.key[:1] for each in invalid]
-        )
+    while not spec:
+        faulty = [each.key if at(data, each.key) is not None else each.key[:1] for each in invalid]
+        rest = _STAND_INS | without(data, faulty)
         if rest == data:
             return None, problems
         data = rest
         spec, invalid = validated(data)
-    return spec, problems + _unreported(list(_rule_problems(spec)) if spec else [], problems)
+    problems += _unreported(list(_rule_problems(spec)), problems)
+    return None if problems else spec, problems
 
 
 def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[Problem]:
-    for key in map(split, unset):
-        name = ".".join(map(str, key))
-        if key[-1] == "drafter" and len(key) == 1:
+    for name in unset:
+        key = split(name)
+        if name == "drafter":
             yield Problem(place, "cannot drop the drafter, which a model may have on; write drafter = false")
         elif at(table, key) is None:
             siblings = at(table, key[:-1])
@@ -56,7 +59,7 @@ def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
 
 def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
     """One mistake gets one line: skip what concerns a key at fault, or the table that holds it."""
-    faulty = {problem.key[:length] for problem in old for length in range(1, len(problem.key) + 1)}
+    faulty = {each.key for each in old} | {each.key[:-1] for each in old if isinstance(each.key[-1], str)}
     return [problem for problem in new if problem.key not in faulty]
 
 
@@ -66,7 +69,9 @@ def value_problems(data: Table) -> Iterator[Problem]:
         named_secret = key[-2:-1] == ("env",) and SECRET_VARIABLE.search(str(key[-1]))
         # A number under a name such as EOS_TOKEN is a token's id.
         if SECRET_TEXT.search(text) or (named_secret and text and not text.isdigit()):
-            yield Problem(key, "is a secret, and bundles get shared; set it where the bundle runs")
+            yield Problem(
+                key, "holds a secret, and bundles get shared; leave it out, and give it on the host"
+            )
         elif value is None:
             yield Problem(key, "is null, which TOML cannot hold")
         elif "\0" in text:
@@ -93,18 +98,21 @@ def _rule_problems(spec: Spec) -> Iterator[Problem]:
         for key in override.unset:
             if split(key)[0] not in Override.model_fields or key in ("target.kind", "target.arch"):
                 yield Problem(("profiles", name, "unset"), f"names {key}, which all profiles share")
-    yield from _profiles_problems(spec)
+    settings = dict(profile_settings(spec))
+    yield from _profiles_problems(spec, settings)
     names = Counter(entry.name for entry in spec.smoke)
+    parses_tools = any(each.serve.tool_call_parser for each in settings.values())
     for index, entry in enumerate(spec.smoke):
         if names[entry.name] > 1:
             yield Problem(("smoke", index, "name"), "is also the name of another test")
-        yield from (Problem(("smoke", index), message) for message in _smoke_problems(spec, entry))
+        if entry.tool and not parses_tools:
+            yield Problem(("smoke", index, "tool"), "needs serve.tool_call_parser")
 
 
-def _profiles_problems(spec: Spec) -> Iterator[Problem]:
+def _profiles_problems(spec: Spec, profiles: Mapping[str, Override]) -> Iterator[Problem]:
     """A problem that a profile merely inherits is reported once, for the spec's own key."""
     inherited: set[Problem] = set()
-    for name, settings in profile_settings(spec):
+    for name, settings in profiles.items():
         for problem in _settings_problems(spec, name, settings):
             if name == DEFAULT_PROFILE:
                 inherited.add(problem)
@@ -138,24 +146,7 @@ def _argument_problems(serve: Serve) -> Iterator[Problem]:
     owned = dict(owned_argument(serve.args))
     for flag, advice in owned.items():
         yield Problem(place, f"cannot hold {flag}: {advice}")
-    if serve.args and not serve.args[0].startswith("-"):
-        yield Problem(place, "must start with a flag")
-    for flag in (word.partition("=")[0] for word in serve.args if word.startswith("--")):
+    for flag in (option.flag for option in split_options(serve.args)):
         key = flag[2:].replace("-", "_").removeprefix("no_")
         if key in serve.model_fields_set - {"args"} and flag not in owned:
             yield Problem(place, f"holds {flag}, which serve.{key} also sets; keep serve.{key}")
-
-
-def _smoke_problems(spec: Spec, entry: Smoke) -> Iterator[str]:
-    given = entry.model_fields_set
-    if entry.command:
-        if extra := sorted(given & {"prompt", "max_tokens", "expect", "tool", "json_schema"}):
-            yield f"runs a command, so it takes no {' or '.join(extra)}"
-    elif not entry.prompt:
-        yield "needs a prompt or a command"
-    elif not given & {"expect", "tool", "json_schema"}:
-        yield "checks nothing; add expect, tool or json_schema"
-    elif entry.tool and "json_schema" in given:
-        yield "takes either tool or json_schema, and not both"
-    elif entry.tool and not any(each.serve.tool_call_parser for each in (spec, *spec.profiles.values())):
-        yield "expects a tool call, which needs serve.tool_call_parser"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ttbundle.spec import values as v
 from ttbundle.spec.tables import Table, walk
@@ -24,23 +24,29 @@ class Section(BaseModel):
 class Weights(Section):
     """The model's weights: a Hub repo or a local folder."""
 
-    repo: v.HubModel | None = Field(None, description="A Hub repo: org/name, or its address.")
-    revision: v.Revision | None = Field(None, description="A commit, tag or branch of repo. Default: main.")
-    path: v.Filled | None = Field(None, description="A local folder, in place of repo.")
-    config_from: v.HubModel | None = Field(None, description="org/name[@revision] whose config to use.")
-    license: v.Word | None = Field(None, description="The weights' licence, as the Hub names it.")
+    repo: v.HubModel | None = Field(default=None, description="A Hub repo: org/name, or its address.")
+    revision: v.Revision | None = Field(
+        default=None, description="A commit, tag or branch of repo. Default: main."
+    )
+    path: v.Filled | None = Field(default=None, description="A local folder, in place of repo.")
+    config_from: v.HubModel | None = Field(
+        default=None, description="org/name[@revision] whose config to use."
+    )
+    license: v.Word | None = Field(default=None, description="The weights' licence, as the Hub names it.")
 
 
 class Hardware(Section):
-    mesh: v.MeshName | None = Field(None, description="The chips' shape: N150, P150x2, T3K, (1, 2)...")
-    config: dict[str, Any] = Field({}, description="The Tenstorrent plugin's settings.")
+    mesh: v.MeshName | None = Field(
+        default=None, description="The chips' shape: N150, P150x2, T3K, (1, 2)..."
+    )
+    config: dict[str, Any] = Field(default={}, description="The Tenstorrent plugin's settings.")
 
 
 class Target(Hardware):
     """What the model runs on."""
 
     kind: Literal["cpu", "tenstorrent"] = "cpu"
-    arch: Literal["blackhole", "wormhole_b0"] | None = Field(None, description="Default: the mesh's.")
+    arch: Literal["blackhole", "wormhole_b0"] | None = Field(default=None, description="Default: the mesh's.")
 
 
 class Packages(Section):
@@ -49,9 +55,10 @@ class Packages(Section):
     python: v.PythonVersion = "3.12"
     vllm: v.Version | None = None
     torch: v.Version | None = None
-    requirements: list[v.RequirementText] = Field([], description="Packages from the index.")
+    requirements: list[v.RequirementText] = Field(default=[], description="Packages from the index.")
     wheels: dict[v.Name, v.WheelSource] = Field(
-        {}, description="Package name to a wheel, or a folder that holds it: local, or hf://org/repo/path."
+        default={},
+        description="Package name to a wheel, or a folder that holds it: local, or hf://org/repo/path.",
     )
 
 
@@ -60,7 +67,7 @@ class Adapter(Section):
 
     arch: v.ClassName = Field(description="The architecture that the model's config.json names.")
     main_class: v.ClassPath = Field(description="module:Class.")
-    code: v.Filled | None = Field(None, description="A folder of Python code to ship in the bundle.")
+    code: v.Filled | None = Field(default=None, description="A folder of Python code to ship in the bundle.")
 
 
 class Serve(Section):
@@ -79,14 +86,14 @@ class Serve(Section):
     enable_prefix_caching: bool | None = None
     enforce_eager: bool | None = None
     trust_remote_code: bool | None = None
-    args: list[v.Argument] = Field([], description="Any other vLLM arguments, one word to an item.")
+    args: list[v.Argument] = Field(default=[], description="Any other vLLM arguments, one word to an item.")
 
 
 class Drafter(Section):
     """Speculative decoding. `drafter = false` turns it off."""
 
     kind: Literal["dflash2"] = "dflash2"
-    weights: v.HubModel | None = Field(None, description="org/name[@revision].")
+    weights: v.HubModel | None = Field(default=None, description="org/name[@revision].")
     block: v.Count = 8
     serve_block: v.Count = 32
     fold_seed: bool = True
@@ -107,7 +114,7 @@ DrafterOrOff = Annotated[Drafter | Literal[False] | None, BeforeValidator(_draft
 class Override(Section):
     """Changes that are chosen at start-up. All profiles share the weights and the packages."""
 
-    unset: list[str] = Field([], description='Keys to leave out, such as "env.NAME".')
+    unset: list[str] = Field(default=[], description='Keys to leave out, such as "env.NAME".')
     target: Hardware = Field(default_factory=Hardware)
     serve: Serve = Field(default_factory=Serve)
     drafter: DrafterOrOff = None
@@ -119,30 +126,52 @@ class Tool(Section):
 
     name: v.Word
     description: str = ""
-    parameters: v.JsonSchema | None = Field(None, description="The JSON Schema that its arguments must fit.")
+    parameters: v.JsonSchema | None = Field(
+        default=None, description="The JSON Schema that its arguments must fit."
+    )
 
 
 class Smoke(Section):
     """A smoke test: a prompt with expect, tool or json_schema; or a command."""
 
     name: v.Name
-    tier: Literal["pr", "full"] = Field("pr", description="The full tier also runs the pr tier's tests.")
-    min_chips: Annotated[int, Field(ge=0, le=1024)] = Field(0, description="Skip it on fewer chips.")
-    timeout: Annotated[float, Field(gt=0, le=86400)] = Field(120.0, description="In seconds.")
+    tier: Literal["pr", "full"] = Field(
+        default="pr", description="The full tier also runs the pr tier's tests."
+    )
+    min_chips: Annotated[int, Field(ge=0, le=1024)] = Field(default=0, description="Skip it on fewer chips.")
+    timeout: Annotated[float, Field(gt=0, le=86400)] = Field(default=120.0, description="In seconds.")
     prompt: v.Filled | None = None
     max_tokens: v.Count | None = None
-    expect: v.Pattern | None = Field(None, description="A regular expression to find in the answer.")
+    expect: v.Pattern | None = Field(default=None, description="A regular expression to find in the answer.")
     tool: Tool | None = None
-    json_schema: v.JsonSchema | None = Field(None, description="The JSON Schema that the answer must fit.")
-    command: Annotated[list[v.Text], Field(min_length=1)] | None = Field(
-        None, description="A program and its arguments. It passes by exiting with 0."
+    json_schema: v.JsonSchema | None = Field(
+        default=None, description="The JSON Schema that the answer must fit."
     )
+    command: Annotated[list[v.Text], Field(min_length=1)] | None = Field(
+        default=None, description="A program and its arguments. It passes by exiting with 0."
+    )
+
+    @model_validator(mode="after")
+    def _checks_one_thing(self) -> Smoke:
+        given = self.model_fields_set
+        if self.command:
+            if extra := sorted(given & {"prompt", "max_tokens", "expect", "tool", "json_schema"}):
+                raise ValueError(f"runs a command, so it takes no {' or '.join(extra)}")
+            if not self.command[0] or (len(self.command) == 1 and " -" in self.command[0]):
+                raise ValueError("runs no shell, so its command needs one word to an item")
+        elif not self.prompt:
+            raise ValueError("needs a prompt or a command")
+        elif not given & {"expect", "tool", "json_schema"}:
+            raise ValueError("checks nothing; add expect, tool or json_schema")
+        elif {"tool", "json_schema"} <= given:
+            raise ValueError("takes either tool or json_schema, and not both")
+        return self
 
 
 class Spec(Section):
     """A model, the hardware that it runs on, and how to serve it."""
 
-    format: Literal[1] = Field(1, description="The version of the spec format.")
+    format: Literal[1] = Field(default=1, description="The version of the spec format.")
     name: v.Name = Field(description="The bundle's folder, and the model's id in the API.")
     description: str = ""
     weights: Weights
@@ -151,16 +180,16 @@ class Spec(Section):
     adapter: Adapter | None = None
     serve: Serve = Field(default_factory=Serve)
     drafter: DrafterOrOff = None
-    env: dict[v.Variable, v.Text] = Field({}, description="The model's own switches.")
-    profiles: dict[v.ProfileName, Override] = Field({}, max_length=MAX_PROFILES)
+    env: dict[v.Variable, v.Text] = Field(default={}, description="The model's own switches.")
+    profiles: dict[v.ProfileName, Override] = Field(default={}, max_length=MAX_PROFILES)
     smoke: list[Smoke] = []
 
 
 class SpecFile(Spec):
     """A ttbundle spec: a model, the hardware that it runs on, and how to serve it."""
 
-    extends: v.Filled | None = Field(None, description="A catalog name or a path to start from.")
-    unset: list[str] = Field([], description='Inherited keys to leave out, such as "env.NAME".')
+    extends: v.Filled | None = Field(default=None, description="A catalog name or a path to start from.")
+    unset: list[str] = Field(default=[], description='Inherited keys to leave out, such as "env.NAME".')
 
 
 def json_schema() -> Table:

@@ -12,14 +12,13 @@ from ttbundle.runtime.errors import BadUsage
 from ttbundle.runtime.owned import owned_variable
 from ttbundle.runtime.plan import HubRef
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.spec.tables import walk
 
 WHEEL_ONLY = ("vllm-tt-plugin", "tt-metal-models", "tt-model")
 """On no index, so whatever an index offered under these names would be a stranger's."""
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
 SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$", re.IGNORECASE)
-SECRET_TEXT = re.compile(
-    r"\bhf_[A-Za-z0-9]{30}|://[^/\s@]+@|[?&](\w{0,16}token|api_?key|sig|signature)=|^--(api.key|hf.token)\b"
-)
+SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30}|://[^/\s@]+@|[?&](\w{0,16}token|api_?key|sig|signature)=")
 
 _REPO = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
 _REVISION = r"refs/pr/\d+|\w[\w.+-]*"
@@ -41,7 +40,7 @@ def split_hub(text: str) -> tuple[str, str | None, str]:
     """(repo, revision, path) from `org/name[@revision][/path]`, or from the address of a page on the Hub."""
     match = _HUB.fullmatch(unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
     if not match or match["repo"].startswith(("huggingface.co/", "hf.co/")):
-        raise ValueError("must name a Hub repo, as org/name or by its address")
+        raise ValueError("must name a Hub repo, as org/name or by its address; a folder goes in weights.path")
     return match["repo"], match["revision"], match["path"] or ""
 
 
@@ -139,6 +138,9 @@ def _json_schema(schema: dict[str, Any]) -> dict[str, Any]:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message}") from None
+    targets = [value for key, value in walk(schema) if key[-1:] == ("$ref",) and isinstance(value, str)]
+    if not all(target.startswith("#") for target in targets):
+        raise ValueError("refers to another file; put what $ref names under $defs")
     return schema
 
 

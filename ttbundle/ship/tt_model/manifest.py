@@ -101,13 +101,18 @@ class Manifest(_Block):
     env: dict[str, str] = {}
 
 
+def check_storable(data: object) -> None:
+    """Raise ValueError for JSON that a spec could not hold."""
+    if not isinstance(data, dict) or any(len(key) > MAX_NESTING // 2 for key, _ in walk(data)):
+        raise ValueError("it is not an object, or nests too deep")
+    # JSON allows half of a surrogate pair, and UTF-8 does not.
+    json.dumps(data, ensure_ascii=False).encode()
+
+
 def read_manifest(content: bytes) -> Manifest:
     try:
         data = json.loads(content)
-        if not isinstance(data, dict) or any(len(key) > MAX_NESTING for key, _ in walk(data)):
-            raise ValueError("it is not an object, or nests too deep")
-        # Half of a surrogate pair is valid in JSON, and cannot be written to a spec.
-        json.dumps(data, ensure_ascii=False).encode()
+        check_storable(data)
     except (ValueError, RecursionError) as error:
         raise BadUsage(f"{MANIFEST} is damaged: {error}", _REPACKAGE) from None
     if (schema := str(data.get("schema_version", 5))) != SCHEMA:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
 
+from ttbundle.runtime.errors import BadUsage
 from ttbundle.runtime.owned import owned_argument
+from ttbundle.runtime.vllm_args import ADDITIONAL_CONFIG, Option, additional_config, split_options
 from ttbundle.ship.tt_model.launch import Launch
-from ttbundle.ship.tt_model.manifest import Manifest
-from ttbundle.spec.load import MAX_NESTING
+from ttbundle.ship.tt_model.manifest import Manifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve
-from ttbundle.spec.tables import Table, at, walk
+from ttbundle.spec.tables import Table, at
 from ttbundle.spec.values import SECRET_TEXT, split_hub
 
 _DRAFTER_VARIABLES = {
@@ -28,7 +26,7 @@ _DRAFTER_VARIABLES = {
 
 def to_settings(manifest: Manifest, launch: Launch) -> tuple[Table, list[str]]:
     """The tables of a spec but for its packages and code, and what did not fit into them."""
-    env, flags, left = dict(launch.env), list(_flags(launch.args)), list(launch.left)
+    env, flags, left = dict(launch.env), split_options(launch.args), list(launch.left)
     # Each step takes what it understands out of `env` and `flags`.
     data = {
         "weights": _weights(manifest, env, flags, left),
@@ -46,32 +44,14 @@ def to_settings(manifest: Manifest, launch: Launch) -> tuple[Table, list[str]]:
     return data, left
 
 
-def _flags(args: Sequence[str]) -> Iterator[list[str]]:
-    """Each flag, spelled with hyphens, followed by its values."""
-    group: list[str] = []
-    for word in args:
-        if group and re.match(r"--?[A-Za-z]", word):
-            yield group
-            group = []
-        if not group and word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            # After a dot comes a key of the flag's JSON, whose underscores count.
-            name, dot, key = flag.partition(".")
-            group = [name.replace("_", "-") + dot + key, *[value] * bool(equals)]
-        else:
-            group.append(word)
-    if group:
-        yield group
-
-
-def _take(flags: list[list[str]], name: str) -> str | None:
+def _take(flags: list[Option], name: str) -> str | None:
     """Remove a flag, and return its last value, as vLLM would use."""
-    values = [" ".join(group[1:]) for group in flags if group[0] == name]
-    flags[:] = [group for group in flags if group[0] != name]
-    return values[-1] if values else None
+    given = [option for option in flags if option.flag == name and not option.keys]
+    flags[:] = [option for option in flags if option not in given]
+    return " ".join(given[-1].values) if given else None
 
 
-def _weights(manifest: Manifest, env: dict[str, str], flags: list[list[str]], left: list[str]) -> Table:
+def _weights(manifest: Manifest, env: dict[str, str], flags: list[Option], left: list[str]) -> Table:
     repo, revision = (
         (manifest.weights.repo_id, manifest.weights.revision) if manifest.weights else (None, None)
     )
@@ -93,18 +73,17 @@ def _weights(manifest: Manifest, env: dict[str, str], flags: list[list[str]], le
     return {"repo": repo, "revision": revision}
 
 
-def _target(manifest: Manifest, env: dict[str, str], flags: list[list[str]], left: list[str]) -> Table:
+def _target(manifest: Manifest, env: dict[str, str], flags: list[Option], left: list[str]) -> Table:
     config: Table = {}
-    if (text := _take(flags, "--additional-config")) is not None:
-        try:
-            whole = json.loads(text)
-            json.dumps(whole, ensure_ascii=False).encode()
-            if any(len(key) >= MAX_NESTING for key, _ in walk(whole)):
-                raise ValueError
-            config = dict(whole.pop("tt", {}))
-            left += [f"argument --additional-config: its key {key}" for key in whole]
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            left.append("argument --additional-config: not a JSON object")
+    given = [option for option in flags if option.means(ADDITIONAL_CONFIG)]
+    flags[:] = [option for option in flags if option not in given]
+    try:
+        whole = additional_config(word for option in given for word in option.words)
+        check_storable(whole)
+        config = {**whole.pop("tt", {})}
+        left += [f"argument {ADDITIONAL_CONFIG}: its key {key}" for key in whole]
+    except (BadUsage, ValueError, TypeError, RecursionError):
+        left.append(f"argument {ADDITIONAL_CONFIG}: not a JSON object")
     # tt-model records these two, but never passes them to vLLM.
     recorded = {
         "fabric_config": manifest.mesh.fabric,
@@ -124,29 +103,31 @@ def _target(manifest: Manifest, env: dict[str, str], flags: list[list[str]], lef
     }
 
 
-def _serve(flags: list[list[str]], left: list[str]) -> Table:
+def _serve(flags: list[Option], left: list[str]) -> Table:
     serve: Table = {}
     for key in [key for key in Serve.model_fields if key != "args"]:
         flag = "--" + key.replace("_", "-")
-        given = [group for group in flags if group[0] in (flag, f"--no-{flag[2:]}")]
+        given = [option for option in flags if option.flag in (flag, f"--no-{flag[2:]}")]
         # A value that the key cannot hold, such as 32k, stays among the arguments.
         with suppress(ValidationError, IndexError):
-            name, *values = given[-1]
-            value = values[0] if len(values) == 1 else values or name == flag
-            serve |= Serve.model_validate({key: value}, strict=False).written()
-            flags[:] = [group for group in flags if group not in given]
+            values = given[-1].values
+            value = values[0] if len(values) == 1 else values or given[-1].flag == flag
+            if "$" not in str(value):
+                serve |= Serve.model_validate({key: value}, strict=False).written()
+                flags[:] = [option for option in flags if option not in given]
     if "tool_call_parser" in serve:
         _take(flags, "--enable-auto-tool-choice")
-    args = []
-    for group in flags:
-        if any(map(SECRET_TEXT.search, group)):
-            left.append(f"argument {SECRET_TEXT.split(group[0])[0] or group[0]}: it holds a secret")
-        elif owned := owned_argument(group):
-            left.append(f"argument {group[0]}: {owned[0][1]}")
-        elif any("$" in word for word in group):
-            left.append(f"argument {group[0]}: the shell computes it")
+    args: list[str] = []
+    for option in flags:
+        name = f"argument {option.flag}" if option.flag else "an argument"
+        if not option.flag or any(SECRET_TEXT.search(word) or "\0" in word for word in option.words):
+            left.append(f"{name}: it holds a secret, or is malformed")
+        elif owned := owned_argument(option.words):
+            left.append(f"{name}: {owned[0][1]}")
+        elif any("$" in word for word in option.words):
+            left.append(f"{name}: the shell computes it")
         else:
-            args += group
+            args += option.words
     return serve | {"args": args}
 
 
