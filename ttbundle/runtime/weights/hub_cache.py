@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.files import sha256_file
 from ttbundle.runtime.hub import HubFile, is_commit, stays_inside
 from ttbundle.runtime.plan import HubRef
@@ -19,6 +19,8 @@ from ttbundle.runtime.weights.edits import files_in
 @dataclass(frozen=True)
 class HubCaches:
     roots: tuple[Path, ...]
+    plain: Path
+    """Where some versions of tt-model download the weights to, as plain files."""
 
     def _repos(self, ref: HubRef) -> list[Path]:
         return [root / f"models--{ref.repo.replace('/', '--')}" for root in self.roots]
@@ -37,7 +39,7 @@ class HubCaches:
 
     def tree(self, ref: HubRef) -> list[HubFile] | None:
         """The commit's full listing, which newer clients keep."""
-        for repo in self._repos(ref):
+        for repo in (*self._repos(ref), self.plain / ".cache/huggingface"):
             try:
                 tree = json.loads((repo / f"trees/{ref.revision}.json").read_bytes())
                 if tree["format_version"] == 1:
@@ -83,4 +85,5 @@ def hub_caches(bundle: Bundle, environ: Mapping[str, str]) -> HubCaches:
     home = environ.get("HF_HOME") or f"{cache_home}/huggingface"
     users = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     expanded = Path(os.path.expanduser(users))  # noqa: PTH111 - Path's own raises for a user with no home
-    return HubCaches(tuple(dict.fromkeys((bundle.state / ".hf/hub", bundle.root / ".hf/hub", expanded))))
+    roots = dict.fromkeys((bundle.state / ".hf/hub", bundle.root / ".hf/hub", expanded))
+    return HubCaches(tuple(roots), bundle.root / LOCAL_WEIGHTS)

@@ -41,7 +41,6 @@ def _complete(bundle: Bundle, place: Place) -> bool:
 
 
 def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> None:
-    from ttbundle.runtime.bundle import ensure_installed
     from ttbundle.runtime.weights.assemble import assemble
     from ttbundle.runtime.weights.child import assemble_in_child
     from ttbundle.runtime.weights.gather import NeedsClient
@@ -49,7 +48,11 @@ def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> N
     try:
         assemble(bundle, profile, environ, has_client=False)
     except NeedsClient:
-        assemble_in_child(ensure_installed(bundle, environ), profile, environ)
+        if not bundle.installed:
+            from ttbundle.runtime.bundle import ensure_installed
+
+            bundle = ensure_installed(bundle, environ)
+        assemble_in_child(bundle, profile, environ)
 
 
 def _take(bundle: Bundle, place: Place) -> None:

@@ -1,0 +1,159 @@
+"""The folder that is served always holds the weights that were asked for."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.hub import tiny_model
+from ttbundle.runtime.weights.marker import MARKER
+
+REPO = "org/model"
+FIRST = "model-00001-of-00002.safetensors"
+SERVE = "print(flush=True); sys.stdin.read()"
+
+
+@pytest.fixture
+def prepared(hub, folder):
+    folder.build((REPO, hub.add(REPO, tiny_model()))).prepare()
+    hub.downloads.clear()
+    return folder
+
+
+def test_a_rebuild_with_other_weights_replaces_them_and_saves_edits(hub, prepared):
+    old = prepared.locate()
+    (old.model_dir / "config.json").write_text("mine")
+    (old.model_dir / "notes.md").write_text("notes")
+    prepared.build((REPO, hub.add(REPO, tiny_model(2))))
+    assert not prepared.locate().ready
+
+    said = prepared.prepare()
+
+    assert prepared.served() == tiny_model(2)
+    assert prepared.locate().model_dir == old.model_dir
+    assert prepared.locate().weights_id != old.weights_id
+    assert prepared.saved() == {"config.json": b"mine", "notes.md": b"notes"}
+    assert "Saved your model-dir/config.json" in said
+    assert "tokenizer.json" not in dict(hub.downloads)
+
+
+def test_nothing_changes_under_a_running_server(hub, prepared):
+    server = prepared.start(THEN=SERVE)
+    server.stdout.readline()
+    prepared.build((REPO, hub.add(REPO, tiny_model(2))))
+    assert "a running server is using it" in prepared.prepare(code=1)
+    assert prepared.contents(prepared.root / "model-dir") == tiny_model()
+    server.communicate()
+    prepared.prepare()
+    assert prepared.served() == tiny_model(2)
+
+
+def test_two_bundles_that_share_a_state_each_serve_their_own(hub, folder, other, tmp_path):
+    state = {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}
+    folder.build((REPO, hub.add(REPO, tiny_model(1)))).prepare(**state)
+    other.build((REPO, hub.add(REPO, tiny_model(2)))).prepare(**state)
+    assert (folder.served(**state), other.served(**state)) == (tiny_model(1), tiny_model(2))
+    assert sorted(path.name for path in folder.root.iterdir()) == [".ttbundle", "bundle.lock", "venv"]
+
+
+def test_weights_inside_the_folder_are_used_where_they_lie(prepared, tmp_path):
+    def stats():
+        return {path: path.stat().st_ctime_ns for path in (prepared.root, *prepared.root.rglob("*"))}
+
+    before, state = stats(), {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}
+    prepared.prepare(HF_HUB_OFFLINE="1", **state)
+    assert prepared.locate(**state) == prepared.locate()
+    assert stats() == before
+
+
+def test_an_edit_takes_effect_and_changes_the_id_until_it_is_undone(prepared):
+    pristine, shard = prepared.locate().weights_id, prepared.root / "model-dir" / FIRST
+    times = shard.stat()
+    shard.write_bytes(tiny_model(7)[FIRST])
+    os.utime(shard, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert f"Using your changes to {FIRST}" in prepared.prepare()
+    assert prepared.served()[FIRST] == tiny_model(7)[FIRST]
+    assert prepared.locate().weights_id != pristine
+
+    shard.write_bytes(tiny_model()[FIRST])
+    (shard.parent / "config.json~").write_text("an editor's backup")
+    assert prepared.locate().weights_id == pristine
+    (shard.parent / "chat_template.jinja").write_text("added")
+    assert prepared.locate().weights_id != pristine
+
+
+def test_a_copy_keeps_the_id_and_is_checked_once(folder, other, tmp_path):
+    (tmp_path / "big").mkdir()
+    for name, data in tiny_model(length=34 << 20).items():
+        (tmp_path / "big" / name).write_bytes(data)
+    folder.build(local=tmp_path / "big").prepare()
+    shutil.copytree(folder.root, other.root, ignore=shutil.ignore_patterns("weights"))
+    assert (other.locate().fetched, other.locate().ready) == (True, False)
+    assert "Checking" in other.prepare()
+    assert other.prepare() == ""
+    assert other.locate().weights_id == folder.locate().weights_id
+
+
+def test_a_shard_cut_short_is_refused_and_a_deleted_one_restored(hub, prepared):
+    shard = prepared.root / "model-dir" / FIRST
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert "not a whole safetensors file" in prepared.prepare(code=1)
+    shard.unlink()
+    prepared.prepare()
+    assert hub.downloads == [(FIRST, 0)]
+    assert prepared.served() == tiny_model()
+
+
+def test_a_folder_without_a_marker_is_never_trusted_or_lost(hub, prepared):
+    (prepared.root / "model-dir" / MARKER).write_text("{")
+    (prepared.root / "model-dir" / FIRST).write_bytes(tiny_model(5)[FIRST])
+    prepared.prepare()
+    assert prepared.served() == tiny_model()
+    assert prepared.saved() == {FIRST: tiny_model(5)[FIRST]}
+    assert hub.downloads == [(FIRST, 0)]
+
+
+def test_repair_fetches_only_the_named_files_and_keeps_what_was_there(hub, prepared):
+    for name in (FIRST, "config.json", "extra.txt"):
+        (prepared.root / "model-dir" / name).write_text("mine")
+    script = f"""
+import os, pathlib
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.weights.assemble import repair
+bundle = open_bundle(pathlib.Path(), os.environ)
+repair(bundle, bundle.root / "model-dir", [{FIRST!r}, "extra.txt"], os.environ)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=prepared.root, env=prepared.env, check=True)
+    assert hub.downloads == [(FIRST, 0)]
+    assert prepared.served() == tiny_model() | {"config.json": b"mine"}
+    assert prepared.saved() == {FIRST: b"mine", "extra.txt": b"mine"}
+
+
+def test_a_revision_override_gets_a_sibling_named_for_its_commit(hub, prepared):
+    own = prepared.locate()
+    commit = hub.add(REPO, tiny_model(2), branch="refs/pr/1")
+    branch = {"TT_MODEL_WEIGHTS_REVISION": "refs/pr/1"}
+    prepared.prepare(**branch)
+
+    sibling = prepared.locate(**branch)
+    assert sibling == prepared.locate(TT_MODEL_WEIGHTS_REVISION=commit)
+    assert (sibling.revision, sibling.model_dir.parent) == (commit, prepared.root)
+    assert sibling.weights_id != own.weights_id
+    assert (prepared.served(), prepared.served(**branch)) == (tiny_model(), tiny_model(2))
+    assert prepared.locate(TT_MODEL_WEIGHTS_REVISION=own.revision) == own
+
+    hub.add(REPO, tiny_model(3), branch="refs/pr/1")
+    assert commit in prepared.prepare(HF_HUB_OFFLINE="1", **branch)
+    assert prepared.served(**branch) == tiny_model(2)
+    prepared.prepare(**branch)
+    assert prepared.served(**branch) == tiny_model(3)
+
+
+def test_a_branch_in_the_plan_is_pinned_at_first_use(hub, folder):
+    hub.add(REPO, tiny_model())
+    folder.build((REPO, "main")).prepare()
+    hub.add(REPO, tiny_model(2))
+    folder.prepare()
+    assert folder.served() == tiny_model()
