@@ -1,4 +1,4 @@
-"""The values of MESH_DEVICE. A name is a shape and an architecture, not a card: P150x2 also runs on a P300."""
+"""The values of MESH_DEVICE. A name is a shape and an architecture: P150x2 also runs on a P300."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ttbundle.runtime.errors import BadUsage
 WORMHOLE = "wormhole_b0"
 BLACKHOLE = "blackhole"
 ARCHES = (BLACKHOLE, WORMHOLE)
-_MOST_CHIPS = 32
+MOST_CHIPS = 32
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ def parse_mesh(text: str) -> Mesh:
             return mesh
     if shape := re.fullmatch(r"[(\[]?\s*([1-9][0-9]?)\s*[,x]\s*([1-9][0-9]?)\s*[)\]]?", word):
         rows, columns = map(int, shape.groups())
-        if rows * columns <= _MOST_CHIPS:
+        if rows * columns <= MOST_CHIPS:
             return Mesh(f"({rows}, {columns})", None, rows, columns)
     names = ", ".join(mesh.name for mesh in MESHES)
     raise BadUsage(
-        f"{text!r} is not a mesh", f'Use one of {names}, or a shape of up to {_MOST_CHIPS} chips: "(2, 4)".'
+        f"{text!r} is not a mesh", f'Use one of {names}, or a shape of up to {MOST_CHIPS} chips: "(2, 4)".'
     )

@@ -1,0 +1,107 @@
+"""Which devices a mesh gets: reading a grant, and choosing from it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ttbundle.runtime.errors import NoDevices
+from ttbundle.runtime.targets.tenstorrent.host import Device
+from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
+
+_POSITION = re.compile(r"[0-9]{1,4}")
+_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_ASIC_ID = re.compile(r"(?:0x|(?:/dev/tenstorrent/by-id/)?(?:wormhole|blackhole)-)?([0-9a-f]{16})")
+_FORMS = "Give positions (0,1), PCI addresses (0000:01:00.0) or ASIC ids, or unset it to take free chips."
+
+
+def parse_grant(text: str) -> list[str]:
+    """The grant's entries in one spelling each, without blanks or repeats."""
+    entries = [_entry(word) for word in text.replace(",", " ").split()]
+    if not entries:
+        raise NoDevices("TT_VISIBLE_DEVICES is set but grants no chips", _FORMS)
+    return list(dict.fromkeys(entries))
+
+
+def _entry(word: str) -> str:
+    lower = word.lower()
+    if _POSITION.fullmatch(lower):
+        return str(int(lower))
+    if address := _ADDRESS.fullmatch(lower):
+        return lower if address[1] else f"0000:{lower}"
+    if asic_id := _ASIC_ID.fullmatch(lower):
+        return asic_id[1]
+    raise NoDevices(f"TT_VISIBLE_DEVICES holds {word[:80]!r}, which does not name a chip", _FORMS)
+
+
+def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:
+    """All or nothing: one entry that is not here means that the grant was meant for another host."""
+    known = {
+        name: device
+        for position, device in enumerate(devices)
+        for name in (str(position), device.address, device.asic_id)
+    }
+    if unknown := [entry for entry in grant if entry not in known]:
+        present = ", ".join(f"{position} = {device}" for position, device in enumerate(devices))
+        raise NoDevices(
+            f"TT_VISIBLE_DEVICES names {', '.join(unknown)}, which this host does not have",
+            f"It has {present}.",
+        )
+    return list(dict.fromkeys(known[entry] for entry in grant))
+
+
+def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
+    """Just enough cards of one kind, on as few boards as can be, or None if there are too few."""
+    families: dict[str, dict[str, list[Device]]] = {}
+    for device in devices:
+        # A card that does not say what it is may well be like the others.
+        family = device.family or next((other.family for other in devices if other.family), "")
+        families.setdefault(family, {}).setdefault(device.board, []).append(device)
+    options = [boards for family in families.values() if (boards := _fill(mesh, list(family.values())))]
+    if not options:
+        return None
+    boards = min(options, key=lambda boards: (len(boards), sum(map(count, boards))))
+    chosen: list[Device] = []
+    for board in boards:
+        for device in board:
+            if count(chosen) < mesh.chips:
+                chosen.append(device)
+    return chosen
+
+
+def _fill(mesh: Mesh, boards: list[list[Device]]) -> list[list[Device]]:
+    taken: list[list[Device]] = []
+    for board in sorted(boards, key=lambda board: -min(count(board), mesh.chips)):
+        taken.append(board)
+        if sum(map(count, taken)) >= mesh.chips:
+            return taken
+    return []
+
+
+def count(devices: Sequence[Device]) -> int:
+    return sum(device.chips for device in devices)
+
+
+def visible_devices(mesh: Mesh, chosen: Sequence[Device]) -> list[str]:
+    """One entry for each chip, so a two-chip device is named twice.
+
+    The plugin counts the entries, and serves on (1, count) without a word if that is not the mesh.
+    UMD collapses the repeats. Addresses stay right even if UMD cannot open some earlier device.
+    """
+    return [device.address for device in chosen for _ in range(device.chips)][: mesh.chips]
+
+
+def as_written(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
+    """Like `visible_devices`, with no card to look at: only the mesh's name tells of two-chip devices."""
+    each = 2 if mesh.name in ("N300", "T3K") else 1
+    entries = [entry for entry in grant or map(str, range(mesh.chips)) for _ in range(each)]
+    if len(entries) < mesh.chips:
+        raise too_few(mesh, f"TT_VISIBLE_DEVICES grants {len(entries)} ({','.join(grant or ())})")
+    return entries[: mesh.chips]
+
+
+def too_few(mesh: Mesh, but: str) -> NoDevices:
+    return NoDevices(
+        f"the mesh {mesh.name} needs {mesh.chips} chips of one kind of card, but {but}",
+        "Grant more chips, or set MESH_DEVICE to a smaller mesh if the model runs on one.",
+    )

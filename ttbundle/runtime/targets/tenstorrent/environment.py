@@ -1,0 +1,167 @@
+"""The variables, arguments and paths that ttnn, the plugin and the model get."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ttbundle.runtime.targets.base import Launch, TargetPlan
+from ttbundle.runtime.targets.tenstorrent import chips, sfpi
+from ttbundle.runtime.targets.tenstorrent.caches import Cache
+from ttbundle.runtime.targets.tenstorrent.host import Device, Host
+from ttbundle.runtime.targets.tenstorrent.library import find_ttnn, find_ttnncpp
+from ttbundle.runtime.targets.tenstorrent.settings import Settings
+
+_MESH_GRAPH = "TT_MESH_GRAPH_DESC_PATH"
+_ONE_CHIP_GRAPH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
+_CONTAINED = {
+    # Open MPI would listen on every interface, and leave a file in /dev/shm.
+    "OMPI_MCA_btl": "self",
+    "TT_METAL_SHM_TRACKING_DISABLED": "1",
+    # The inspector's server has one fixed port for the whole host, and no key.
+    "TT_METAL_INSPECTOR_RPC": "0",
+}
+
+
+def describe(
+    launch: Launch, settings: Settings, chosen: Sequence[Device], cache: Cache, alias: Path
+) -> TargetPlan:
+    """`chosen` is empty when there is no card to look at."""
+    ttnn = find_ttnn(launch.bundle)
+    parts = [
+        _defaults(launch, settings, chosen, alias),
+        _model(launch, settings),
+        _chips(settings, chosen),
+        _caches(launch, cache, alias),
+        _ttnn(launch, ttnn, alias),
+        _drafter(launch, settings, alias),
+    ]
+    if launch.mock_mesh:
+        parts.append(_mock(settings, chosen, ttnn, cache, alias))
+    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, Host(launch.host_root))):
+        parts.append(TargetPlan(links={alias / "root/runtime/sfpi": toolchain}))
+    return TargetPlan(
+        env={name: value for part in parts for name, value in part.env.items()},
+        args=[word for part in parts for word in part.args],
+        preload=[library for part in parts for library in part.preload],
+        directories=[folder for part in parts for folder in part.directories],
+        files={path: text for part in parts for path, text in part.files.items()},
+        links={path: target for part in parts for path, target in part.links.items()},
+        pending=[name for part in parts for name in part.pending],
+        notes=[note for part in parts for note in part.notes],
+    )
+
+
+def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alias: Path) -> TargetPlan:
+    """What a spec's [env] may set otherwise."""
+    scratch = launch.bundle.state / ".cache/ttnn"
+    paths = {"cache_path": scratch, "model_cache_path": scratch / "models", "tmp_dir": scratch / "tmp"}
+    env = _CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
+    if settings.mesh.chips == 1 and chosen and chosen[0].family == "p300":
+        # ttnn knows a P300 only as a whole.
+        env[_MESH_GRAPH] = str(alias / "root" / _ONE_CHIP_GRAPH)
+    return TargetPlan(env={name: launch.profile.env.get(name, value) for name, value in env.items()})
+
+
+def _model(launch: Launch, settings: Settings) -> TargetPlan:
+    if launch.bundle.plan.adapter is None:
+        return TargetPlan(args=settings.config_args)
+    env = {"EXTRA_MODELS_DIR": str(launch.bundle.root / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
+    return TargetPlan(env=env, args=settings.config_args)
+
+
+def _chips(settings: Settings, chosen: Sequence[Device]) -> TargetPlan:
+    if chosen:
+        visible = chips.visible_devices(settings.mesh, chosen)
+    else:
+        grant = None if settings.grant is None else chips.parse_grant(settings.grant)
+        visible = chips.as_written(settings.mesh, grant)
+    env = {
+        "ARCH_NAME": settings.arch,
+        "MESH_DEVICE": settings.mesh.name,
+        "TT_VISIBLE_DEVICES": ",".join(visible),
+        # Older builds choose by this one, among the devices that the other leaves, numbered from 0.
+        "TT_METAL_VISIBLE_DEVICES": ",".join(map(str, range(len(set(visible))))),
+    }
+    return TargetPlan(env=env)
+
+
+def _caches(launch: Launch, cache: Cache, alias: Path) -> TargetPlan:
+    logs = cache.folder / "logs" if launch.mock_mesh else launch.bundle.state / ".cache/tt-metal-logs"
+    keyed = {
+        "TT_CACHE_PATH": str(cache.tensors),
+        "TT_CACHE_HOME": str(cache.tensors),
+        "TT_METAL_CACHE": str(alias / "kernels"),
+        "TT_METAL_RUNTIME_ROOT": str(alias / "root"),
+    }
+    return TargetPlan(
+        env=keyed | {"TT_METAL_LOGS_PATH": str(logs)},
+        directories=[cache.tensors, cache.kernels, logs],
+        links={alias / "kernels": cache.kernels},
+        pending=[] if launch.bundle.installed else list(keyed),
+    )
+
+
+def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
+    site = seen = launch.bundle.site_packages
+    links = {}
+    if re.search(r"[^\w/.+-]", str(site)):
+        # LD_PRELOAD cannot quote. The whole folder is linked, as the library finds others from there.
+        seen = alias / "site"
+        links[seen] = site
+    env = {"TT_METAL_HOME": str(seen / "ttnn")}
+    if ttnn is None:
+        return TargetPlan(env=env, pending=["LD_PRELOAD"])
+    # ttnn looks for SFPI under its root. A root made of links gives it one without touching venv/.
+    for entry in (*ttnn.iterdir(), *ttnn.glob("runtime/*")):
+        name = entry.relative_to(ttnn).as_posix()
+        if name not in ("runtime", "runtime/sfpi") and not name.endswith((".py", "__pycache__")):
+            links[alias / "root" / name] = entry
+    preload = seen / find_ttnncpp(ttnn).relative_to(site)
+    return TargetPlan(env=env, preload=[str(preload)], links=dict(sorted(links.items())))
+
+
+def _drafter(launch: Launch, settings: Settings, alias: Path) -> TargetPlan:
+    drafter, weights = launch.profile.drafter, launch.drafter_dir
+    if not (drafter and weights):
+        return TargetPlan(env={"QWEN36_DRAFTER": ""} if settings.drafter_off else {})
+    # The model names the drafter's tensors after its folder's real path: so a real folder, of links.
+    folder = alias / "drafter"
+    names = sorted(os.listdir(weights)) if weights.is_dir() else ["config.json", "model.safetensors"]  # noqa: PTH208
+    env = {
+        "QWEN36_DRAFTER": drafter.kind,
+        "DFLASH_WEIGHTS": str(folder),
+        "QWEN36_DFLASH_TP": "1",
+        "QWEN36_DFLASH_BLOCK": str(drafter.block),
+        "QWEN36_DFLASH_SERVE_BLOCK": str(drafter.serve_block),
+        "QWEN36_DFLASH_FOLD_SEED": str(int(drafter.fold_seed)),
+    }
+    return TargetPlan(
+        env=env,
+        links={folder / name: weights / name for name in names if not name.startswith(".")},
+        pending=[] if launch.bundle.installed else ["DFLASH_WEIGHTS"],
+    )
+
+
+def _mock(
+    settings: Settings, chosen: Sequence[Device], ttnn: Path | None, cache: Cache, alias: Path
+) -> TargetPlan:
+    from ttbundle.runtime.targets.tenstorrent import mock
+
+    release = ttnn and sfpi.wanted(ttnn)
+    # Servers with different grants may share the cache, and each needs its own cabling.
+    cluster = cache.folder / f"cluster-{sum(1 << device.number for device in chosen):x}.yaml"
+    graph, toolchain = cache.folder / "mesh.textproto", cache.folder / "stand-in-sfpi"
+    return TargetPlan(
+        env={"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(cluster), _MESH_GRAPH: str(graph)},
+        files={
+            cluster: mock.cluster_descriptor(settings.arch, settings.mesh, chosen),
+            graph: mock.mesh_graph(settings.arch, settings.mesh),
+            toolchain / sfpi.COMPILER: mock.compiler(release.version if release else "0"),
+        },
+        links={alias / "root/runtime/sfpi": toolchain},
+        notes=[mock.WARNING],
+    )

@@ -1,0 +1,70 @@
+"""What ttnn, UMD and the plugin log as they die, and what to do about it. The first match counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ttbundle.runtime.errors import Failure, NoDevices
+
+HUGEPAGES_HINT = (
+    "Install tenstorrent-tools, which sets up /dev/hugepages-1G, and reboot; or turn the IOMMU on. "
+    "A container needs that folder mounted."
+)
+DRIVER_HINT = (
+    "Install a current one from https://github.com/tenstorrent/tt-kmd, then `sudo modprobe tenstorrent`."
+)
+RESET_HINT = "Reset them with `tt-smi -r` once nobody else is using them, and start again."
+
+KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
+    (
+        r"Out of Memory: (Not enough space|Cannot allocate)",
+        Failure(
+            "the model does not fit in the chips' memory",
+            "Lower --max-model-len or --max-num-seqs, or use a larger mesh.",
+        ),
+    ),
+    (
+        r"Try resetting the board|waiting for physical cores to finish|Fabric Router Sync: Timeout",
+        NoDevices("the chips do not answer; a server that was killed can leave them so", RESET_HINT),
+    ),
+    (
+        r"could not fit in the discovered physical topology|is larger than number of available devices",
+        NoDevices(
+            "the chips are not linked as the mesh needs",
+            "Check the cables between the cards, or grant linked chips with TT_VISIBLE_DEVICES.",
+        ),
+    ),
+    (
+        r"no huge page mount found|Insufficient NumHugepages|open_hugepage_file failed",
+        NoDevices("ttnn could not get its hugepages", HUGEPAGES_HINT),
+    ),
+    (
+        r"sfpi not found at|riscv-tt-elf-g\+\+: (not found|error)|cc1plus: error while loading",
+        Failure(
+            "SFPI, ttnn's kernel compiler, is missing or does not run",
+            "Run ./install.sh, then `ttbundle doctor BUNDLE`.",
+        ),
+    ),
+    (
+        r"\w build failed\. Log:",
+        Failure(
+            "a kernel did not compile",
+            "The log has the compiler's message. Does the model's code fit this ttnn?",
+        ),
+    ),
+    (
+        r"No TT model architecture is registered",
+        Failure(
+            "no adapter is registered for these weights",
+            "Set adapter.arch to the architecture in the weights' config.json, or set weights.config_from.",
+        ),
+    ),
+    (
+        # The last frame is the plugin's, so it is not the model's code that failed.
+        r'vllm_tt_plugin/[\w/]+\.py", line \d+.*\n(?:(?!.*File ").*\n){0,6}?.*(Attribute|Type|Import)Error',
+        Failure(
+            "the plugin does not fit this version of vLLM",
+            "Set packages.vllm to the version that the plugin was made for, or give another with --wheel.",
+        ),
+    ),
+)

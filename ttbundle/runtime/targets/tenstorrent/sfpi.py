@@ -1,0 +1,106 @@
+"""SFPI, the compiler that ttnn runs for its kernels. The wheel names the exact release, and leaves it out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.report import say
+from ttbundle.runtime.targets.tenstorrent.host import Host
+from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
+
+COMPILER = "compiler/bin/riscv-tt-elf-g++"
+SOURCE = "TTBUNDLE_SFPI_SOURCE"
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    build: str
+    url: str
+    """Where the releases are."""
+    archives: Mapping[str, str]
+    """The sha256 of the x86_64 archive for each family of distributions."""
+
+    def file_name(self, host: Host) -> str:
+        family = "fedora" if host.is_fedora_like() and "fedora" in self.archives else "debian"
+        return f"sfpi_{self.version}_x86_64_{family}.txz"
+
+    def remedy(self, host: Host) -> str:
+        return (
+            f"Run ./install.sh where {self.url} is in reach, "
+            f"or with {SOURCE} set to a mirror of it or to a copy of {self.file_name(host)}."
+        )
+
+
+def wanted(ttnn: Path) -> Release | None:
+    """None for a ttnn build that does not say."""
+    path = ttnn / "tt_metal/sfpi-version"
+    text = path.read_text() if path.is_file() else ""
+    values = dict(re.findall(r"^sfpi_(\w+)=['\"]?([^'\"\s]*)", text, re.MULTILINE))
+    if not re.fullmatch(r"\w[\w.+-]*", values.get("version", "")):
+        return None
+    keys = {family: f"x86_64_{family}_txz_hash" for family in ("debian", "fedora")}
+    return Release(
+        version=values["version"],
+        build=values.get("build", ""),
+        url=f"{values.get('repo', '')}/releases/download",
+        archives={family: values[key] for family, key in keys.items() if key in values},
+    )
+
+
+def bundled(bundle: Bundle, release: Release) -> Path:
+    """Outside venv/, so that it outlives a reinstall."""
+    return bundle.root / "sfpi" / release.version
+
+
+def find(bundle: Bundle, ttnn: Path, host: Host) -> Path | None:
+    """The bundle's own, else the wheel's or the host's. Older and newer ones can both break kernels."""
+    release = wanted(ttnn)
+    if release and (bundled(bundle, release) / COMPILER).is_file():
+        return bundled(bundle, release)
+    for folder in (ttnn / "runtime/sfpi", on_host(host)):
+        if (version := version_of(folder)) and (release is None or version == release.version):
+            return folder
+    return None
+
+
+def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
+    """Install it even if this host has the right one: the folder may be moved to a host that has not."""
+    ttnn = find_ttnn(bundle)
+    release = ttnn and wanted(ttnn)
+    if not (ttnn and release) or (bundled(bundle, release) / COMPILER).is_file():
+        return
+    from ttbundle.runtime.targets.tenstorrent.sfpi_install import install
+
+    host = Host(Path(environ.get("TTBUNDLE_HOST_ROOT") or "/"))
+    if (problem := install(bundle, release, host, environ)) is None:
+        say(f"Installed SFPI {release.version}")
+    elif other := find(bundle, ttnn, host):
+        say(f"SFPI {release.version} is not in the bundle ({problem}), so the one at {other} will be used.")
+    else:
+        say(
+            f"SFPI {release.version} is not installed: {problem}\n"
+            f"--mock-mesh works without it, and real chips do not. {release.remedy(host)}"
+        )
+
+
+def on_host(host: Host) -> Path:
+    return host.root / "opt/tenstorrent/sfpi"
+
+
+def version_of(folder: Path) -> str | None:
+    """What its compiler says it is, or None if it does not run here."""
+    if not (folder / COMPILER).is_file():
+        return None
+    import subprocess
+
+    try:
+        done = subprocess.run([folder / COMPILER, "--version"], capture_output=True, timeout=10, env={})
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    version = re.search(rb"sfpi:([\w.+-]+)", done.stdout)
+    return version[1].decode() if version else None

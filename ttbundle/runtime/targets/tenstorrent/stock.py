@@ -1,0 +1,65 @@
+"""The caches that lie on disk: their sizes, who uses them, and pruning the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.targets.tenstorrent import caches
+from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
+from ttbundle.runtime.targets.tenstorrent.settings import settle
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    about: str
+    mock: bool
+    tensor_bytes: int
+    kernel_bytes: int
+    profiles: Sequence[str]
+    """Those that would use it now."""
+    kept_for: str
+    """Why pruning leaves it; empty if nothing needs it."""
+    pruned: bool = False
+
+
+def take_stock(launches: Sequence[Launch], *, prune: bool) -> list[Stored]:
+    """`launches` has one for each profile of a bundle."""
+    found = []
+    for mock in (False, True):
+        each = [replace(launch, mock_mesh=mock) for launch in launches]
+        folders = sorted(record.parent for record in caches.base_of(each[0]).glob(f"*/{caches.RECORD}"))
+        keys = {launch.profile.name: cache_key(launch, settle(launch)) for launch in each if folders}
+        for folder in folders:
+            profiles = [name for name, key in keys.items() if key == folder.name]
+            found.append(_inspect(caches.Cache(folder), each[0], profiles, prune))
+    return found
+
+
+def _inspect(cache: caches.Cache, launch: Launch, profiles: Sequence[str], prune: bool) -> Stored:
+    record = cache.record()
+    tensors, kernels = (
+        sum(status.st_size for status in caches.files_in(folder).values())
+        for folder in (cache.tensors, cache.kernels)
+    )
+    # In its own folder, a bundle's other names are only where it was before a move.
+    others = record["bundles"] != [caches.owner_of(launch)]
+    if profiles:
+        kept_for = f"profile {', '.join(profiles)}"
+    elif others and not cache.folder.is_relative_to(launch.bundle.root):
+        kept_for = "another bundle"
+    else:
+        with cache.open_lock("use") as lock:
+            kept_for = "" if caches.try_lock(lock) else "a running server"
+            if prune and not kept_for:
+                # The record goes last, so that a prune that is killed can be run again.
+                for part in (cache.tensors, cache.kernels, cache.folder):
+                    remove_tree(part)
+    pruned = prune and not kept_for
+    return Stored(
+        cache.folder, record["about"], launch.mock_mesh, tensors, kernels, profiles, kept_for, pruned
+    )
