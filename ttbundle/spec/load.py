@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
 from ttbundle.spec.tables import Key, Table, at, walk
-from ttbundle.spec.values import WrittenFloat, is_remote, normalised, split_hub
+from ttbundle.spec.values import SECRET_TEXT, WrittenFloat, is_remote, normalised, split_hub
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
@@ -101,7 +102,7 @@ def _read(path: Path) -> Table:
     except UnicodeDecodeError:
         raise _invalid(path, (), "is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
-        raise _invalid(path, (), f"is not valid TOML: {error}") from None
+        raise _invalid(path, (), f"is not valid TOML: {error}{_lookalike(error)}") from None
     except RecursionError:
         raise _invalid(path, (), f"nests tables or lists more than {MAX_NESTING} deep") from None
     version, unset = layer.get("format"), layer.get("unset", [])
@@ -115,13 +116,22 @@ def _read(path: Path) -> Table:
     return layer
 
 
+def _lookalike(error: ValueError) -> str:
+    """Text pasted from a page brings curly quotes and spaces that look like plain ones."""
+    found = error.doc[error.pos : error.pos + 1] if isinstance(error, tomli.TOMLDecodeError) else ""
+    return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
+
+
 def _normalise(layer: Table, folder: Path) -> None:
     """Settle what must mean the same in every file before one is laid over another."""
     if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
         layer["packages"]["wheels"] = {normalised(name): source for name, source in wheels.items()}
+    for name in ("kind", "arch"):
+        if isinstance(text := at(layer, ("target", name)), str):
+            layer["target"][name] = text.lower()
     for key, text in _local_paths(layer):
         at(layer, key[:-1])[key[-1]] = str(folder / os.path.expanduser(text))  # noqa: PTH111
-    if isinstance(text := at(layer, ("weights", "repo")), str) and "?" not in text:
+    if isinstance(text := at(layer, ("weights", "repo")), str) and not SECRET_TEXT.search(text):
         # What is not a repo stays as it is, for the schema to report.
         with suppress(ValueError):
             repo, revision, inside = split_hub(text)

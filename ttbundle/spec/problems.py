@@ -69,7 +69,10 @@ def near_miss(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
 def from_validation(error: ValidationError) -> list[Problem]:
     problems = []
     for each in error.errors():
-        key, kind = tuple(part for part in each["loc"] if part != "[key]"), each["type"]
+        key, kind = each["loc"], each["type"]
+        if key[-1] == "[key]" and kind == "value_error":
+            # pydantic's mark for a fault in a table's key, and not in its value.
+            key = key[:-1]
         if kind == "extra_forbidden":
             message = _unknown(key)
         elif key == ("smoke",):
@@ -90,7 +93,7 @@ def _unknown(key: Key) -> str:
         return f"is not a setting; {advice}"
     if in_profile and name in _keys_of(plain[:-1]):
         return "cannot differ between profiles; write another spec that extends this one"
-    if hint := near_miss(name, _keys_of(key[:-1]), 0.8):
+    if hint := near_miss(name, _keys_of(key[:-1]), 0.75):
         return f"is not a setting{hint}"
     for table in ("", *SpecFile.model_fields):
         if name in _keys_of(split(table) if table else ()):

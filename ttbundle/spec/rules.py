@@ -19,6 +19,7 @@ from ttbundle.spec.schema import Override, Serve, Spec
 from ttbundle.spec.tables import Key, Table, at, split, walk, without
 from ttbundle.spec.values import SECRET_TEXT, SECRET_VARIABLE
 
+_NOT_CPU = 'applies only with target.kind = "tenstorrent"'
 _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
 
 
@@ -60,7 +61,10 @@ def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
 def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
     """One mistake gets one line: skip what concerns a key at fault, or the table that holds it."""
     faulty = {each.key for each in old} | {each.key[:-1] for each in old if isinstance(each.key[-1], str)}
-    return [problem for problem in new if problem.key not in faulty]
+    kind_unknown = any(each.key in (("target",), ("target", "kind")) for each in old)
+    return [
+        each for each in new if each.key not in faulty and not (kind_unknown and each.message == _NOT_CPU)
+    ]
 
 
 def value_problems(data: Table) -> Iterator[Problem]:
@@ -133,7 +137,7 @@ def _settings_problems(spec: Spec, name: str, settings: Override) -> Iterator[Pr
             "drafter": settings.drafter,
         }
         for key in filter(given.get, given):
-            yield Problem(split(key), 'applies only with target.kind = "tenstorrent"')
+            yield Problem(split(key), _NOT_CPU)
         return
     if settings.drafter and not settings.drafter.weights:
         yield Problem(("drafter", "weights"), "is required")

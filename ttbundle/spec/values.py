@@ -45,7 +45,8 @@ def split_hub(text: str) -> tuple[str, str | None, str]:
 
 
 def hub_ref(text: str) -> HubRef:
-    repo, revision, _ = split_hub(text)
+    """From a value that the schema has already put in its one form."""
+    repo, _, revision = text.partition("@")
     return HubRef(repo, revision or "main")
 
 
@@ -154,7 +155,7 @@ Version = Annotated[Text, _matching(r"\d+(\.\d+)*[\w.+]*", 'one version, such as
 PythonVersion = Annotated[Text, _matching(r"3\.[1-9]\d", 'a minor version from 3.10 on, such as "3.12"')]
 ClassName = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a class")]
 ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written as module:Class")]
-Revision = Annotated[str, _matching(_REVISION, "a commit, a tag or a branch")]
+Revision = Annotated[str, _matching(r"\w[\w.+-]*(/\w[\w.+-]*)*", "a commit, a tag or a branch")]
 HubModel = Annotated[str, AfterValidator(_hub_model)]
 WheelSource = Annotated[Filled, AfterValidator(_wheel_source)]
 MeshName = Annotated[str, AfterValidator(_mesh)]
