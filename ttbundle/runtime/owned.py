@@ -10,7 +10,7 @@ from ttbundle.runtime.vllm_args import ADDITIONAL_CONFIG, split_options
 _WEIGHTS = "set weights.repo or weights.path"
 _STATE = "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes"
 _CALLER = "set it in the caller's environment"
-_KEY = "set VLLM_API_KEY in the caller's environment, so that the key stays out of the bundle"
+_KEY = "set VLLM_API_KEY in the caller's environment, so that the key stays out of the bundle and `ps`"
 _PRIVATE = "a bundle never reports usage"
 _ONE_SERVER = "a bundle runs one guarded HTTP server; start one per port for more"
 
@@ -38,6 +38,8 @@ REFUSED_ARGUMENTS: Mapping[str, str] = {
     "--revision": "set weights.revision, or TT_MODEL_WEIGHTS_REVISION in the caller's environment",
     "--hf-config-path": "set weights.config_from",
     "--config": "give its settings as arguments, or under [serve]: vLLM would rank the file below the spec",
+    "--api-key": _KEY,
+    "--ssl-cert-reqs": "check client certificates in a proxy: the launcher must be able to call its server",
     "--hf-token": "log in on the host: the server itself is offline",
     **dict.fromkeys(("--uds", "--grpc", "--headless", "--omni", "--api-server-count"), _ONE_SERVER),
     "--data-parallel-multi-port-external-lb": _ONE_SERVER,
@@ -49,7 +51,6 @@ _ARGUMENTS: Mapping[str, str] = {
     "--host": "the operator chooses where to listen, with ./run.sh --host",
     "--allowed-origins": "the operator chooses which web pages may call, with ./run.sh --allowed-origins",
     "--port": "set serve.port",
-    "--api-key": _KEY,
     ADDITIONAL_CONFIG: "set [target.config]",
 }
 

@@ -35,6 +35,10 @@ class Launch:
     """Where /sys, /proc and /dev are read from."""
     mock_mesh: bool = False
     wait: float = 0
+    revision: str | None = None
+    """The weights' commit; None for local weights."""
+    drafter_id: str | None = None
+    """As `weights_id`, for the drafter."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class TargetPlan:
     """Alias -> what it points to. Made, like `directories`, before the server starts."""
     files: Mapping[Path, str] = field(default_factory=dict)
     """Generated text, written then too. One that starts with "#!" is made executable."""
+    engine_modules: Sequence[str] = ()
+    """Modules that the engine's process may import ahead of time. They must open no device."""
     pending: Sequence[str] = ()
     """The variables that only the install can settle."""
     notes: Sequence[str] = ()

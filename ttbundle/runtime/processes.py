@@ -1,0 +1,102 @@
+"""Finding and ending this process's descendants, and what they leave in /dev/shm."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SHM = Path("/dev/shm")
+# Only names that belong to one process. The driver's locks lie there too, and all its users share them.
+_PRIVATE_SHM = ("psm_", "sem.mp-", "sem.loky-", "open_mpi.", "sm_segment.", "torch_")
+
+
+def signal_on_parent_death(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant stays one, even if its parent dies or it starts a session of its own."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat from the third on, or none if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def identity(pid: int) -> str | None:
+    """Tells this process from any other that has had, or will have, its pid."""
+    if not (fields := _stat(pid)):
+        return None
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(fields[19])}"
+
+
+def descendants() -> list[int]:
+    children = defaultdict(list)
+    for entry in Path("/proc").iterdir():
+        if entry.name.isdigit() and (fields := _stat(entry.name)):
+            children[int(fields[1])].append(int(entry.name))
+    found = [os.getpid()]
+    for pid in found:
+        found += children.pop(pid, ())
+    return found[1:]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+class Family:
+    """This process's descendants."""
+
+    def __init__(self) -> None:
+        self._pids: set[int] = set()
+        self._shm_inodes: set[int] = set()
+
+    def look(self) -> list[int]:
+        """Those alive now. Notes their shared memory, which cannot be traced to them once they are dead."""
+        pids = descendants()
+        self._pids.update(pids)
+        for pid in pids:
+            with suppress(OSError):
+                # By inode, as a semaphore is mapped under a temporary name.
+                mapped = re.findall(rb" (\d+) +/dev/shm/", Path(f"/proc/{pid}/maps").read_bytes())
+                self._shm_inodes.update(map(int, mapped))
+        return pids
+
+    def end(self, grace: float) -> None:
+        """Ask them all to end, kill those left after `grace` seconds, and clear up after them."""
+        deadline = time.monotonic() + grace
+        send(self.look(), signal.SIGTERM)
+        while True:
+            try:
+                if os.waitpid(-1, os.WNOHANG)[0]:
+                    continue
+            except ChildProcessError:
+                break
+            if time.monotonic() >= deadline:
+                send(self.look(), signal.SIGKILL)
+            time.sleep(0.02)
+        self._clear_shm()
+
+    def _clear_shm(self) -> None:
+        openmp = {f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in self._pids}
+        for entry in _SHM.glob("*"):
+            with suppress(OSError):
+                mapped = entry.name.startswith(_PRIVATE_SHM) and entry.lstat().st_ino in self._shm_inodes
+                if mapped or entry.name in openmp:
+                    entry.unlink()

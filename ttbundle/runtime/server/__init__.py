@@ -1,0 +1,16 @@
+"""What runs in vLLM's own process, inside the installed environment: `python -m` this, as `vllm serve`.
+
+This file holds what it and the launcher agree on.
+"""
+
+GUARD = "TTBUNDLE_GUARD"
+"""The guard's settings, as JSON."""
+LISTENER = "TTBUNDLE_LISTENER"
+"""The descriptor of the socket that the launcher claimed. Without it, vLLM binds the port itself."""
+ENGINE_MODULES = "TTBUNDLE_ENGINE_MODULES"
+"""What the engine's process imports while it waits, separated by commas."""
+PARSE_ONLY = "TTBUNDLE_PARSE_ONLY"
+"""If set, check the arguments with vLLM's parser and exit."""
+
+SHUTDOWN_SECONDS = 50
+"""How long vLLM gives its engine to finish the requests under way and close the chips."""

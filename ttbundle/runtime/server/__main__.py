@@ -1,0 +1,57 @@
+"""`vllm serve`, on the socket that the launcher claimed, and with vLLM imported only once."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import socket
+import sys
+from importlib import import_module
+
+from ttbundle.runtime.processes import signal_on_parent_death
+from ttbundle.runtime.server import ENGINE_MODULES, LISTENER, PARSE_ONLY
+from ttbundle.runtime.server.spare import keep_spare, open_descriptors
+
+
+def main() -> None:
+    # The launcher's request to drop the requests under way. The guard takes it over once it serves.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    listener = None
+    if descriptor := os.environ.pop(LISTENER, None):
+        signal_on_parent_death(signal.SIGTERM)
+        listener = socket.socket(fileno=int(descriptor))
+        listener.set_inheritable(False)
+    inherited = open_descriptors()
+
+    # Importing makes millions of objects and next to no garbage.
+    gc.disable()
+    from vllm.entrypoints.cli import serve
+    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    gc.freeze()
+    gc.enable()
+    cli_env_setup()
+    parse_only = bool(os.environ.get(PARSE_ONLY))
+    if not parse_only:
+        keep_spare(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
+
+    command, parser = serve.ServeSubcommand(), FlexibleArgumentParser(prog="vllm")
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    args = parser.parse_args(["serve", *sys.argv[1:]])
+    if configure_logging := getattr(import_module("vllm.logger"), "configure_logging_from_args", None):
+        configure_logging(args)
+    command.validate(args)
+    # Which module opens the socket differs between vLLM's versions.
+    setup = sys.modules[serve.setup_server.__module__]
+    if parse_only:
+        vars(setup)["create_server_socket"] = lambda *_, **__: None
+        serve.setup_server(args, reuse_port=False)
+        return
+    if listener:
+        vars(setup)["create_server_socket"] = lambda *_, **__: listener
+    command.cmd(args)
+
+
+main()
