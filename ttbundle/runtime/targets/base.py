@@ -71,6 +71,10 @@ class Finding:
     detail: str
     failure: Failure | None = None
 
+    @classmethod
+    def failed(cls, subject: str, failure: Failure) -> Finding:
+        return cls(subject, failure.message, failure)
+
 
 @dataclass(frozen=True)
 class Claim:

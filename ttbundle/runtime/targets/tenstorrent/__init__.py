@@ -51,9 +51,9 @@ class Tenstorrent:
         return for_host(Host(host_root))
 
     def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent.probe import open_mesh
+        from ttbundle.runtime.targets.tenstorrent.probe import cache_state, open_mesh
 
-        return [open_mesh(launch, env)]
+        return [cache_state(launch), open_mesh(launch, env)]
 
 
 TARGET = Tenstorrent()

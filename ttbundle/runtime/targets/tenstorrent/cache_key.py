@@ -48,7 +48,7 @@ def cache_key(launch: Launch, settings: Settings, *, remember: bool = False) -> 
             ),
             "code": _code_digest(bundle, remember),
             "mesh": [settings.arch, settings.mesh.name, launch.mock_mesh],
-            "switches": {**profile.env, **launch.extra_env},
+            "switches": profile.env,
             "config": {key: value for key, value in profile.config.items() if key not in _DEVICE_ONLY},
             "arguments": settings.shaping,
         }

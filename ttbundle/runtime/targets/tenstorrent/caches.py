@@ -16,8 +16,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import digest_of, json_bytes, read_versioned, remove_tree, write_atomic
-from ttbundle.runtime.report import say
+from ttbundle.runtime.files import (
+    copy_hashed,
+    digest_of,
+    json_bytes,
+    read_versioned,
+    remove_tree,
+    write_atomic,
+)
+from ttbundle.runtime.report import say, size
 from ttbundle.runtime.targets.base import Launch
 
 FORMAT = 1
@@ -26,6 +33,7 @@ RECORD = "cache.json"
 OWN = ".tt_cache"
 MOCK = ".cache/mock-mesh"
 LOCATIONS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
+COLD = "cold: a boot must convert the weights and compile the kernels."
 _POLL_SECONDS = 0.25
 _SETTLED_SECONDS = 60
 
@@ -110,7 +118,7 @@ def use(
         _drop_unvouched(cache, record)
         cache.update(about=about, bundles=sorted({*record["bundles"], owner_of(launch)}))
         if not record["booted"] and not launch.mock_mesh:
-            say("The caches are cold: this boot converts the weights and compiles the kernels.")
+            say(f"The caches are {shortage(cache, launch) or COLD}")
 
         def booted() -> None:
             cache.update(booted=True, tensors=_sizes(files_in(cache.tensors)))
@@ -123,14 +131,26 @@ def use(
                 _keep_settled(cache)
 
 
+def shortage(cache: Cache, launch: Launch) -> Failure | None:
+    """A guess, as only the model knows: at 8 bits, its tensors take about half of what it reads."""
+    needed = sum(shard.stat().st_size for shard in launch.model_dir.glob("*.safetensors")) // 2
+    disk = os.statvfs(next(path for path in cache.folder.parents if path.exists()))
+    if (free := disk.f_bavail * disk.f_frsize) >= needed:
+        return None
+    return Failure(
+        f"cold, and may need {size(needed)} in {cache.folder.parent}, which has {size(free)} free",
+        "Free some with `ttbundle caches BUNDLE --prune`, or set TT_CACHE_PATH to a larger disk.",
+    )
+
+
 def _sizes(files: Mapping[str, os.stat_result]) -> dict[str, int]:
     return {name: status.st_size for name, status in files.items()}
 
 
 def _drop_unvouched(cache: Cache, record: Mapping[str, Any]) -> None:
     """A tensor that was being written when its boot died is cut short under its final name."""
-    for name, size in _sizes(files_in(cache.tensors)).items():
-        if record["tensors"].get(name) != size:
+    for name, status in files_in(cache.tensors).items():
+        if record["tensors"].get(name) != status.st_size:
             (cache.tensors / name).unlink(missing_ok=True)
     # After one whole boot, ttnn's own care is enough: it compiles to temporary names, and hashes the inputs.
     if not record["booted"]:
@@ -154,8 +174,6 @@ def _seed(cache: Cache, shipped: Cache) -> None:
         or not (record := shipped.record())["booted"]
     ):
         return
-    from ttbundle.runtime.files import copy_hashed
-
     say(f"Copying the warm caches from {shipped.folder}")
     remove_tree(cache.folder)
     for name in files_in(shipped.folder).keys() - {RECORD}:

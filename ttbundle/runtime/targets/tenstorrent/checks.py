@@ -28,14 +28,14 @@ def for_launch(launch: Launch) -> list[Finding]:
     if launch.mock_mesh:
         return [_plugin(launch.bundle)]
     if not (devices := host.devices()):
-        return [failed("cards", placement.no_cards(host)), _plugin(launch.bundle)]
+        return [Finding.failed("cards", placement.no_cards(host)), _plugin(launch.bundle)]
     finding, chosen = _chips(host, settings, devices, launch.wait)
     return [finding, *_health(host, chosen), _plugin(launch.bundle), *_sfpi(launch.bundle, host)]
 
 
 def for_host(host: Host) -> list[Finding]:
     if not (devices := host.devices()):
-        return [failed("cards", placement.no_cards(host))]
+        return [Finding.failed("cards", placement.no_cards(host))]
     taken = boards.busy(host)
     cards = [
         Finding(
@@ -55,12 +55,8 @@ def _opens(host: Host, device: Device) -> Finding:
     try:
         os.close(os.open(host.node(device), os.O_RDWR | os.O_NONBLOCK))
     except OSError as error:
-        return failed("open", NoDevices(f"{device} does not open: {error.strerror}", RESET_HINT))
+        return Finding.failed("open", NoDevices(f"{device} does not open: {error.strerror}", RESET_HINT))
     return Finding("open", f"{host.node(device)} opens; `ttbundle doctor BUNDLE` also starts the chips")
-
-
-def failed(subject: str, failure: Failure) -> Finding:
-    return Finding(subject, failure.message, failure)
 
 
 def _chips(
@@ -72,7 +68,7 @@ def _chips(
             return Finding("chips", f"{count(candidates)} to wait for"), candidates
         chosen = boards.pick(host, settings.mesh, candidates)
     except NoDevices as failure:
-        return failed("chips", failure), list(devices)
+        return Finding.failed("chips", failure), list(devices)
     return Finding("chips", f"{settings.mesh.name} on {', '.join(map(str, chosen))}, free"), chosen
 
 
@@ -83,13 +79,13 @@ def _health(host: Host, devices: Sequence[Device]) -> list[Finding]:
 def _driver(host: Host, devices: Sequence[Device]) -> Finding:
     version = host.driver_version()
     if _older(version, _OLDEST_DRIVER):
-        return failed(
+        return Finding.failed(
             "driver", NoDevices(f"the driver is {version}, and ttnn needs {_OLDEST_DRIVER}", DRIVER_HINT)
         )
     for device in devices:
         if not os.access(host.node(device), os.R_OK | os.W_OK):
             hint = "Install tt-kmd's udev rule, or join the group that owns that file."
-            return failed("driver", NoDevices(f"you may not open {host.node(device)}", hint))
+            return Finding.failed("driver", NoDevices(f"you may not open {host.node(device)}", hint))
     return Finding("driver", version or "loaded")
 
 
@@ -97,7 +93,7 @@ def _firmware(devices: Sequence[Device]) -> Finding:
     for device in devices:
         if _older(device.firmware, oldest := _OLDEST_FIRMWARE.get(device.arch, "")):
             message = f"{device} has firmware {device.firmware}, and ttnn needs {oldest}"
-            return failed("firmware", NoDevices(message, "Update it with `tt-flash`."))
+            return Finding.failed("firmware", NoDevices(message, "Update it with `tt-flash`."))
     return Finding("firmware", ", ".join(sorted({device.firmware or "not reported" for device in devices})))
 
 
@@ -111,14 +107,14 @@ def _host_memory(host: Host, devices: Sequence[Device]) -> Finding:
     needed, pages = sum(not host.has_iommu(device) for device in devices), host.hugepages()
     if pages < needed:
         message = f"with no IOMMU, {HUGEPAGES} needs {needed} hugepages of 1 GiB, and it has {pages}"
-        return failed("hugepages", NoDevices(message, HUGEPAGES_HINT))
+        return Finding.failed("hugepages", NoDevices(message, HUGEPAGES_HINT))
     return Finding("hugepages", f"{pages} of 1 GiB" if needed else "not needed, as the IOMMU is on")
 
 
 def _plugin(bundle: Bundle) -> Finding:
     if bundle.lock.find(_PLUGIN) or _PLUGIN in bundle.lock.unpinned or find_package(bundle, "vllm_tt_plugin"):
         return Finding("plugin", f"{_PLUGIN} is among the wheels")
-    return failed(
+    return Finding.failed(
         "plugin",
         Failure(
             f"{bundle.plan.name} has no {_PLUGIN}, which vLLM needs to reach ttnn and which is on no index",
@@ -135,8 +131,10 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
         return [Finding("SFPI", str(folder))]
     if (release := sfpi.wanted(ttnn)) is None:
         hint = f"Install the one that this ttnn was built with at {sfpi.on_host(host)}."
-        return [failed("SFPI", Failure("there is no SFPI, and this ttnn does not name its version", hint))]
+        return [
+            Finding.failed("SFPI", Failure("there is no SFPI, and this ttnn does not name its version", hint))
+        ]
     other = sfpi.version_of(sfpi.on_host(host))
     but = f"the host's is {other}" if other else "it is not installed"
     message = f"this ttnn compiles its kernels with SFPI {release.version}, but {but}"
-    return [failed("SFPI", Failure(message, release.remedy(host)))]
+    return [Finding.failed("SFPI", Failure(message, release.remedy(host)))]

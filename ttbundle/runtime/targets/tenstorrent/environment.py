@@ -50,6 +50,7 @@ def describe(
         directories=[folder for part in parts for folder in part.directories],
         files={path: text for part in parts for path, text in part.files.items()},
         links={path: target for part in parts for path, target in part.links.items()},
+        engine_modules=["vllm_tt_plugin.worker"],
         pending=[name for part in parts for name in part.pending],
         notes=[note for part in parts for note in part.notes],
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from ttbundle.runtime.errors import Failure
 
 def find_package(bundle: Bundle, name: str) -> Path | None:
     """A top-level package's folder, or a module's file."""
+    # The finder would remember the folder as it was before this process installed it.
+    sys.path_importer_cache.pop(str(bundle.site_packages), None)
     spec = PathFinder.find_spec(name, [str(bundle.site_packages)])
     if spec is None:
         return None

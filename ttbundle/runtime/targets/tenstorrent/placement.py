@@ -46,4 +46,6 @@ def no_cards(host: Host) -> NoDevices:
         )
     if host.has_card():
         return NoDevices("this host has a Tenstorrent card, but no driver has taken it", DRIVER_HINT)
-    return NoDevices("this host has no Tenstorrent card", "To try a bundle without one: ./run.sh --mock-mesh")
+    return NoDevices(
+        "this host has no Tenstorrent card", "To try a Tenstorrent bundle without one: ./run.sh --mock-mesh"
+    )

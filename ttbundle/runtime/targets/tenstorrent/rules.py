@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ttbundle.runtime.errors import BadUsage
@@ -41,7 +42,7 @@ def _context(profile: Profile) -> Iterator[Problem]:
     budget, length = profile.env.get(_TOKEN_BUDGET), profile.serve.get("max_model_len")
     if budget is None:
         return
-    if not budget.strip().isdecimal():
+    if not re.fullmatch(r"[0-9]{1,18}", budget.strip()):
         yield f"env.{_TOKEN_BUDGET}", f"must be a number of tokens, not {budget!r}"
     elif isinstance(length, int) and length > int(budget):
         yield (

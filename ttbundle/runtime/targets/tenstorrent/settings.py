@@ -24,7 +24,7 @@ _SHORT_FLAGS = {"-dp": _REPLICAS, "-q": "--quantization"}
 @dataclass(frozen=True)
 class Settings:
     profile: Profile
-    """Its mesh, serve settings and config are the ones in effect."""
+    """Its mesh, serve settings, config and env are the ones in effect."""
     mesh: Mesh
     arch: str
     grant: str | None
@@ -58,11 +58,12 @@ def settle(launch: Launch) -> Settings:
         raise BadUsage(
             f'"tt" in {ADDITIONAL_CONFIG} must be an object', "Give it the plugin's settings by name."
         )
-    profile = replace(profile, arch=arch, mesh=mesh.name, serve=serve, config=merged)
+    env = {**profile.env, **launch.extra_env}
+    profile = replace(profile, arch=arch, mesh=mesh.name, serve=serve, config=merged, env=env)
     if found := problems(profile):
         raise BadUsage(
             "these settings cannot work:" + "".join(f"\n  {key}: {problem}" for key, problem in found),
-            "They are the spec's, as MESH_DEVICE and your arguments change them.",
+            "They are the spec's, as MESH_DEVICE, --env and your arguments change them.",
         )
     return Settings(
         profile=profile,

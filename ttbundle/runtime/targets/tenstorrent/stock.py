@@ -33,7 +33,9 @@ def take_stock(launches: Sequence[Launch], *, prune: bool) -> list[Stored]:
     for mock in (False, True):
         each = [replace(launch, mock_mesh=mock) for launch in launches]
         folders = sorted(record.parent for record in caches.base_of(each[0]).glob(f"*/{caches.RECORD}"))
-        keys = {launch.profile.name: cache_key(launch, settle(launch)) for launch in each if folders}
+        # A profile with no mesh, as on the CPU, has no caches.
+        meshed = [launch for launch in each if folders and launch.profile.mesh]
+        keys = {launch.profile.name: cache_key(launch, settle(launch)) for launch in meshed}
         for folder in folders:
             profiles = [name for name, key in keys.items() if key == folder.name]
             found.append(_inspect(caches.Cache(folder), each[0], profiles, prune))

@@ -1,0 +1,220 @@
+import os
+import shutil
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.cards import put
+
+from ttbundle.operate.caches import caches_of
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.layout import lay_out, make_private
+from ttbundle.runtime.targets.tenstorrent import TARGET
+
+OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
+PATHS = ("TT_CACHE_PATH", "TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT", "DFLASH_WEIGHTS")
+
+
+@pytest.fixture
+def key_of(environ):
+    def key(bundle, *argv, **env):
+        return Path(prepare_launch(bundle, environ | env, argv)[1].env["TT_CACHE_PATH"]).parent.name
+
+    return key
+
+
+@pytest.fixture
+def boot(environ, cards):
+    """A start up to where vLLM would run. Yields its environment, and what says that it has answered."""
+
+    @contextmanager
+    def start(root, *argv, waiting=print, **env):
+        launch, plan = prepare_launch(open_bundle(root, env), environ | env, argv)
+        make_private(launch.private_dir)
+        with TARGET.claim(launch, waiting) as claim:
+            lay_out(plan._replace(links=claim.plan.links, files=claim.plan.files))
+            mine = [position for position in range(4) if cards.address(position) in claim.chips]
+
+            def answered():
+                for position in mine:
+                    cards.opened_by(position, 4242 + mine[0])
+                claim.confirm({4242 + position for position in mine})
+                for position in mine:
+                    cards.opened_by(position)
+
+            yield {name: Path(value) for name, value in claim.plan.env.items()}, answered
+
+    return start
+
+
+@pytest.fixture
+def warm(boot):
+    def fill(root, *argv, **env):
+        with boot(root, *argv, **env) as (paths, answered):
+            put(paths["TT_CACHE_PATH"] / "layer/0.bin", "tensor")
+            put(paths["TT_METAL_CACHE"] / "a.elf", "kernel")
+            answered()
+        return paths
+
+    return fill
+
+
+def is_warm(paths):
+    return (paths["TT_CACHE_PATH"] / "layer/0.bin").exists() and (paths["TT_METAL_CACHE"] / "a.elf").exists()
+
+
+def test_bundles_that_differ_only_in_weights_share_no_cache(make_bundle, warm, boot, tmp_path):
+    shared = {"TT_CACHE_PATH": str(tmp_path / "shared")}
+    warm(make_bundle().root, **shared)
+    with boot(make_bundle(OTHER_WEIGHTS).root, **shared) as (paths, _):
+        for name in ("TT_CACHE_PATH", "TT_CACHE_HOME", "TT_METAL_CACHE"):
+            assert paths[name].resolve().is_relative_to(tmp_path / "shared")
+            assert not list(paths[name].iterdir())
+    with boot(make_bundle().root, **shared) as (paths, _):
+        assert is_warm(paths)
+
+
+def test_all_that_shapes_a_cache_changes_its_key(make_bundle, key_of):
+    bundle = make_bundle()
+    keys = [
+        key_of(bundle),
+        key_of(bundle, "--profile", "sampling"),
+        key_of(bundle, "--env", "QWEN_SDPA_BF8=0"),
+        key_of(bundle, "--hf-overrides.num_hidden_layers", "2"),
+        key_of(bundle, "--additional-config.tt.optimizations", "accuracy"),
+        key_of(bundle, MESH_DEVICE="P150x4"),
+        key_of(bundle, TT_MODEL_WEIGHTS_REVISION="c" * 40),
+        key_of(make_bundle(ttnn="b")),
+        key_of(make_bundle(f'[weights]\nconfig_from = "a/b@{"c" * 40}"')),
+        key_of(make_bundle(f'[drafter]\nweights = "a/b@{"c" * 40}"')),
+        key_of(make_bundle("[drafter]\nblock = 4")),
+    ]
+    assert len(set(keys)) == len(keys)
+
+
+def test_what_does_not_shape_a_cache_keeps_its_key(make_bundle, key_of):
+    bundle = make_bundle()
+    before = key_of(bundle)
+    for stray in ("models/.a.py.swp", "models/a.py~", "ttnn/__pycache__/a.pyc"):
+        put(bundle.site_packages / stray, "")
+    assert before == key_of(bundle, "--port", "9", "--max-num-seqs", "2", TT_VISIBLE_DEVICES="2,3")
+    other = '[serve]\ntool_call_parser = "hermes"\n[target.config]\ntrace_region_size = 1'
+    assert before == key_of(make_bundle(other, name="renamed"))
+
+
+@pytest.mark.parametrize("name", ["ttnn/__init__.py", "models/a.py", "../../../../vllm_models/qwen36/a.py"])
+def test_an_edit_by_hand_meets_no_stale_cache_and_undoing_it_finds_the_old(make_bundle, warm, boot, name):
+    bundle = make_bundle()
+    file = put(bundle.site_packages.joinpath(name).resolve(), "bits = 8")
+    warm(bundle.root)
+    times = file.stat().st_atime_ns, file.stat().st_mtime_ns
+    for text in ("bits = 4", "bits = 8"):
+        os.utime(put(file, text), ns=times)
+        with boot(bundle.root) as (paths, _):
+            assert is_warm(paths) == (text == "bits = 8")
+
+
+def test_after_a_move_ttnn_sees_warm_caches_at_the_same_paths(make_bundle, warm, boot, tmp_path):
+    bundle = make_bundle()
+    before = warm(bundle.root)
+    warm(bundle.root, "--profile", "sampling")
+    moved = shutil.copytree(bundle.root, tmp_path / "else where", copy_function=shutil.copy)
+    shutil.rmtree(bundle.root)
+    with boot(moved) as (paths, _):
+        assert is_warm(paths)
+        assert [paths[name] for name in PATHS[1:]] == [before[name] for name in PATHS[1:]]
+        assert paths["DFLASH_WEIGHTS"].resolve() == paths["DFLASH_WEIGHTS"]
+
+
+def test_a_copy_does_not_take_the_paths_of_a_running_server(make_bundle, boot, environ):
+    first, second = make_bundle(), make_bundle()
+    with boot(first.root) as (one, _):
+        printed = prepare_launch(second, environ)[1].env["TT_METAL_CACHE"]
+        with boot(second.root) as (two, _):
+            assert one["TT_METAL_CACHE"].resolve().is_relative_to(first.root)
+            assert two["TT_METAL_CACHE"].resolve().is_relative_to(second.root)
+            assert two["TT_METAL_CACHE"] == Path(printed)
+
+
+def test_a_killed_boot_leaves_nothing_half_written_and_loses_nothing_whole(make_bundle, warm, boot):
+    root = make_bundle().root
+    for is_first in (True, False):
+        if (child := os.fork()) == 0:
+            with boot(root) as (paths, _):
+                put(paths["TT_CACHE_PATH"] / "half.bin", "ten")
+                os._exit(0)
+        os.waitpid(child, 0)
+        with boot(root) as (paths, _):
+            assert not (paths["TT_CACHE_PATH"] / "half.bin").exists()
+            assert is_warm(paths) != is_first
+        warm(root)
+
+
+def test_a_failed_boot_keeps_only_the_tensors_that_it_had_long_finished(make_bundle, boot):
+    root = make_bundle().root
+    with boot(root) as (paths, _):
+        os.utime(put(paths["TT_CACHE_PATH"] / "early.bin", "tensor"), (0, 0))
+        put(paths["TT_CACHE_PATH"] / "half.bin", "ten")
+        put(paths["TT_METAL_CACHE"] / "half.elf", "ker")
+    with boot(root) as (paths, _):
+        assert [path.name for path in paths["TT_CACHE_PATH"].iterdir()] == ["early.bin"]
+        assert not list(paths["TT_METAL_CACHE"].iterdir())
+
+
+def test_a_second_boot_waits_until_the_first_has_answered(make_bundle, boot):
+    root, queued, seen = make_bundle().root, threading.Event(), []
+
+    def second():
+        with boot(root, waiting=lambda _: queued.set()) as (paths, _):
+            seen.append((paths["TT_CACHE_PATH"] / "a.bin").read_text())
+
+    thread = threading.Thread(target=second)
+    with boot(root) as (paths, answered):
+        put(paths["TT_CACHE_PATH"] / "a.bin", "ten")
+        thread.start()
+        assert queued.wait(30)
+        put(paths["TT_CACHE_PATH"] / "a.bin", "tensor")
+        answered()
+        thread.join()
+    assert seen == ["tensor"]
+
+
+def test_caches_inside_the_folder_seed_an_empty_state(make_bundle, warm, boot, tmp_path):
+    root = make_bundle().root
+    warm(root)
+    before = {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
+    with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, answered):
+        assert is_warm(paths)
+        assert paths["TT_METAL_CACHE"].resolve().is_relative_to(tmp_path / "state")
+        put(paths["TT_CACHE_PATH"] / "layer/0.bin", "changed")
+        answered()
+    assert before == {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
+
+
+def test_pruning_removes_only_what_nothing_uses(make_bundle, warm, boot, environ, tmp_path):
+    shared, bundle = {"TT_CACHE_PATH": str(tmp_path / "shared")}, make_bundle()
+    warm(bundle.root, **shared)
+    warm(bundle.root, "--profile", "sampling", **shared)
+    warm(make_bundle(OTHER_WEIGHTS).root, **shared)
+    stale = warm(bundle.root, "--env", "OLD=1", **shared)["TT_CACHE_PATH"]
+    notes = put(tmp_path / "shared/P150x2/notes.txt", "not ours")
+    [unused] = [cache for cache in caches_of(bundle, environ | shared, prune=False) if not cache.kept_for]
+    assert (unused.tensor_bytes, unused.kernel_bytes, stale.exists()) == (6, 6, True)
+    with boot(bundle.root, "--env", "LIVE=1", **shared):
+        found = caches_of(bundle, environ | shared | {"MESH_DEVICE": "P150x4"}, prune=True)
+    assert sorted(cache.kept_for for cache in found if cache.path.exists()) == [
+        "a running server",
+        "another bundle",
+        "profile default",
+        "profile sampling",
+    ]
+    assert not stale.exists()
+    assert notes.exists()
+
+
+def test_pruning_waits_for_the_install_that_tells_which_caches_are_current(make_bundle, environ):
+    with pytest.raises(Failure, match=r"install\.sh"):
+        caches_of(make_bundle(installed=False), environ, prune=True)

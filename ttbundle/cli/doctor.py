@@ -1,0 +1,71 @@
+"""Commands that look at a host and at what a bundle keeps on it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
+
+
+@cli.command()
+@click.argument("bundle", required=False, type=click.Path(file_okay=False, path_type=Path))
+@click.option("--profile", help="Check for this profile.")
+@click.option("--mock-mesh", is_flag=True, help="Check for a start with --mock-mesh.")
+@json_option
+def doctor(bundle: Path | None, profile: str | None, mock_mesh: bool, as_json: bool) -> int:
+    """Check that this host can serve BUNDLE, or any bundle, and say what mends it if not."""
+    from ttbundle.operate.doctor import examine_bundle, examine_host
+    from ttbundle.runtime.bundle import open_bundle
+
+    argv = [f"--profile={profile}"] * bool(profile) + ["--mock-mesh"] * mock_mesh
+    if bundle:
+        findings = examine_bundle(open_bundle(bundle, os.environ), os.environ, argv)
+    elif argv:
+        raise click.UsageError("--profile and --mock-mesh need a BUNDLE.")
+    else:
+        findings = examine_host(os.environ)
+    failures = [finding.failure for finding in findings if finding.failure]
+    if as_json:
+        checks = [
+            {
+                "subject": f.subject,
+                "ok": not f.failure,
+                "detail": f.detail,
+                "remedy": f.failure and f.failure.hint,
+            }
+            for f in findings
+        ]
+        echo_json({"ok": not failures, "checks": checks})
+    else:
+        for finding in findings:
+            mark = click.style("FAIL", fg="red") if finding.failure else click.style("ok  ", fg="green")
+            text = str(finding.failure or finding.detail).replace("\n", "\n" + " " * 16)
+            click.echo(f"{mark} {finding.subject:<10} {text}")
+    return failures[0].exit_code if failures else 0
+
+
+@cli.command()
+@bundle_argument
+@click.option("--prune", is_flag=True, help="Remove those that no profile, server or other bundle uses.")
+@json_option
+def caches(bundle: Path, prune: bool, as_json: bool) -> None:
+    """Show the tensor and kernel caches of BUNDLE, with their sizes."""
+    from dataclasses import asdict
+
+    from ttbundle.operate.caches import caches_of
+    from ttbundle.runtime.bundle import open_bundle
+    from ttbundle.runtime.report import size
+
+    found = caches_of(open_bundle(bundle, os.environ), os.environ, prune=prune)
+    if as_json:
+        echo_json([asdict(cache) for cache in found])
+        return
+    for cache in found:
+        use = f"used by {cache.kept_for}" if cache.kept_for else "removed" if cache.pruned else "unused"
+        sizes = f"tensors {size(cache.tensor_bytes)}, kernels {size(cache.kernel_bytes)}"
+        click.echo(f"{cache.path}\n  {cache.about}{' (mock)' * cache.mock}: {sizes}; {use}")
+    if not found:
+        click.echo("There are no tensor or kernel caches.")

@@ -1,0 +1,1 @@
+"""Looking after bundles and their servers."""
