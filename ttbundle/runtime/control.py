@@ -57,7 +57,8 @@ def wait_until_ready(bundle: Bundle, port: int, watch: Callable[[Status], None] 
         watch(status)
         if status.state == READY:
             return status
-        if not status.running:
+        # Until its last process is gone, a new start would find the port taken.
+        if not status.running and not is_held(folder_of(bundle.state, port)):
             raise _failure(
                 status.detail or "it was stopped before it was ready", status.hint, status.exit_code
             )

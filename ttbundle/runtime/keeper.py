@@ -40,7 +40,7 @@ def release_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def keep(work: Callable[[], int]) -> int:
+def keep(work: Callable[[], int], family: Family) -> int:
     """Run `work` in the inner process, and return its exit code, or minus the signal that killed it.
 
     Call it with the signals held; `work` releases them once it has set its handlers.
@@ -66,6 +66,6 @@ def keep(work: Callable[[], int]) -> int:
     # Not reaped until the signals are held again, so that its pid cannot be another's by then.
     ended = os.waitid(os.P_PID, inner, os.WEXITED | os.WNOWAIT)
     hold_signals()
-    Family().end(BRIEF_GRACE)
+    family.end(BRIEF_GRACE)
     assert ended
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

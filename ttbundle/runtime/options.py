@@ -107,6 +107,8 @@ def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
                 found[_field(flag)] = True
         elif flag == "--env":
             env.update([_variable(option.value())])
+        elif flag == "--started-by":
+            option.value()  # It is there only for `tt-model stop` to find in the command line.
         elif flag in _VALUES:
             found[_field(flag)] = convert(flag, option.value(), *_VALUES[flag])
         else:

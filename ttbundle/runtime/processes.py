@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import json
+import mmap
 import os
 import re
 import signal
@@ -61,21 +63,32 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 class Family:
-    """This process's descendants."""
+    """This process's descendants, and their entries in /dev/shm."""
 
     def __init__(self) -> None:
-        self._pids: set[int] = set()
-        self._shm_inodes: set[int] = set()
+        # Shared across a fork, so that either side can clear up what the other saw.
+        self._notes = mmap.mmap(-1, 1 << 20)
+        self._shared: dict[str, int] = {}
 
     def look(self) -> list[int]:
         """Those alive now. Notes their shared memory, which cannot be traced to them once they are dead."""
-        pids = descendants()
-        self._pids.update(pids)
+        pids, inodes = descendants(), set[int]()
         for pid in pids:
             with suppress(OSError):
                 # By inode, as a semaphore is mapped under a temporary name.
                 mapped = re.findall(rb" (\d+) +/dev/shm/", Path(f"/proc/{pid}/maps").read_bytes())
-                self._shm_inodes.update(map(int, mapped))
+                inodes.update(map(int, mapped))
+        openmp = {f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in pids}
+        noted = json.loads(self._notes[: self._notes.find(b"\0", 0)] or "{}")
+        theirs = {}
+        for entry in _SHM.glob("*"):
+            with suppress(OSError):
+                inode = entry.lstat().st_ino
+                private = entry.name.startswith(_PRIVATE_SHM) and inode in inodes
+                if private or entry.name in openmp or noted.get(entry.name) == inode:
+                    theirs[entry.name] = inode
+        text = json.dumps(theirs).encode() + b"\0"
+        self._notes[: len(text)], self._shared = text, theirs
         return pids
 
     def end(self, grace: float) -> None:
@@ -91,12 +104,6 @@ class Family:
             if time.monotonic() >= deadline:
                 send(self.look(), signal.SIGKILL)
             time.sleep(0.02)
-        self._clear_shm()
-
-    def _clear_shm(self) -> None:
-        openmp = {f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in self._pids}
-        for entry in _SHM.glob("*"):
-            with suppress(OSError):
-                mapped = entry.name.startswith(_PRIVATE_SHM) and entry.lstat().st_ino in self._shm_inodes
-                if mapped or entry.name in openmp:
-                    entry.unlink()
+        self.look()
+        for name in self._shared:
+            (_SHM / name).unlink(missing_ok=True)

@@ -59,7 +59,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
         changed_at=started,
     )
     record = _open_record(bundle, first)
-    server = _Server(launch, options, exposure, listener, record, Log(Path(record.status.log)))
+    server = _Server(launch, options, exposure, listener, record, Log(Path(record.status.log)), Family())
     keeper.hold_signals()
     return server.detach() if options.action == "detach" else server.run()
 
@@ -84,6 +84,7 @@ def _open_record(bundle: Bundle, first: Status) -> Record:
     try:
         record = Record(bundle.state, first)
         record.update(status.STARTING)
+        status.forget_old(bundle.state)
     except OSError as error:
         raise Failure(
             f"cannot write to {bundle.state}: {error.strerror}",
@@ -105,6 +106,7 @@ class _Server:
     listener: socket.socket
     record: Record
     log: Log
+    family: Family
 
     @property
     def _detached(self) -> bool:
@@ -137,7 +139,7 @@ class _Server:
         self.record.update(status.STARTING, pid=os.getpid(), process=identity(os.getpid()))
         if notify is not None:
             os.close(notify)
-        code = keeper.keep(self._work)
+        code = keeper.keep(self._work, self.family)
         self._remove_scratch()
         if code >= 0:
             return code
@@ -169,7 +171,7 @@ class _Server:
                 self.log.write(f"error: {failure}\n".encode(errors="replace"))
             raise
         finally:
-            Family().end(keeper.BRIEF_GRACE)
+            self.family.end(keeper.BRIEF_GRACE)
             self._remove_scratch()
         self.record.ending(status.STOPPED, exit_code=code)
         return code
@@ -186,7 +188,13 @@ class _Server:
                 self._say(note)
             self.record.update(status.LOADING, chips=tuple(claim.chips), notes=plan.notes)
             supervisor = Supervisor(
-                self.exposure, claim, target.known_failures, self.record, self.log, detached=self._detached
+                self.exposure,
+                claim,
+                target.known_failures,
+                self.record,
+                self.log,
+                self.family,
+                detached=self._detached,
             )
             return supervisor.run(plan, self.listener)
 

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.exposure import port_taken
-from ttbundle.runtime.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.files import json_bytes, read_versioned, remove_tree, write_atomic
 
 FORMAT = 1
 RUN = ".run"
 LOG = "server.log"
 _STATUS = "status.json"
+_REMEMBERED = 10
 
 STARTING = "starting"
 INSTALLING = "installing"
@@ -115,6 +116,15 @@ def read_status(state: Path, port: int) -> Status | None:
 def all_statuses(state: Path) -> list[Status]:
     ports = sorted(int(folder.name) for folder in (state / RUN).glob("*") if folder.name.isdecimal())
     return [status for port in ports if (status := read_status(state, port))]
+
+
+def forget_old(state: Path) -> None:
+    """With `--port 0`, every start leaves a log of its own."""
+    folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}"))
+    with suppress(OSError):  # Another start may be at it too.
+        ended = sorted((each for each in folders if not is_held(each)), key=lambda each: each.stat().st_mtime)
+        for folder in ended[:-_REMEMBERED]:
+            remove_tree(folder)
 
 
 class Record:

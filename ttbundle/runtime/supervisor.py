@@ -41,6 +41,7 @@ class Supervisor:
         known_failures: Sequence[tuple[str, Failure]],
         record: status.Record,
         log: Log,
+        family: Family,
         *,
         detached: bool,
     ) -> None:
@@ -50,7 +51,7 @@ class Supervisor:
         self._live = sys.stderr.isatty()
         self._echo = not (self._live or detached)
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._family = Family()
+        self._family = family
         self._recent: deque[bytes] = deque(maxlen=400)
         self._pid = 0
         self._code: int | None = None
@@ -127,9 +128,10 @@ class Supervisor:
                 return
 
     def _reap(self) -> None:
-        while (ended := os.wait())[0] != self._pid:
-            pass
-        self._events.put(partial(self._on_exit, os.waitstatus_to_exitcode(ended[1])))
+        with suppress(ChildProcessError):
+            while (ended := os.wait())[0] != self._pid:
+                pass
+            self._events.put(partial(self._on_exit, os.waitstatus_to_exitcode(ended[1])))
 
     def _probe(self) -> None:
         from ttbundle.runtime.probe import engine_is_dead, first_answer
