@@ -130,7 +130,11 @@ class TestWithAKey:
         assert "import vLLM again" not in log
         assert KEY not in log
 
-    def test_stop_lets_the_engine_close_and_leaves_nothing(self, server):
+    def test_stop_lets_the_engine_close_even_under_a_long_request_and_leaves_nothing(self, server):
+        client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY)
+        endless = {"max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+        reply = client.completions.create(model="smollm2", prompt="Hello", **endless)
+        next(reply)
         _, *pids = family(server.status().pid)
         assert server.run("--stop").returncode == 0
         assert (server.status().state, server.status().exit_code) == ("stopped", 0)

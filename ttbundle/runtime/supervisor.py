@@ -21,7 +21,7 @@ from ttbundle.runtime.launch_plan import LaunchPlan
 from ttbundle.runtime.logs import Log, plain
 from ttbundle.runtime.processes import Family, send
 from ttbundle.runtime.report import Progress, say
-from ttbundle.runtime.server import LISTENER, SHUTDOWN_SECONDS
+from ttbundle.runtime.server import HANG_UP, LISTENER, SHUTDOWN_SECONDS
 from ttbundle.runtime.targets.base import Claim
 
 DRAIN_SECONDS = 10
@@ -98,7 +98,7 @@ class Supervisor:
             if now >= self._kill_at:
                 send(self._family.look(), signal.SIGKILL)
             elif now >= self._drop_at:
-                send([self._pid], signal.SIGUSR1)
+                send([self._pid], HANG_UP)
             elif self._record.status.state == status.LOADING:
                 self._family.look()
                 if self._live:

@@ -3,6 +3,8 @@
 This file holds what it and the launcher agree on.
 """
 
+import signal
+
 GUARD = "TTBUNDLE_GUARD"
 """The guard's settings, as JSON."""
 LISTENER = "TTBUNDLE_LISTENER"
@@ -14,3 +16,5 @@ PARSE_ONLY = "TTBUNDLE_PARSE_ONLY"
 
 SHUTDOWN_SECONDS = 50
 """How long vLLM gives its engine to finish the requests under way and close the chips."""
+HANG_UP = signal.SIGURG
+"""Asks the guard to close every connection. Until there is a guard, this signal does nothing."""

@@ -15,8 +15,6 @@ from ttbundle.runtime.server.spare import keep_spare, open_descriptors
 
 
 def main() -> None:
-    # The launcher's request to drop the requests under way. The guard takes it over once it serves.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     listener = None
     if descriptor := os.environ.pop(LISTENER, None):
         signal_on_parent_death(signal.SIGTERM)

@@ -6,12 +6,11 @@ import asyncio
 import hmac
 import json
 import os
-import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.exposure import KEY, address
-from ttbundle.runtime.server import GUARD
+from ttbundle.runtime.server import GUARD, HANG_UP
 from ttbundle.runtime.server.greedy import as_greedy, generates, sampling_settings
 
 Message = dict[str, Any]
@@ -73,11 +72,10 @@ class Guard:
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self._app = app
         self._rules = Rules(key=os.environ.get(KEY, ""), **json.loads(os.environ[GUARD]))
-        self._requests: set[asyncio.Task[Any] | None] = set()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self._drop_requests)
+            asyncio.get_running_loop().add_signal_handler(HANG_UP, _hang_up, scope["app"])
             return await self._app(scope, receive, send)
         method, path = scope.get("method", ""), scope["path"].removeprefix(scope.get("root_path", ""))
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
@@ -90,16 +88,7 @@ class Guard:
                 scope, receive = _with_body(scope, receive, body)
         if refused:
             return await _refuse(scope, send, refused)
-        self._requests.add(task := asyncio.current_task())
-        try:
-            return await self._app(scope, receive, send)
-        finally:
-            self._requests.discard(task)
-
-    def _drop_requests(self) -> None:
-        """A stop waits for requests under way. One that outlasts it would get the engine killed."""
-        for task in filter(None, self._requests):
-            task.cancel()
+        return await self._app(scope, receive, send)
 
     def _greedy(self, body: bytes) -> bytes | Refusal:
         try:
@@ -118,6 +107,12 @@ class Guard:
                 f"out, or start the server with {way}. --force-greedy serves such requests greedily.",
             )
         return json.dumps(as_greedy(request)).encode()
+
+
+def _hang_up(app: Any) -> None:
+    """A request that outlasted a stop would get the engine killed. vLLM aborts those whose client is gone."""
+    for connection in list(app.state.server.server_state.connections):
+        connection.transport.abort()
 
 
 async def _read(receive: Receive) -> bytes:
