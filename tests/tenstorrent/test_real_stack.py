@@ -1,0 +1,170 @@
+"""The real ttnn, vLLM and plugin, on a mock mesh."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+from support.bundles import clean_env, free_port, run, succeeds, ttbundle
+from support.stand_in import eventually, run_sh
+
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.layout import lay_out
+from ttbundle.runtime.targets.tenstorrent.chips import as_written
+from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
+
+pytestmark = pytest.mark.stack
+
+OPEN_MESH = """
+import json, sys, ttnn, yaml
+mesh = ttnn.open_mesh_device(ttnn.MeshShape(*json.loads(sys.argv[1])))
+cluster = yaml.safe_load(open(ttnn.cluster.serialize_cluster_descriptor()))
+print("SEEN", mesh.get_num_devices(), *sorted(cluster["chip_pci_bdfs"].values()))
+ttnn.close_mesh_device(mesh)
+"""
+PLUGINS_RULE = """
+import json, sys
+from vllm_tt_plugin.worker import _resolve_mesh_grid
+print("SEEN", json.dumps([_resolve_mesh_grid(*case) for case in json.loads(sys.argv[1])]))
+"""
+CHANGES = (
+    "mkdir mkdirat rename renameat renameat2 unlink unlinkat rmdir symlink symlinkat link linkat mknodat"
+)
+CALLS = f"{CHANGES} truncate creat open openat bind listen connect sendto sendmsg sendmmsg"
+
+
+def traced(log):
+    assert shutil.which("strace"), "this test needs strace"
+    calls = ",".join(CALLS.split())
+    return ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-s", "0", "-e", f"trace={calls}", "-o", log]
+
+
+def leaks(log, *allowed):
+    """What a trace shows beyond the allowed folders and loopback, even if it was only tried."""
+    found, lines = set(), log.read_text().splitlines()
+    assert any("O_CREAT" in line for line in lines)
+    for line in lines:
+        if not (call := re.match(r"\d+ +(\w+)\(", line)):
+            continue
+        for address in re.findall(r'inet_addr\("(.*?)"\)|inet_pton\(AF_INET6, "(.*?)"', line):
+            if not re.fullmatch(r"(::ffff:)?127\.0\.0\.1|::1", "".join(address)):
+                found.add(line)
+        writes = call[1] in (*CHANGES.split(), "truncate", "creat", "bind") or re.search(
+            "O_WRONLY|O_RDWR", line
+        )
+        # mkdir -p tries every parent.
+        if writes and "EEXIST" not in line:
+            names = re.findall(r'(?:<(/[^>]*)>, )?(?<!@)"(.+?)"', line) if "AF_INET" not in line else []
+            for folder, name in names[-1:]:
+                path = Path(folder, name)
+                if path.parent == Path("/dev/shm"):
+                    found.update([f"{path} is left"] if path.exists() else [])
+                elif not any(map(path.is_relative_to, (*allowed, "/dev/null", "/dev/tty", "/proc"))):
+                    found.add(line)
+    return sorted(found)
+
+
+def seen(done):
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return re.search(r"^SEEN (.*)", done.stdout, re.MULTILINE)[1]
+
+
+@pytest.fixture
+def state(tmp_path, environ):
+    """The shared bundles stay as they are."""
+    environ["TTBUNDLE_STATE_DIR"] = str(tmp_path / "state")
+    return tmp_path / "state"
+
+
+def in_plan(bundle, environ, *args, argv=("--mock-mesh",), prefix=()):
+    plan = prepare_launch(open_bundle(bundle, environ), environ, argv)[1]
+    lay_out(plan)
+    command = [*prefix, plan.argv[0], "-c", *args]
+    return subprocess.run(command, env=plan.env, cwd=plan.cwd, capture_output=True, text=True, timeout=300)
+
+
+def test_ttnn_and_vllm_import_with_the_discovered_preload(tt_bundle, environ, state):
+    code = "early = '_ttnncpp' in open('/proc/self/maps').read(); import ttnn, vllm; print('SEEN', early)"
+    assert seen(in_plan(tt_bundle, environ, code, argv=())) == "True"
+
+
+def test_ttnn_sees_exactly_the_granted_chips_and_leaks_nothing(tt_bundle, environ, state, tmp_path):
+    environ |= {"TT_VISIBLE_DEVICES": "3,,2,0", "MESH_DEVICE": "P150x2"}
+    done = in_plan(tt_bundle, environ, OPEN_MESH, "[1, 2]", prefix=traced(tmp_path / "trace"))
+    assert seen(done) == "2 0000:03:00.0 0000:04:00.0"
+    assert leaks(tmp_path / "trace", state, environ["TTBUNDLE_RUNTIME_DIR"]) == []
+
+
+@pytest.mark.parametrize("name", ["P150", "P300x2", "(2, 4)"])
+def test_the_mock_takes_the_shape_of_the_mesh(tt_bundle, environ, state, name):
+    mesh = parse_mesh(name)
+    done = in_plan(tt_bundle, environ | {"MESH_DEVICE": name}, OPEN_MESH, f"[{mesh.rows}, {mesh.columns}]")
+    assert seen(done).split()[0] == str(mesh.chips)
+
+
+def test_serving_with_no_plugin_is_refused_naming_wheel(tt_bundle, environ, state):
+    done = run_sh(tt_bundle, "--mock-mesh", **environ)
+    assert (done.returncode, "--wheel" in done.stderr) == (1, True)
+
+
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory, plugin_wheel):
+    """smollm2-tt with the plugin and its weights, moved to a path with a space."""
+    folder = tmp_path_factory.mktemp("smollm2-tt")
+    built = ttbundle("build", "smollm2-tt", "--wheel", plugin_wheel, "--install", "-o", folder / "built")
+    assert built.returncode == 0, built.stderr
+    succeeds(run(folder / "built/prepare_model_dir.py"))
+    yield (folder / "built").rename(folder / "my model")
+    shutil.rmtree(folder)
+
+
+def test_smollm2_tt_answers_on_a_mock_mesh_and_leaks_nothing(moved, environ, state, tmp_path):
+    port, home, output = free_port(), tmp_path / "home", tmp_path / "output"
+    home.mkdir()
+    command = [*traced(tmp_path / "trace"), moved / "run.sh", "--mock-mesh", "--port", str(port)]
+    env = clean_env(**environ, HOME=str(home), TT_VISIBLE_DEVICES="2,3")
+
+    def status():
+        found = json.loads(run_sh(moved, "--status", "--json", **environ).stdout or "[]")
+        return found[0] if found else {}
+
+    with output.open("w") as log:
+        server = subprocess.Popen(command, env=env, cwd=home, stdout=log, stderr=log, start_new_session=True)
+    try:
+        eventually(lambda: server.poll() is not None or "is ready" in output.read_text(), seconds=300)
+        assert status().get("state") == "ready", output.read_text()[-5000:]
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = client.chat.completions.create(
+            model="smollm2-tt", messages=question, temperature=0, max_tokens=16
+        )
+        assert "Paris" in reply.choices[0].message.content
+        assert run_sh(moved, "--stop", **environ).returncode == 0
+        server.wait(60)
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+    assert "MEANINGLESS" in output.read_text()
+    assert "HostLlama is on a (1, 2) mesh" in output.read_text()
+    assert leaks(tmp_path / "trace", state, environ["TTBUNDLE_RUNTIME_DIR"]) == []
+    assert not (state / ".tt_cache").exists()
+
+
+def test_the_plugins_own_rule_turns_what_we_emit_into_the_mesh(moved, environ, state):
+    meshes = [*MESHES, parse_mesh("2x4")]
+    cases = [(mesh.name, mesh.chips, ",".join(as_written(mesh, None))) for mesh in meshes]
+    grids = json.loads(seen(in_plan(moved, environ, PLUGINS_RULE, json.dumps(cases))))
+    assert grids == [[mesh.rows, mesh.columns] for mesh in meshes]
+
+
+def test_doctor_opens_the_mesh(moved, environ, state):
+    done = ttbundle("doctor", moved, "--mock-mesh", env=clean_env(**environ))
+    assert done.returncode == 0, done.stdout
+    assert "ttnn opened and closed the mock mesh P150x2" in done.stdout
