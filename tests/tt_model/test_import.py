@@ -34,7 +34,7 @@ BASE = {
 FILES = {
     PLUGIN: b"plugin",
     MODELS: b"models",
-    "requirements.txt": b"\xef\xbb\xbf# pins\r\nttnn>=0.77  # engine\r\ntt_metal_models==0.79\r\ntorch==2.13.0+cpu\r\n",
+    "requirements.txt": b"\xef\xbb\xbfttnn>=0.77 # x\r\ntt_metal_models==0.79\r\ntorch==2.13.0+cpu\r\n",
     "model.py": b"import ops",
     "ops/__init__.py": b"",
     "ops/kernel.cpp": b"kernel",
