@@ -105,10 +105,10 @@ class LocalHub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
 
-    def add(self, name, files, *, branch="main", **access):
+    def add(self, name, files, *, branch="main", commit=None, **access):
         """Commit exactly these files, and return the commit. `private=True` and `gated=True` need TOKEN."""
         repo = self.repos.setdefault(name, Repo(**access))
-        commit = hashlib.sha1(f"{name} {len(repo.commits)}".encode()).hexdigest()
+        commit = commit or hashlib.sha1(f"{name} {len(repo.commits)}".encode()).hexdigest()
         repo.commits[commit], repo.refs[branch] = dict(files), commit
         return commit
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support.hub import LocalHub
 
 import ttbundle
-from support.hub import LocalHub
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.files import json_bytes, write_atomic
 from ttbundle.runtime.lock import Lock, Request

@@ -4,8 +4,8 @@ import signal
 import socket
 
 import pytest
-
 from support.hub import TOKEN, safetensors, tiny_model
+
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.weights.landing import require_space
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-
 from support.hub import tiny_model
+
 from ttbundle.runtime.weights.marker import MARKER
 
 REPO = "org/model"

@@ -4,8 +4,8 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from support.hub import safetensors, tiny_model
+
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.runtime.weights.selection import read_index, serving_files

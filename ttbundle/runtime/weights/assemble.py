@@ -12,6 +12,7 @@ from ttbundle.runtime.files import remove_tree
 from ttbundle.runtime.hub import HubFile
 from ttbundle.runtime.plan import HubRef, Profile
 from ttbundle.runtime.report import say
+from ttbundle.runtime.saved import save_aside
 from ttbundle.runtime.weights.edits import settle, survey
 from ttbundle.runtime.weights.folders import (
     COMMITS,
@@ -24,7 +25,7 @@ from ttbundle.runtime.weights.folders import (
 )
 from ttbundle.runtime.weights.gather import Suppliers, Wanted, gather
 from ttbundle.runtime.weights.hub_cache import HubCaches, hub_caches
-from ttbundle.runtime.weights.landing import land, save_aside, staging_of, unused
+from ttbundle.runtime.weights.landing import land, staging_of, unused
 from ttbundle.runtime.weights.marker import Marker, read_marker
 from ttbundle.runtime.weights.notes import read_note, write_note, writing
 from ttbundle.runtime.weights.selection import (
@@ -176,7 +177,7 @@ def _mend(
     ]
     with unused(folder):
         restored = gather(wanted, staging, suppliers)
-        saved = save_aside(folder, [name for name in names if (folder / name).is_file()])
+        saved = save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
         for name in names:
             if name in restored:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import fcntl
 import os
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, swap_in, write_atomic
-from ttbundle.runtime.report import say, size
+from ttbundle.runtime.files import remove_tree, sha256_file, swap_in, write_atomic
+from ttbundle.runtime.report import size
+from ttbundle.runtime.saved import save_aside
 from ttbundle.runtime.weights.edits import files_in
 from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
-
-SAVED = ".saved"
 
 
 def staging_of(folder: Path) -> Path:
@@ -71,18 +69,6 @@ def link(source: Path, target: Path) -> bool:
     return True
 
 
-def save_aside(folder: Path, names: Iterable[str]) -> list[Path]:
-    """Keep these files, which are about to be replaced. They stay in `folder` too, in case that fails."""
-    aside = folder.parent / SAVED / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}" / folder.name
-    saved = []
-    for name in names:
-        if not link(folder / name, aside / name):
-            copy_hashed(folder / name, aside / name)
-        say(f"Saved your {folder.name}/{name} as {aside / name}")
-        saved.append(aside / name)
-    return saved
-
-
 def land(folder: Path, marker: Marker, known: Mapping[str, str]) -> None:
     """Replace `folder` by its staging folder. `known` has the old files' digests that are at hand."""
     staging = staging_of(folder)
@@ -92,9 +78,9 @@ def land(folder: Path, marker: Marker, known: Mapping[str, str]) -> None:
     old = read_marker(folder)
     pristine = {*marker.digests.items(), *(old.digests.items() if old else ())}
     present = [name for name in files_in(folder) if (folder / name).is_file()]
-    save_aside(
-        folder,
-        [name for name in present if (name, known.get(name) or sha256_file(folder / name)) not in pristine],
-    )
+    edited = [
+        name for name in present if (name, known.get(name) or sha256_file(folder / name)) not in pristine
+    ]
+    save_aside(folder, edited, folder.parent)
     swap_in(staging, folder)
     remove_tree(staging)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.bundle import Bundle, ensure_installed, open_bundle
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.hub import is_commit
 from ttbundle.runtime.plan import DEFAULT_PROFILE, Profile
@@ -48,11 +48,7 @@ def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> N
     try:
         assemble(bundle, profile, environ, has_client=False)
     except NeedsClient:
-        if not bundle.installed:
-            from ttbundle.runtime.bundle import ensure_installed
-
-            bundle = ensure_installed(bundle, environ)
-        assemble_in_child(bundle, profile, environ)
+        assemble_in_child(ensure_installed(bundle, environ), profile, environ)
 
 
 def _take(bundle: Bundle, place: Place) -> None:
