@@ -1,0 +1,69 @@
+"""Fetching one commit of a recipe. All of it is checked before the folder changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttbundle.packages.store import Store
+from ttbundle.recipe import writer
+from ttbundle.runtime import hub
+from ttbundle.runtime.bundle import LOCK, PLAN
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.hub import HubFile
+from ttbundle.runtime.lock import read_lock
+from ttbundle.runtime.plan import HubRef, read_plan
+from ttbundle.runtime.recipe_files import RECIPE_FILES
+from ttbundle.runtime.report import Progress, size
+from ttbundle.ship.hub.listing import CARD, remote_listing
+
+_REMEDY = "Nothing was changed. Ask its author to run `ttbundle push` again, or pull an earlier commit."
+
+
+@dataclass(frozen=True)
+class Pulled:
+    repo: str
+    commit: str
+    bundle: Path
+    downloaded: Sequence[str]
+    saved: Sequence[Path]
+
+
+def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
+    folder = (folder or Path(ref.repo.rpartition("/")[2])).absolute()
+    ref = HubRef(ref.repo, hub.resolve_commit(ref))
+    remote = {file.path: file for file in hub.list_files(ref)}
+    if RECIPE_FILES not in remote:
+        raise Failure(
+            f"{ref} holds no bundle that ttbundle pushed",
+            "`ttbundle import` reads a tt-model bundle, and `ttbundle init` starts from a model's weights.",
+        )
+    with writer.opened(folder), store.in_use() as scratch:
+        files = _gather(ref, remote, folder, scratch)
+        read_plan(files[PLAN])
+        read_lock(files[LOCK])
+        downloaded = sorted(name for name, path in files.items() if path == scratch / name)
+        landed = writer.update(files, folder)
+    return Pulled(ref.repo, ref.revision, folder, downloaded, landed.saved)
+
+
+def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: Path) -> dict[str, Path]:
+    listed = remote_listing(ref, remote, scratch)
+    for name in (PLAN, LOCK, *listed):
+        if name not in remote or name not in listed:
+            raise Failure(f"{ref} lacks {name}", _REMEDY)
+    files, progress = {}, Progress()
+    for name, expected in listed.items():
+        file = remote[name]
+
+        def show(count: int, file: HubFile = file) -> None:
+            progress.show(f"Downloading {file.path}: {size(count)} of {size(file.size)}")
+
+        sha256 = file.check(folder / name)
+        files[name] = folder / name if sha256 else scratch / name
+        sha256 = sha256 or hub.fetch(ref, file, scratch / name, show)
+        # The Hub's own editor and `tt-model publish` rewrite the card, and nothing runs it.
+        if sha256 != expected and name != CARD:
+            raise Failure(f"{name} in {ref} is not the file that was pushed", _REMEDY)
+    return files

@@ -1,0 +1,178 @@
+"""Uploading a recipe in one commit, so that the repo holds the old bundle or the new one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from ttbundle.recipe.card import model_card
+from ttbundle.runtime import hub
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.files import sha256_file, write_atomic
+from ttbundle.runtime.hub import HubFile
+from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.recipe_files import RECIPE_FILES, recipe_files_bytes
+from ttbundle.ship.hub.card import merged_card
+from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
+
+_REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."
+
+
+@dataclass(frozen=True)
+class Pushed:
+    repo: str
+    commit: str
+    url: str
+    private: bool
+    uploaded: Sequence[str]
+    deleted: Sequence[str]
+    edited: Sequence[str]
+    """Adapter files that were pushed as they have been edited in the bundle."""
+
+
+def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
+    """`private` None makes a new repo private, and leaves an existing one as it is."""
+    if hub.is_commit(ref.revision):
+        raise BadUsage(f"cannot push to a commit: {ref}", "Name the repo, or one of its branches.")
+    _require_portable(bundle)
+    listed = read_listing(bundle.root, bundle.root)
+    digests = _current_digests(bundle.root, listed)
+    edited = [name for name in listed if digests[name] != listed[name]]
+    if not get_token():
+        raise Failure(
+            "you are not logged in to the Hub", "Run `hf auth login`, or set HF_TOKEN to a write token."
+        )
+
+    api = HfApi()
+    with TemporaryDirectory() as temporary, hub.hub_errors(ref):
+        scratch, info = Path(temporary), _open_repo(api, ref)
+        head = HubRef(ref.repo, str(info["sha"]))
+        remote = {file.path: file for file in hub.list_files(head)}
+        previous = _previous_files(head, remote, listed, scratch)
+        on_hub = ""
+        if CARD in remote:
+            hub.fetch(head, remote[CARD], scratch / CARD)
+            on_hub = _text(scratch / CARD)
+        local = _text(bundle.root / CARD) if CARD in edited or not on_hub else ""
+        write_atomic(
+            scratch / CARD, merged_card(model_card(bundle.plan, bundle.lock), on_hub, local).encode()
+        )
+        digests[CARD] = sha256_file(scratch / CARD)
+        write_atomic(scratch / RECIPE_FILES, recipe_files_bytes(digests))
+
+        paths = {name: bundle.root / name for name in listed} | {
+            name: scratch / name for name in (CARD, RECIPE_FILES)
+        }
+        changed = {
+            name: path for name, path in paths.items() if not (name in remote and remote[name].check(path))
+        }
+        deleted = sorted(name for name in previous if name in remote and name not in paths)
+        was_private = bool(info.get("private"))
+        # Private before the upload and public after it, so that a failed push shows nothing new.
+        if private and not was_private:
+            api.update_repo_settings(ref.repo, private=True)
+        commit = _commit(api, ref, head.revision, changed, deleted) if changed or deleted else head.revision
+        if private is False and was_private:
+            api.update_repo_settings(ref.repo, private=False)
+    return Pushed(
+        repo=ref.repo,
+        commit=commit,
+        url=f"{hub.endpoint()}/{ref.repo}",
+        private=was_private if private is None else private,
+        uploaded=sorted(changed),
+        deleted=deleted,
+        edited=[name for name in edited if name != CARD],
+    )
+
+
+def _text(card: Path) -> str:
+    return card.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _require_portable(bundle: Bundle) -> None:
+    plan, weights = bundle.plan, bundle.plan.weights
+    if weights.hub is None:
+        raise BadUsage(
+            f"{plan.name} has local weights, and a push carries only the recipe",
+            "Upload them with `hf upload` and set weights.repo, or ship the folder with `ttbundle pack`.",
+        )
+    drafters = (profile.drafter.weights for profile in plan.profiles.values() if profile.drafter)
+    refs = (weights.hub, weights.config_from, *drafters)
+    floating = {str(ref) for ref in refs if ref and not hub.is_commit(ref.revision)}
+    if unpinned := sorted({*floating, *bundle.lock.unpinned.values()}):
+        raise BadUsage(
+            f"{plan.name} has sources that are not pinned: {', '.join(unpinned)}",
+            "Run `ttbundle lock` on a host that reaches them and build again, or give wheels with --wheel.",
+        )
+
+
+def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
+    """People mend an adapter in place and expect that to ship. Any other edit would contradict the spec."""
+    digests = {}
+    for name, built in listed.items():
+        path = root / name
+        if not path.is_file() or not path.resolve().is_relative_to(root):
+            raise Failure(f"{path} is missing, or is a link out of the bundle", _REBUILD)
+        digests[name] = sha256_file(path)
+        authors = name == CARD or (name.startswith(ADAPTERS) and path.name != "vllm_metadata.json")
+        if digests[name] != built and not authors:
+            raise Failure(f"{path} has changed since it was built", _REBUILD)
+    for path in (root / ADAPTERS).rglob("[!.]*.py"):
+        if str(path.relative_to(root)) not in listed:
+            raise Failure(
+                f"{path} is not part of the recipe, so the pushed adapter would lack it",
+                "Move it to the spec's adapter.code folder and build again, or delete it.",
+            )
+    return digests
+
+
+def _open_repo(api: HfApi, ref: HubRef) -> dict[str, object]:
+    try:
+        return hub.repo_info(ref)
+    except hub.NotOnHub:
+        if ref.revision != "main":
+            raise
+    api.create_repo(ref.repo, private=True, exist_ok=True)
+    return hub.repo_info(ref)
+
+
+def _previous_files(
+    head: HubRef, remote: Mapping[str, HubFile], listed: Mapping[str, str], scratch: Path
+) -> Mapping[str, str]:
+    """What the last push left. All else in the repo is its author's, and stays."""
+    if RECIPE_FILES in remote:
+        return remote_listing(head, remote, scratch)
+    if taken := [name for name in remote if name != CARD and (name in listed or name.startswith(ADAPTERS))]:
+        raise Failure(
+            f"{head.repo} holds files that ttbundle did not push, such as {taken[0]}",
+            "Push to a new repo, or delete those files from this one first.",
+        )
+    return {}
+
+
+def _commit(api: HfApi, ref: HubRef, parent: str, changed: Mapping[str, Path], deleted: Sequence[str]) -> str:
+    additions = [CommitOperationAdd(name, path) for name, path in changed.items()]
+    try:
+        # Left to itself, the Hub silently drops whatever the repo's .gitignore matches.
+        api.preupload_lfs_files(
+            ref.repo, additions, revision=ref.revision, gitignore_content="#\n", free_memory=False
+        )
+        return api.create_commit(
+            ref.repo,
+            [*additions, *map(CommitOperationDelete, deleted)],
+            commit_message="Update the bundle",
+            revision=ref.revision,
+            parent_commit=parent,
+        ).oid
+    except HfHubHTTPError as error:
+        if error.response.status_code == 412:
+            raise Failure(f"{ref} changed during the push, and nothing was written", "Push again.") from None
+        raise
+    except (ValueError, RuntimeError) as error:  # How the client reports bad metadata and a failed upload.
+        raise Failure(f"the push to {ref} failed: {error}", "The repo is unchanged.") from None
