@@ -70,6 +70,16 @@ def test_force_kills_a_server_that_ignores_sigterm(host):
     assert_nothing_is_left(host, seen)
 
 
+def test_an_engine_that_outlives_its_api_server_gets_time_until_force(host):
+    process, seen = host.serve("--env", "STAND_IN=stubborn")
+    os.kill(seen["server"], signal.SIGKILL)
+    assert "signal 9" in host.reach("failed").detail
+    assert Path(f"/proc/{seen['engine']}").exists()
+    assert host.run("--stop", "--force").returncode == 0
+    assert process.wait() == 137
+    assert_nothing_is_left(host, seen)
+
+
 def test_a_dead_engine_fails_the_server_with_the_cause(host):
     process, seen = host.serve()
     os.kill(seen["engine"], signal.SIGKILL)

@@ -2,12 +2,11 @@
 
 import json
 import shutil
-import subprocess
 import time
 import urllib.request
 from pathlib import Path
 
-from support.bundles import clean_env, mark_installed, ttbundle, write_spec
+from support.bundles import clean_env, mark_installed, run, succeeds, ttbundle, write_spec
 
 SPEC = """
 name = "tiny"
@@ -31,8 +30,7 @@ def stand_in_bundle(folder, spec=SPEC):
     (model / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
     (model / "tokenizer.json").write_text("{}")
     bundle = folder / "bundle"
-    built = ttbundle("build", write_spec(folder, spec), "-o", bundle)
-    assert built.returncode == 0, built.stderr
+    succeeds(ttbundle("build", write_spec(folder, spec), "-o", bundle))
     mark_installed(bundle)
     # The bundle's root is on the server's PYTHONPATH.
     shutil.copy(Path(__file__).with_name("stand_in_vllm.py"), bundle / "vllm.py")
@@ -40,8 +38,7 @@ def stand_in_bundle(folder, spec=SPEC):
 
 
 def run_sh(bundle, *args, cwd=None, **env):
-    command = [bundle / "run.sh", *map(str, args)]
-    return subprocess.run(command, env=clean_env(**env), cwd=cwd, capture_output=True, text=True, timeout=300)
+    return run(bundle / "run.sh", *args, env=clean_env(**env), cwd=cwd)
 
 
 def eventually(look, seconds=30):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 
 from ttbundle.runtime import keeper, status
 from ttbundle.runtime.errors import Failure
@@ -50,7 +50,9 @@ class Supervisor:
         # A terminal gets one line of progress. Under systemd or in a container, all the output is wanted.
         self._live = sys.stderr.isatty()
         self._echo = not (self._live or detached)
-        self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        """What the main thread is to do; None once no descendant is left."""
+        self._output_ended = Event()
         self._family = family
         self._recent: deque[bytes] = deque(maxlen=400)
         self._pid = 0
@@ -65,18 +67,13 @@ class Supervisor:
         output, writer = os.pipe()
         self._pid = _spawn(plan, listener, writer)
         os.close(writer)
-        pump = Thread(target=self._pump, args=(output,), daemon=True)
-        for thread in (pump, Thread(target=self._reap, daemon=True), Thread(target=self._probe, daemon=True)):
-            thread.start()
+        for work in (partial(self._pump, output), self._reap, self._probe):
+            Thread(target=work, daemon=True).start()
         try:
             self._watch()
-            if not self._ending:
-                # So that the status is true at once, however long the rest take to end.
-                pump.join(0.5)
-                self._fail(self._diagnose(self._code))
         finally:
-            self._family.end(min(keeper.BRIEF_GRACE, self._kill_at - time.monotonic()))
-            pump.join(1)
+            self._family.end(keeper.BRIEF_GRACE)
+            self._output_ended.wait(1)
         if self._failure:
             raise self._failure
         if self._signal == signal.SIGTERM and self._record.status.seconds_to_ready is not None:
@@ -89,15 +86,15 @@ class Supervisor:
 
     def _watch(self) -> None:
         progress = Progress()
-        while self._code is None:
+        while True:
             with suppress(Empty):
-                self._events.get(timeout=0.5)()
+                if (event := self._events.get(timeout=0.5)) is None:
+                    return
+                event()
             now = time.monotonic()
-            if self._code is not None:
-                return
             if now >= self._kill_at:
                 send(self._family.look(), signal.SIGKILL)
-            elif now >= self._drop_at:
+            elif now >= self._drop_at and self._code is None:
                 send([self._pid], HANG_UP)
             elif self._record.status.state == status.LOADING:
                 self._family.look()
@@ -125,13 +122,16 @@ class Supervisor:
                 while whole and self._echo:
                     whole = whole[os.write(sys.stderr.fileno(), whole) :]
             if not chunk:
+                self._output_ended.set()
                 return
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (ended := os.wait())[0] != self._pid:
-                pass
-            self._events.put(partial(self._on_exit, os.waitstatus_to_exitcode(ended[1])))
+            while True:
+                pid, ending = os.wait()
+                if pid == self._pid:
+                    self._events.put(partial(self._on_exit, os.waitstatus_to_exitcode(ending)))
+        self._events.put(None)
 
     def _probe(self) -> None:
         from ttbundle.runtime.probe import engine_is_dead, first_answer
@@ -151,6 +151,12 @@ class Supervisor:
 
     def _on_exit(self, code: int) -> None:
         self._code = code
+        send(self._family.look(), signal.SIGTERM)
+        self._kill_at = min(self._kill_at, time.monotonic() + STOP_SECONDS)
+        if not self._ending:
+            # Not for long: the status must be true at once, however long the rest take to end.
+            self._output_ended.wait(0.5)
+            self._fail(self._diagnose(code))
 
     def _on_answer(self) -> None:
         from ttbundle.runtime.display import welcome
@@ -172,7 +178,7 @@ class Supervisor:
     def _on_trouble(self, failure: Failure | None) -> None:
         if not self._ending:
             self._fail(failure or self._diagnose(None))
-            self._wind_down(0, STOP_SECONDS if failure else keeper.BRIEF_GRACE)
+            self._wind_down(0, STOP_SECONDS)
 
     def _on_signal(self, number: int) -> None:
         if number == keeper.AT_ONCE or number == self._signal == signal.SIGINT:
