@@ -10,10 +10,9 @@ from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import read_versioned
 from ttbundle.runtime.lock import Lock, read_lock
 from ttbundle.runtime.plan import Plan, read_plan
+from ttbundle.runtime.recipe_files import finish_update
 
 PLAN = ".ttbundle/plan.json"
-RECIPE_FILES = ".ttbundle/files.json"
-"""{"format": 1, "files": {path: sha256}} for every other file of the recipe."""
 LOCK = "bundle.lock"
 LOCAL_WEIGHTS = "weights"
 WHEELS = "wheels"
@@ -60,6 +59,7 @@ def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     if not is_bundle(folder):
         raise BadUsage(f"{folder} is not a bundle", "Make one with `ttbundle build SPEC`.")
     root = folder.resolve()
+    finish_update(root)
     lock = read_lock(root / LOCK)
     state, other = environ.get("TTBUNDLE_STATE_DIR"), environ.get("VENV")
     return Bundle(
@@ -70,3 +70,24 @@ def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
         plan=read_plan(root / PLAN),
         lock=lock,
     )
+
+
+def ensure_installed(bundle: Bundle, environ: Mapping[str, str]) -> Bundle:
+    """The bundle once installed. It is read again, since an install may pin its lock."""
+    if bundle.installed:
+        return bundle
+    import signal
+    import subprocess
+
+    from ttbundle.runtime.processes import signal_on_parent_death
+
+    # Its output is progress, and standard output is for results.
+    command = ["bash", str(bundle.root / "install.sh")]
+    code = subprocess.call(
+        command, env=environ, stdout=2, preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL)
+    )
+    if code:
+        failure = Failure(f"{bundle.plan.name} could not be installed; the cause is above")
+        failure.exit_code = code if code > 0 else 128 - code
+        raise failure
+    return open_bundle(bundle.root, environ)

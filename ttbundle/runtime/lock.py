@@ -31,6 +31,13 @@ class Package:
     """The name that Python code knows it by, where that is not `name`: torch, vllm."""
     requires: Sequence[str] = ()
     """Its dependencies, where the resolver must take them from here and not from an index."""
+    given: bool = False
+    """It came by `--wheel`, so a rebuild keeps it although the spec does not name it."""
+
+    @property
+    def distribution(self) -> str | None:
+        """Its name to Python's packaging tools. Most conda packages have none."""
+        return self.provides or (None if self.origin == "conda" else self.name)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,10 @@ class Request:
     hub_wheels: Mapping[str, str] = field(default_factory=dict)
     """Package name -> `hf://` source."""
 
+    @property
+    def site_packages(self) -> str:
+        return f"lib/python{self.python}/site-packages"
+
 
 @dataclass(frozen=True)
 class Lock:
@@ -57,13 +68,12 @@ class Lock:
     packages: Sequence[Package]
     revisions: Mapping[str, str] = field(default_factory=dict)
     """`repo@branch` -> commit."""
+    based_on: str = ""
+    """In a bundle whose packages have moved on from the spec's lock: that lock's digest."""
 
     def find(self, name: str) -> Package | None:
         """The Python distribution of that (normalised) name, from whichever layer holds it."""
-        for package in self.packages:
-            if package.provides == name or (package.name == name and package.origin != "conda"):
-                return package
-        return None
+        return next((package for package in self.packages if package.distribution == name), None)
 
     @property
     def unpinned(self) -> dict[str, str]:
@@ -77,11 +87,12 @@ class Lock:
 
     @property
     def site_packages(self) -> str:
-        return f"lib/python{self.request.python}/site-packages"
+        return self.request.site_packages
 
     def to_bytes(self) -> bytes:
         """One package to a line, so that a diff shows what changed."""
         head = {"format": FORMAT, "request": asdict(self.request), "revisions": dict(self.revisions)}
+        head |= {"based_on": self.based_on} if self.based_on else {}
         rows = ",\n".join(
             "    " + json.dumps({key: value for key, value in asdict(package).items() if value})
             for package in sorted(self.packages, key=lambda each: (each.origin, each.name))
@@ -96,6 +107,7 @@ def read_lock(path: Path) -> Lock:
             request=Request(**_frozen(data["request"])),
             packages=tuple(Package(**_frozen(row)) for row in data["packages"]),
             revisions=dict(data["revisions"]),
+            based_on=data.get("based_on", ""),
         )
         # A hash names a folder in the store.
         whole = all(len(bytes.fromhex(package.sha256)) == 32 for package in lock.packages)

@@ -1,0 +1,46 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support.bundles import run, succeeds, ttbundle
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def _given(variable, what):
+    if not os.environ.get(variable):
+        pytest.skip(f"{what} is on no package index: build it from its source, and name it in {variable}")
+    return Path(os.environ[variable]).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def plugin_wheel():
+    return _given("TTBUNDLE_TEST_PLUGIN_WHEEL", "the wheel of tenstorrent/vllm-tt-plugin")
+
+
+@pytest.fixture(scope="session")
+def tt_model():
+    return _given("TTBUNDLE_TEST_TT_MODEL", "the tt-model command")
+
+
+def _installed(name, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(name) / name
+    succeeds(ttbundle("build", name, "-o", folder, "--install"))
+    succeeds(run(folder / "prepare_model_dir.py"))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def cpu_bundle(tmp_path_factory):
+    """smollm2, installed, with its weights."""
+    yield from _installed("smollm2", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def tt_bundle(tmp_path_factory):
+    """smollm2-tt with its weights and the real ttnn, but no plugin."""
+    yield from _installed("smollm2-tt", tmp_path_factory)

@@ -1,0 +1,89 @@
+"""lock, build and serve."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ttbundle.cli.common import cli, echo_json, json_option
+
+_output = click.option(
+    "-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]"
+)
+_wheels = click.option(
+    "--wheel",
+    "wheels",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Add a wheel, or replace the package of that name. Rebuilds keep it.",
+)
+
+
+@cli.command()
+@click.argument("spec")
+@click.option("--upgrade", is_flag=True, help="Take the newest packages and commits that the spec allows.")
+@json_option
+def lock(spec: str, upgrade: bool, as_json: bool) -> None:
+    """Pin a spec's packages and weights in a lock beside it."""
+    from ttbundle.packages.store import open_store
+    from ttbundle.recipe.locking import lock_spec
+    from ttbundle.spec.load import load_spec
+
+    done = lock_spec(load_spec(spec), open_store(os.environ), upgrade=upgrade)
+    count = len(done.lock.packages)
+    if as_json:
+        echo_json(
+            {"lock": done.path, "packages": count, "changes": done.changes, "unpinned": done.lock.unpinned}
+        )
+    else:
+        click.echo("\n".join([*done.changes, f"Locked {count} packages in {done.path}"]))
+
+
+@cli.command()
+@click.argument("spec")
+@_output
+@_wheels
+@click.option("--install", "then_install", is_flag=True, help="Install its packages too.")
+@click.option(
+    "--upgrade", is_flag=True, help="Drop the bundle's own pins, and wheels given by earlier --wheel."
+)
+@json_option
+def build(
+    spec: str, output: Path | None, wheels: Sequence[Path], then_install: bool, upgrade: bool, as_json: bool
+) -> None:
+    """Write a bundle from a spec, or bring one up to date."""
+    from ttbundle.packages.store import open_store
+    from ttbundle.recipe.build import build
+    from ttbundle.spec.load import load_spec
+
+    loaded = load_spec(spec)
+    built = build(loaded, output or Path(loaded.spec.name), open_store(os.environ), wheels, upgrade=upgrade)
+    if then_install:
+        from ttbundle.packages.install import install
+
+        install(built.folder, os.environ)
+    if as_json:
+        echo_json({"bundle": built.folder.resolve(), "unpinned": built.lock.unpinned, **vars(built.landed)})
+    else:
+        state = "is built" if built.landed.written or built.landed.removed else "is up to date"
+        script = built.folder / "run.sh" if built.folder.name else "./run.sh"
+        click.echo(f"{built.folder} {state}. Serve it with: {shlex.quote(str(script))}")
+
+
+@cli.command(context_settings={"ignore_unknown_options": True})
+@click.argument("source", metavar="SPEC|BUNDLE")
+@click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
+@_wheels
+@click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")
+def serve(source: str, output: Path | None, wheels: Sequence[Path], args: Sequence[str]) -> None:
+    """Build and install as needed, then serve.
+
+    All other arguments go to the bundle's run.sh: --print, --detach, --profile, --port and vLLM's own.
+    """
+    from ttbundle.operate.serve import serve
+
+    serve(source, output, wheels, args, os.environ)

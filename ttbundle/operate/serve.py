@@ -1,0 +1,32 @@
+"""`ttbundle serve`: from a spec or a bundle to its run.sh."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ttbundle.packages.store import open_store
+from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.errors import BadUsage
+
+
+def serve(
+    source: str, output: Path | None, wheels: Sequence[Path], args: Sequence[str], environ: Mapping[str, str]
+) -> None:
+    folder = Path(source)
+    if not is_bundle(folder):
+        from ttbundle.recipe.build import build
+        from ttbundle.spec.load import load_spec
+
+        loaded = load_spec(source)
+        folder = build(loaded, output or Path(loaded.spec.name), open_store(environ), wheels).folder
+    elif output or wheels:
+        raise BadUsage(
+            f"{source} is a bundle already, so --wheel and --output have nothing to build",
+            "Run `ttbundle build SPEC` with them first.",
+        )
+    # The host may have no python3 with pip or uv of its own, but this environment does.
+    path = os.pathsep.join(filter(None, [str(Path(sys.executable).parent), environ.get("PATH", os.defpath)]))
+    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], {**environ, "PATH": path})

@@ -1,0 +1,168 @@
+"""What install.sh does: make an environment from the bundle's lock, and land it in one step."""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import hashlib
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ttbundle.packages.store import Store, open_store
+from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle, open_bundle
+from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.files import json_bytes, locked, remove_tree, swap_in, write_atomic
+from ttbundle.runtime.lock import Lock
+from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
+from ttbundle.runtime.report import say
+from ttbundle.runtime.targets import target_for
+
+_TRIES = 4
+"""Each try drops the damaged entries of one layer's files or bytecode."""
+
+
+def main(root: Path, argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "install.sh", description="Install this bundle's packages from its lock."
+    )
+    parser.add_argument(
+        "venv", nargs="?", type=Path, metavar="VENV", help="where; by default venv/ in the bundle"
+    )
+    install(root, os.environ, parser.parse_args(argv).venv)
+    return 0
+
+
+def install(root: Path, environ: Mapping[str, str], venv: Path | None = None) -> Bundle:
+    def reopen() -> Bundle:
+        bundle = open_bundle(root, environ)
+        return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
+
+    bundle = reopen()
+    if not bundle.installed:
+        require_platform(bundle.lock)
+        _require_room_for_environment(bundle.venv)
+        store, started = open_store(environ), time.monotonic()
+        with locked(_beside(bundle.venv, "lock"), "Waiting for another install of this bundle"):
+            bundle = _pinned(reopen(), store)
+            if not bundle.installed:
+                say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
+                _replace_environment(bundle, store)
+                say(f"Installed in {time.monotonic() - started:.0f} s")
+    else:
+        say(f"{bundle.venv} is up to date")
+    _compile_launcher(bundle)
+    target_for(bundle.plan.kind).after_install(bundle, environ)
+    return bundle
+
+
+def require_platform(lock: Lock) -> None:
+    libc, version = platform.libc_ver()
+    need = lock.request.glibc
+    new_enough = libc == "glibc" and [*map(int, version.split(".")[:2])] >= [*map(int, need.split("."))]
+    if not new_enough or (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise Failure(
+            f"this bundle needs Linux on x86_64 with glibc {need} or later, and this host is "
+            f"{platform.system()} on {platform.machine()} with {f'{libc} {version}' if libc else 'no glibc'}",
+            "Install it on such a host, or in a container of a newer distribution.",
+        )
+
+
+def _beside(venv: Path, suffix: str) -> Path:
+    return venv.with_name(f".{venv.name}.{suffix}")
+
+
+def _require_room_for_environment(venv: Path) -> None:
+    if venv.exists() and not (venv / ".ttbundle").is_dir() and (venv.is_file() or any(venv.iterdir())):
+        raise BadUsage(
+            f"{venv} exists, and install.sh did not make it", "Move it away, or name another folder."
+        )
+    if (venv / ".ttbundle/plan.json").exists():
+        raise BadUsage(f"{venv} is a bundle, not an environment", f"Name a folder such as {venv / 'venv'}.")
+
+
+def _pinned(bundle: Bundle, store: Store) -> Bundle:
+    """Pin the wheel sources that `build` could not reach, for good."""
+    lock = bundle.lock
+    if not lock.unpinned:
+        return bundle
+    from ttbundle.packages import pin
+
+    pins, failures = pin.reach_hub(store, lock.request, lock.unpinned)
+    if failures:
+        raise pin.out_of_reach(lock.request, failures)
+    wheels = [*pins, *(each for each in lock.packages if each.origin in ("hub", "local"))]
+    settled = pin.settle(store, lock.request, lock, wheels)
+    lock = replace(settled, revisions=lock.revisions, based_on=lock.based_on or lock.digest)
+    digests = read_recipe_files(bundle.root) | {LOCK: hashlib.sha256(lock.to_bytes()).hexdigest()}
+    # In this order a kill between the two leaves the lock unpinned, and the next install writes both again.
+    write_atomic(bundle.root / RECIPE_FILES, recipe_files_bytes(digests))
+    write_atomic(bundle.root / LOCK, lock.to_bytes())
+    return replace(bundle, lock=lock)
+
+
+def _replace_environment(bundle: Bundle, store: Store) -> None:
+    from ttbundle.packages.assemble import Assembly, Damaged
+    from ttbundle.packages.contents import CONTENTS, changes_in, read_contents, write_contents
+    from ttbundle.packages.workers import workers
+    from ttbundle.runtime.saved import save_aside
+
+    venv, staging, lock = bundle.venv, _beside(bundle.venv, "new"), bundle.lock
+    with ExitStack() as stack:
+        stack.enter_context(not_serving(venv))
+        stack.callback(os.umask, os.umask(0o022))  # The bundle's own folder decides who gets in.
+        stack.callback(remove_tree, staging)
+        scratch = stack.enter_context(store.in_use())
+        for _ in range(_TRIES + 1):
+            remove_tree(staging)
+            try:
+                with store.filling(lock), workers() as pool:
+                    assembly = Assembly(store, lock, bundle.root / WHEELS, scratch, staging, pool)
+                    assembly.run()
+                break
+            except Damaged:
+                say("The package store was damaged; fetching those packages again")
+        else:
+            raise Failure(
+                f"files in {store.root} keep changing", "Check that disk, or move TTBUNDLE_CACHE_DIR."
+            )
+        write_contents(staging, {package.sha256: tree for package, tree in assembly.trees.items()})
+        write_atomic(staging / STAMP, json_bytes({"format": STAMP_FORMAT, "lock": lock.digest}))
+        if (venv / CONTENTS).exists():
+            with workers() as pool:
+                changes = changes_in(venv, read_contents(venv), pool)
+            save_aside(venv, [*changes.changed, *changes.extra], venv.parent)
+        swap_in(staging, venv)
+
+
+@contextmanager
+def not_serving(venv: Path) -> Iterator[None]:
+    """Refuse an environment that a server runs from: it still imports files as it goes."""
+    with ExitStack() as stack:
+        if venv.is_dir():
+            descriptor = os.open(venv, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Failure(f"a server is running from {venv}", "Stop it first: ./run.sh --stop") from None
+            except OSError:
+                pass  # NFS cannot lock a folder.
+        yield
+
+
+def _compile_launcher(bundle: Bundle) -> None:
+    """run.sh writes no bytecode, and compiling on each start would triple its time."""
+    from ttbundle.packages.assemble import bytecode_name, compile_bytecode
+
+    python = bundle.lock.request.python
+    sources = [name for name in read_recipe_files(bundle.root) if name.startswith(".ttbundle/ttbundle/")]
+    missing = [
+        n for n in sources if n.endswith(".py") and not (bundle.root / bytecode_name(n, python)).exists()
+    ]
+    if missing and os.access(bundle.root / ".ttbundle", os.W_OK):
+        compile_bytecode(bundle.python, bundle.root, missing)

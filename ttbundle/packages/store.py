@@ -1,0 +1,100 @@
+"""The package store: each package unpacked once, as it will lie in an environment, with its files' hashes."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttbundle.packages.tree import Tree, scan, walk
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.files import locked, read_versioned, remove_tree
+from ttbundle.runtime.lock import Lock, Package
+
+FORMAT = 1
+"""Part of each entry's name. Raise it when `layout` changes what an entry holds."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+
+    @property
+    def files(self) -> Path:
+        return self.folder / "files"
+
+    def tree(self) -> Tree | None:
+        """What it should hold, or None if it is missing or its list is damaged."""
+        try:
+            return Tree.from_json(read_versioned(self.folder / "tree.json", FORMAT, ""))
+        except (OSError, Failure, KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+    def land(self, staging: Path) -> None:
+        """Take over a scratch folder that holds `files/`."""
+        listing = {"format": FORMAT, **scan(staging / "files").to_json()}
+        (staging / "tree.json").write_text(json.dumps(listing))
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        if self.tree() is None:
+            self.discard(staging.parent)
+        try:
+            staging.rename(self.folder)
+        except OSError:
+            if self.tree() is None:  # Or else another install has just landed the same.
+                raise
+
+    def discard(self, scratch: Path) -> None:
+        with suppress(FileNotFoundError):
+            self.folder.rename(tempfile.mkdtemp(dir=scratch))
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def tools(self) -> Path:
+        return self.root / "tools"
+
+    def unpacked(self, package: Package, python: str) -> Entry:
+        return Entry(self.root / "packages" / _key(package, python))
+
+    def bytecode(self, package: Package, python: str) -> Entry:
+        return Entry(self.root / "bytecode" / _key(package, python))
+
+    @contextmanager
+    def in_use(self) -> Iterator[Path]:
+        """Keep `prune` away, and lend a scratch folder on the store's disk."""
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.root / "use.lock", "Waiting for a prune to end", shared=True))
+            scratch = self.root / "tmp" / os.urandom(8).hex()
+            scratch.mkdir(parents=True)
+            stack.callback(remove_tree, scratch)
+            yield scratch
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with locked(self.root / "use.lock", "Waiting for installs to end"):
+            yield
+
+    def filling(self, lock: Lock) -> AbstractContextManager[None]:
+        """One install fills the store at a time, so that the others reuse what it fetched."""
+        if all(self.unpacked(package, lock.request.python).folder.exists() for package in lock.packages):
+            return nullcontext()
+        return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
+
+    def size(self) -> int:
+        return sum(entry.stat(follow_symlinks=False).st_size for _, entry in walk(self.root))
+
+
+def open_store(environ: Mapping[str, str]) -> Store:
+    caches = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())
+
+
+def _key(package: Package, python: str) -> str:
+    return f"{package.sha256}-py{python}-v{FORMAT}"

@@ -1,0 +1,148 @@
+"""Which lock a spec starts from, and what has to be pinned on top of it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ttbundle.packages import pin
+from ttbundle.packages.stacks import request_for
+from ttbundle.packages.store import Store
+from ttbundle.runtime.errors import BadUsage, NeedsNetwork
+from ttbundle.runtime.files import write_atomic
+from ttbundle.runtime.lock import Lock, Package, Request, read_lock
+from ttbundle.runtime.report import say
+from ttbundle.spec.catalog import CATALOG
+from ttbundle.spec.load import LoadedSpec
+from ttbundle.spec.resolve import hub_refs
+from ttbundle.spec.schema import Spec
+
+Wheels = dict[Package, Path]
+
+
+@dataclass(frozen=True)
+class Locked:
+    path: Path
+    lock: Lock
+    changes: list[str]
+
+
+def request_of(spec: Spec) -> Request:
+    packages = spec.packages
+    return request_for(
+        spec.target.kind,
+        python=packages.python,
+        vllm=packages.vllm,
+        torch=packages.torch,
+        requirements=packages.requirements,
+        hub_wheels={name: source for name, source in packages.wheels.items() if source.startswith("hf://")},
+    )
+
+
+def own_lock(loaded: LoadedSpec) -> Lock | None:
+    """The lock beside the spec, or beside the nearest spec that it extends."""
+    paths = (path.with_suffix(".lock") for path in loaded.lineage)
+    return next((read_lock(path) for path in paths if path.exists()), None)
+
+
+def catalog_lock(request: Request) -> Lock | None:
+    """The catalog's lock that is nearest to a request: its versions are known to work together."""
+    locks = [read_lock(path) for path in sorted(CATALOG.glob("*.lock"))]
+    alike = [lock for lock in locks if lock.request.vllm_from_sdist == request.vllm_from_sdist]
+    return max(
+        alike, key=lambda lock: (lock.request == request, lock.request.vllm == request.vllm), default=None
+    )
+
+
+def local_wheels(
+    spec: Spec, request: Request, given: Sequence[Path] = (), skip: Sequence[Package] = ()
+) -> Wheels:
+    """The wheels given by `--wheel`, and the spec's own that neither those nor `skip` replace."""
+    sources = {
+        name: Path(path) for name, path in spec.packages.wheels.items() if name not in request.hub_wheels
+    }
+    if not sources and not given:
+        return {}
+    from ttbundle.packages.wheels import choose, describe
+
+    wheels = {replace(describe(path, "local", path.name, request), given=True): path for path in given}
+    names = [package.distribution for package in wheels]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadUsage(f"--wheel gives {twice} twice", "Give one wheel for each package.")
+    for name, source in sources.items():
+        if name not in (*names, *(package.distribution for package in skip)):
+            files = source.iterdir() if source.is_dir() else [source]
+            path = Path(choose(name, map(str, files), str(source), request))
+            wheels[describe(path, "local", path.name, request)] = path
+    return wheels
+
+
+def pin_revisions(spec: Spec, earlier: Sequence[Lock]) -> dict[str, str]:
+    """A commit for each branch or tag that the spec names. The first lock to have one wins."""
+    from ttbundle.runtime.hub import is_commit, resolve_commit
+
+    known: Mapping[str, str] = {ref: sha for lock in reversed(earlier) for ref, sha in lock.revisions.items()}
+    floating = [ref for ref in hub_refs(spec) if not is_commit(ref.revision)]
+    return dict(sorted((str(ref), known.get(str(ref)) or resolve_commit(ref)) for ref in floating))
+
+
+def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
+    """Write the lock beside the spec. A catalog spec is copied to the current directory with it."""
+    spec, source = loaded.spec, loaded.lineage[0]
+    if loaded.in_catalog and source.parent != Path.cwd():
+        loaded = _copy_out(loaded)
+        source = loaded.lineage[0]
+    request, own = request_of(spec), own_lock(loaded)
+    earlier = [own] if own and not upgrade else []
+    wheels, pins = list(local_wheels(spec, request)), pin.hub_pins(earlier, request)
+    if names := [name for name in request.hub_wheels if name not in pins]:
+        reached, failures = pin.reach_hub(store, request, names)
+        wheels += reached
+        if failures and not isinstance(failure := pin.out_of_reach(request, failures), NeedsNetwork):
+            raise failure
+        if failures and own and not own.unpinned.keys() >= failures.keys() and pin.hub_pins([own], request):
+            raise failure  # An upgrade must not lose the pins that the lock has.
+    previous = None if upgrade else own or catalog_lock(request)
+    lock = pin.settle(store, request, previous, [*wheels, *pins.values()])
+    lock = replace(lock, revisions=pin_revisions(spec, earlier))
+    path = source.with_suffix(".lock")
+    write_atomic(path, lock.to_bytes())
+    say_unpinned(lock)
+    return Locked(path, lock, changes_between(own, lock) if own else [])
+
+
+def _copy_out(loaded: LoadedSpec) -> LoadedSpec:
+    original = loaded.lineage[0]
+    copy, text = Path.cwd() / original.name, original.read_text(encoding="utf-8")
+    code = loaded.spec.adapter and loaded.spec.adapter.code
+    if code:  # It is named relative to the catalog.
+        text = text.replace(f'"{os.path.relpath(code, original.parent)}"', f'"{loaded.spec.name}-adapter"')
+    if copy.exists() and copy.read_text(encoding="utf-8") != text:
+        raise BadUsage(f"{copy} exists and is not the catalog's", f"To lock yours: ttbundle lock {copy.name}")
+    if code and not (folder := copy.with_name(f"{loaded.spec.name}-adapter")).exists():
+        shutil.copytree(code, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    write_atomic(copy, text.encode())
+    return replace(loaded, lineage=(copy, *loaded.lineage))
+
+
+def say_unpinned(lock: Lock) -> None:
+    for source in sorted(set(lock.unpinned.values())):
+        names = ", ".join(name for name, each in lock.unpinned.items() if each == source)
+        say(f"Not pinned yet: {names}, from {source}. The first install or `lock` to reach it pins them.")
+
+
+def changes_between(old: Lock, new: Lock) -> list[str]:
+    def versions(lock: Lock) -> dict[str, str]:
+        return {each.name: f"{each.version} ({each.sha256[:8]})" for each in lock.packages} | {
+            **lock.revisions
+        }
+
+    before, after = versions(old), versions(new)
+    return [
+        f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name) != after.get(name)
+    ]

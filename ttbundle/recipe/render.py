@@ -1,0 +1,63 @@
+"""A resolved spec and its lock, as the files of a recipe. The same inputs give the same bytes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ttbundle.recipe.card import model_card
+from ttbundle.recipe.tt_model import tt_model_files
+from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.lock import Lock
+from ttbundle.runtime.plan import Plan
+from ttbundle.spec.resolve import to_toml
+from ttbundle.spec.schema import Spec
+
+_PACKAGE = Path(__file__).parents[1]
+_SHIMS = Path(__file__).with_name("shims")
+_LITTER = ("__pycache__", ".pyc", ".egg-info", "~")
+
+
+def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> dict[str, bytes | Path]:
+    """`wheels` has the lock's local wheels by file name."""
+    files: dict[str, bytes | Path] = {
+        name: _SHIMS / name for name in ("run.sh", "install.sh", "prepare_model_dir.py")
+    }
+    files[".ttbundle/main.py"] = _SHIMS / "main.py"
+    files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
+    for part in ("runtime", "packages"):
+        files |= {f".ttbundle/ttbundle/{part}/{name}": path for name, path in _code_in(_PACKAGE / part)}
+    if spec.adapter and spec.adapter.code:
+        files |= {f"vllm_models/{spec.name}/{name}": path for name, path in _code_in(Path(spec.adapter.code))}
+    files |= {f"{WHEELS}/{name}": path for name, path in wheels.items()}
+    local = {
+        each.distribution or "": f"{WHEELS}/{each.file}" for each in lock.packages if each.origin == "local"
+    }
+    return files | {
+        **tt_model_files(plan, lock),
+        "bundle.toml": to_toml(spec, {**lock.request.hub_wheels, **local}),
+        "README.md": model_card(plan, lock).encode(),
+        LOCK: lock.to_bytes(),
+        PLAN: plan.to_bytes(),
+    }
+
+
+def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
+    """A folder's files, without hidden ones (.git and .env hold secrets), caches, environments or bundles."""
+    real = os.path.realpath(folder)
+    if real in above:
+        raise BadUsage(f"{folder} is a link to a folder that holds it", "Remove that link.")
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = folder / entry.name
+        if entry.name.startswith(".") or entry.name.endswith(_LITTER):
+            continue
+        if not entry.is_dir():
+            if not entry.is_file():
+                raise BadUsage(
+                    f"{path} is not a file, or is a link to nothing", "Remove it, or mend the link."
+                )
+            yield entry.name, path
+        elif not any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle")):
+            yield from ((f"{entry.name}/{name}", file) for name, file in _code_in(path, (*above, real)))

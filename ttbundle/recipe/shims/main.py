@@ -1,0 +1,24 @@
+"""Where this bundle's scripts enter the launcher and the installer beside it."""
+
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036 - this is the host's Python, which may be any
+    sys.exit("error: this bundle needs Python 3.10 or later to install, and " + sys.executable + " is older")
+if sys.platform != "linux":
+    sys.exit("error: a bundle runs on Linux x86_64 only, and this host is " + sys.platform)
+
+from importlib import import_module
+from pathlib import Path
+
+COMMANDS = {
+    "run": "ttbundle.runtime.launcher",
+    "install": "ttbundle.packages.install",
+    "prepare": "ttbundle.runtime.weights.prepare",
+}
+
+if __name__ == "__main__":
+    here = Path(__file__).resolve().parent
+    sys.path.insert(0, str(here))
+    from ttbundle.runtime.errors import exit_code_of
+
+    sys.exit(exit_code_of(lambda: import_module(COMMANDS[sys.argv[1]]).main(here.parent, sys.argv[2:])))

@@ -1,0 +1,122 @@
+"""The one place that writes a recipe. A kill at any moment leaves the old recipe or the new one."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttbundle.packages.tree import walk
+from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.files import copy_hashed, json_bytes, remove_tree, sha256_file, swap_in
+from ttbundle.runtime.recipe_files import (
+    CHANGES,
+    PENDING,
+    RECIPE_FILES,
+    finish_update,
+    read_recipe_files,
+    recipe_files_bytes,
+)
+from ttbundle.runtime.saved import save_aside
+
+Files = Mapping[str, bytes | Path]
+_OURS = ".ttbundle/"
+_STAGING = ".ttbundle.new"
+_PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
+
+
+@dataclass(frozen=True)
+class Landed:
+    written: list[str]
+    removed: list[str]
+    saved: list[Path]
+
+
+def land(files: Files, folder: Path) -> Landed:
+    with opened(folder):
+        return update(files, folder)
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[None]:
+    """Make or take a bundle's folder, for one writer at a time."""
+    new = not folder.exists()
+    # A first build that was killed leaves its staging folder, which marks the folder as ours.
+    ours = is_bundle(folder) or (folder / _STAGING).exists() or (folder / RECIPE_FILES).exists()
+    if not new and not ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadUsage(
+            f"{folder} exists and is not a bundle", "Move it away, or name another folder with -o."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        finish_update(folder)
+        (folder / _STAGING).mkdir(exist_ok=True)
+        yield
+    except BaseException:
+        if new and not is_bundle(folder):
+            remove_tree(folder)
+        raise
+    finally:
+        if is_bundle(folder):
+            remove_tree(folder / _STAGING)
+        os.close(descriptor)
+
+
+def update(files: Files, folder: Path) -> Landed:
+    """Change only what differs, in a folder that is `opened`."""
+    wanted = {name: _sha256(content) for name, content in files.items() if name != RECIPE_FILES}
+    try:
+        recorded = read_recipe_files(folder)
+    except (FileNotFoundError, Failure):
+        recorded = {}
+    present = {name: sha256_file(folder / name) for name in (*wanted, *recorded) if (folder / name).is_file()}
+    written = [name for name in wanted if present.get(name) != wanted[name]]
+    removed = [name for name in present if name not in wanted]
+    saved = save_aside(
+        folder, [n for n in (*written, *removed) if present.get(n) not in (None, recorded.get(n))], folder
+    )
+    if written or removed or recorded != wanted:
+        changed = {name: files[name] for name in written}
+        _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, folder)
+    for name in set(_PROGRAMS) & wanted.keys():
+        if not os.access(folder / name, os.X_OK):
+            (folder / name).chmod(0o755)
+    return Landed(written, removed, saved)
+
+
+def _commit(changed: Files, removed: list[str], folder: Path) -> None:
+    staging, gone = folder / _STAGING, {*changed, *removed}
+    remove_tree(staging / _OURS)
+    for name, entry in walk(folder / _OURS, _OURS):
+        source = name.replace("/__pycache__/", "/").partition(".cpython-")[0] + ".py"
+        if name not in gone and source not in gone and not name.startswith(PENDING):
+            _make_parents(staging, name)
+            os.link(entry.path, staging / name, follow_symlinks=False)
+    outside = [name for name in changed if not name.startswith(_OURS)]
+    places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
+    changes = {"replace": outside, "remove": [name for name in removed if not name.startswith(_OURS)]}
+    for name, content in {**changed, f"{PENDING}/{CHANGES}": json_bytes(changes)}.items():
+        path = _make_parents(staging, places.get(name, name))
+        if isinstance(content, Path):
+            copy_hashed(content, path)
+        else:
+            path.write_bytes(content)
+        path.chmod(0o755 if name in _PROGRAMS else 0o644)
+    swap_in(staging / _OURS, folder / _OURS)
+    finish_update(folder)
+
+
+def _make_parents(root: Path, name: str) -> Path:
+    (root / name).parent.mkdir(parents=True, exist_ok=True)
+    return root / name
+
+
+def _sha256(content: bytes | Path) -> str:
+    return sha256_file(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
