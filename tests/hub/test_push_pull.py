@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support.bundles import clean_env, free_port, run, succeeds, ttbundle, write_spec
+from support.bundles import clean_env, free_port, ttbundle, write_spec
 from support.hub import TOKEN, LocalHub, tiny_model
 from support.stand_in import run_sh, stand_in_bundle
 
@@ -119,7 +119,7 @@ def test_a_push_keeps_what_is_the_authors_and_deletes_only_its_own(author):
     assert not author.hub.repos[REPO].private
 
 
-@pytest.mark.parametrize(("fault", "code"), [("cut", 8), ("race", 1)])
+@pytest.mark.parametrize(("fault", "code"), [("cut", 8), ("forbid", 1), ("race", 1)])
 def test_a_push_that_fails_leaves_the_old_bundle(author, fault, code):
     before = author.hub.files(REPO)
     (author.bundle / ADAPTER).write_text("new")
@@ -215,8 +215,8 @@ def test_push_pull_serve(cpu_bundle, tmp_path):
         author.run("push", cpu_bundle, REPO)
         author.run("pull", REPO)
         try:
-            succeeds(run(pulled / "prepare_model_dir.py", env=clean_env(**author.env)))  # It installs first.
-            started = run_sh(pulled, "--detach", "--port", port, **author.env)
+            # The same lock, so the same environment. The test above installs a pushed bundle.
+            started = run_sh(pulled, "--detach", "--port", port, VENV=cpu_bundle / "venv", **author.env)
             assert started.returncode == 0, started.stderr
             question = {"role": "user", "content": "What is the capital of France?"}
             body = json.dumps({"messages": [question], "max_tokens": 12, "temperature": 0}).encode()

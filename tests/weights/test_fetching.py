@@ -37,6 +37,14 @@ def test_only_serving_files_are_fetched_and_then_no_network_is_needed(hub, folde
     assert hub.requests == []
 
 
+def test_a_bundle_is_installed_first_if_the_hub_is_needed(hub, folder):
+    folder.build((REPO, hub.add(REPO, tiny_model())))
+    (folder.root / "venv").rename(folder.root / "packages")
+    (folder.root / "install.sh").write_text('cd "$(dirname "$0")" && mv packages venv')
+    folder.prepare()
+    assert folder.served() == tiny_model()
+
+
 def test_config_from_supplies_the_configs_and_nothing_else(hub, folder):
     configs = {"config.json": b'{"base": 1}', "preprocessor_config.json": b"{}"}
     base = hub.add("org/base", tiny_model(2) | configs | {"tokenizer.json": b"the base's"})
@@ -109,7 +117,9 @@ def test_each_way_to_fail_has_its_own_message(hub, folder):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        assert "cannot reach" in folder.prepare(code=8, HF_ENDPOINT=address)
+        said = folder.prepare(code=8, HF_ENDPOINT=address.replace("//", "//me:secret@"))
+        assert f"at {address}: " in said
+        assert "secret" not in said
         assert "cannot reach" in folder.prepare(code=8, HTTP_PROXY=address, NO_PROXY="", no_proxy="")
 
 

@@ -82,10 +82,15 @@ def stays_inside(name: str) -> bool:
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
-def endpoint() -> str:
+def _base_url() -> str:
     from huggingface_hub import constants
 
     return str(constants.ENDPOINT)
+
+
+def endpoint() -> str:
+    """The Hub's address for messages, which end up in logs: without a mirror's password."""
+    return re.sub(r"//[^/]*@", "//", _base_url())
 
 
 @contextmanager
@@ -136,9 +141,13 @@ def _refusal(ref: HubRef, error: Any) -> Failure:
             f"{ref.repo} has no revision {ref.revision}", f"Choose a commit, branch or tag from {page}."
         )
     if status == 404:
-        return NotOnHub(f"{error.response.url} does not exist", f"Check the revision and the path at {page}.")
+        return NotOnHub(
+            f"{ref.repo} has no such revision or path ({error.response.url.path})", f"See {page}."
+        )
     if status == 401:
         return Failure(f"the Hub refused your token for {ref.repo} ({reason})", f"Renew it: {_LOGIN}.")
+    if status == 403 and error.response.request.method != "GET":
+        return Failure(f"you may not write to {ref.repo} ({reason})", "Use a write token of that namespace.")
     if status == 403:
         return NeedsNetwork(
             f"{ref} is out of reach: {endpoint()} answered {reason}",
@@ -179,7 +188,7 @@ def _check(response: Any) -> None:
 
 
 def _pages(ref: HubRef, route: str, rest: str = "") -> Iterator[Any]:
-    url = f"{endpoint()}/api/models/{quote(ref.repo)}/{route}/{quote(ref.revision, safe='')}{rest}"
+    url = f"{_base_url()}/api/models/{quote(ref.repo)}/{route}/{quote(ref.revision, safe='')}{rest}"
     while url:
         with hub_errors(ref):
             response = session().get(url, headers=_headers(), timeout=(_CONNECT_SECONDS, _ANSWER_SECONDS))
@@ -261,7 +270,7 @@ def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], ob
 
 
 def _complete(ref: HubRef, file: HubFile, partial: Path, progress: Callable[[int], object]) -> _Digests:
-    url = f"{endpoint()}/{quote(ref.repo)}/resolve/{quote(ref.revision, safe='')}/{quote(file.path)}"
+    url = f"{_base_url()}/{quote(ref.repo)}/resolve/{quote(ref.revision, safe='')}/{quote(file.path)}"
     digests, failures = _Digests(file), 0
     with partial.open("ab") as output:
         digests.read(partial)
