@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.plan import Profile
+
+if TYPE_CHECKING:
+    from ttbundle.runtime.targets.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,9 @@ class Target(Protocol):
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
         """Finish an install with what only this target needs."""
+
+    def needs(self, launch: Launch) -> Needs | None:
+        """What `export` must arrange on any host. None if the server opens no device."""
 
     def survey(self, host_root: Path) -> Sequence[Finding]:
         """What `doctor` can say of a host with no bundle."""

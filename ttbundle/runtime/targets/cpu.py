@@ -56,6 +56,9 @@ class Cpu:
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
         pass
 
+    def needs(self, launch: Launch) -> None:
+        return None
+
     def survey(self, host_root: Path) -> Sequence[Finding]:
         return ()
 

@@ -8,10 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.base import Claim, Finding, Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
+
+if TYPE_CHECKING:
+    from ttbundle.runtime.targets.needs import Needs
 
 
 class Tenstorrent:
@@ -43,6 +47,11 @@ class Tenstorrent:
         from ttbundle.runtime.targets.tenstorrent.sfpi import ensure
 
         ensure(bundle, environ)
+
+    def needs(self, launch: Launch) -> Needs | None:
+        from ttbundle.runtime.targets.tenstorrent.needs import needs
+
+        return needs(launch)
 
     def survey(self, host_root: Path) -> Sequence[Finding]:
         from ttbundle.runtime.targets.tenstorrent.checks import for_host

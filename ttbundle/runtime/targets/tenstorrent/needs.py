@@ -1,0 +1,96 @@
+"""A mesh as systemd, a container and tenstorrent/tt-dra-driver have to provide it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.targets.needs import Needs
+from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES
+from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE, Mesh
+from ttbundle.runtime.targets.tenstorrent.settings import settle
+
+_CLASS = "tenstorrent.com"
+_REQUEST = "chips"
+
+
+class _Card(NamedTuple):
+    name: str
+    """The DRA driver's `boardName`. By `chipArch` alone, a chip of a Galaxy would pass for a card."""
+    arch: str
+    chips: int
+    devices: int
+    """On one board. A device is what the driver hands out."""
+    meshes: tuple[str, ...]
+
+    def boards_for(self, mesh: Mesh) -> int:
+        return -(-mesh.chips // self.chips)
+
+
+_CARDS = (
+    _Card("n300", WORMHOLE, 2, 1, ("N300", "T3K")),
+    _Card("n150", WORMHOLE, 1, 1, ("N150", "N150x4")),
+    _Card("galaxy-wormhole", WORMHOLE, 1, 1, ("TG",)),
+    _Card("p100", BLACKHOLE, 1, 1, ("P100",)),
+    # Before the P150, as its two chips are linked whatever is cabled.
+    _Card("p300", BLACKHOLE, 2, 2, ("P300", "P150x2", "P150x4", "P300x2")),
+    _Card("p150", BLACKHOLE, 1, 1, ("P150", "P150x2", "P150x4", "P150x8")),
+    _Card("galaxy-blackhole", BLACKHOLE, 1, 1, ("BH-Galaxy",)),
+)
+
+
+def needs(launch: Launch) -> Needs | None:
+    if launch.mock_mesh:
+        return None
+    settings = settle(launch)
+    mesh, cards = settings.mesh, _cards(settings.mesh, settings.arch)
+    return Needs(
+        driver="tenstorrent",
+        # UMD takes one for each chip of the devices that it opens.
+        hugepages=max(card.boards_for(mesh) * card.chips for card in cards),
+        hugepages_at=HUGEPAGES,
+        after=("tenstorrent-hugepages.service", r"dev-hugepages\x2d1G.mount"),
+        claim=_claim(mesh, cards),
+        folders=("sfpi",),
+        libraries=("libexpat1", "libgmp10", "libisl23", "libmpc3", "libmpfr6"),
+    )
+
+
+def _cards(mesh: Mesh, arch: str) -> list[_Card]:
+    """A bare shape goes on the cards of the smallest named meshes that could hold it."""
+    names = {mesh.name}
+    if mesh.arch is None:
+        roomy = [each for each in MESHES if each.arch == arch and each.chips >= mesh.chips]
+        names = {each.name for each in roomy if each.chips == min(other.chips for other in roomy)}
+    return [card for card in _CARDS if names.intersection(card.meshes)]
+
+
+def _claim(mesh: Mesh, cards: list[_Card]) -> dict[str, object]:
+    """Whole boards only: the launcher locks a board, so its other half would be of no use to another pod."""
+    wanted = {
+        card: {
+            "deviceClassName": _CLASS,
+            "count": card.boards_for(mesh) * card.devices,
+            "selectors": [
+                {"cel": {"expression": f'device.attributes["{_CLASS}"].boardName == "{card.name}"'}}
+            ],
+        }
+        for card in cards
+    }
+    request: dict[str, object]
+    if len(cards) == 1:
+        request = {"exactly": wanted[cards[0]]}
+    else:
+        request = {"firstAvailable": [{"name": card.name, **wanted[card]} for card in cards]}
+    on_one_board = [
+        {
+            "requests": [f"{_REQUEST}/{card.name}" if len(cards) > 1 else _REQUEST],
+            "matchAttribute": f"{_CLASS}/trayID",
+        }
+        for card in cards
+        if card.devices > 1 and card.boards_for(mesh) == 1
+    ]
+    return {
+        "requests": [{"name": _REQUEST, **request}],
+        **({"constraints": on_one_board} if on_one_board else {}),
+    }

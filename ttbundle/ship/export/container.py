@@ -1,0 +1,103 @@
+"""A Containerfile that copies an installed bundle, so the image holds exactly what served on the host."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.exposure import KEY
+from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, is_loopback, service_of
+
+ROOT = "/opt/bundle"
+RUN_SH = f"{ROOT}/run.sh"
+WEIGHTS = f"{ROOT}/{LOCAL_WEIGHTS}"
+STATE = "/state"
+UID = 10001
+IS_READY = (RUN_SH, "--status")
+"""Succeeds once the model has answered, and until its engine dies."""
+_RECIPE = ("run.sh", "install.sh", "prepare_model_dir.py", "bundle.toml", LOCK)
+_ADAPTERS = "vllm_models"
+
+
+def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
+    service = service_of(bundle, ["--host", "0.0.0.0", *args])
+    if is_loopback(service.exposure.host):
+        raise BadUsage(
+            f"nothing outside a container can reach its {service.exposure.host}",
+            "Leave --host out. To keep it local, publish the port as 127.0.0.1:PORT:PORT.",
+        )
+    for word in service.args:
+        if re.search("[\ud800-\udfff]", word):
+            raise BadUsage(f"{word!r} is not UTF-8, as a container's arguments must be", "Rename that file.")
+    return service
+
+
+def checked_image(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*([:/@][\w.-]+)*", name, re.ASCII):
+        raise BadUsage(f"{name!r} is not an image's name", "Write it as [registry/]name[:tag][@digest].")
+    return name
+
+
+def mount_notes(service: Service) -> list[str]:
+    return [f"{path} is not in the image: mount it at that path." for path in service.paths]
+
+
+def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
+    service = contained_service(bundle, args)
+    needs = service.needs
+    installed = [
+        "venv",
+        *(name for name in (needs.folders if needs else ()) if (bundle.root / name).is_dir()),
+    ]
+    code = [".ttbundle", *([_ADAPTERS] if (bundle.root / _ADAPTERS).is_dir() else [])]
+    lines = [
+        "# Made by `ttbundle export container`. Build it with the installed bundle as its context:",
+        f"#   docker build -f Containerfile -t {service.name} BUNDLE",
+        "# With podman or buildah, add --format docker, or they leave out the health check.",
+        f"#   docker run {' '.join(_run_options(service))} {service.name}",
+        f"ARG BASE={checked_image(base)}",
+        "",
+        "# Hidden files, such as a .env beside the adapter, go no further than this stage.",
+        "FROM ${BASE} AS recipe",
+        f"COPY {' '.join(_RECIPE)} /recipe/",
+        *(f"COPY {name}/ /recipe/{name}/" for name in code),
+        "RUN find /recipe -mindepth 2 -name '.*' -prune -exec rm -r {} + && chmod -R a+rX,go-w /recipe",
+        "",
+        "# In order of change: the system, the packages, then the launcher and the author's code.",
+        "FROM ${BASE}",
+        *_libraries(needs.libraries if needs else ()),
+        f"RUN install -d -o {UID} -g 0 -m 770 {STATE}",
+        *(f"COPY {name}/ {ROOT}/{name}/" for name in installed),
+        f"COPY --from=recipe /recipe/ {ROOT}/",
+        "# Fails the build unless those packages are the lock's.",
+        f"RUN bash {ROOT}/install.sh && chmod 755 {ROOT}/*.sh",
+        "",
+        f"ENV TTBUNDLE_STATE_DIR={STATE} HOME={STATE}",
+        f"USER {UID}:{UID}",
+        f"VOLUME {STATE}",
+        f"EXPOSE {service.exposure.port}",
+        f"HEALTHCHECK --timeout=20s --start-period={START_TIMEOUT}s CMD {json.dumps(IS_READY)}",
+        f"ENTRYPOINT {json.dumps([RUN_SH, *service.args])}",
+    ]
+    return Export("\n".join(lines) + "\n", [*service.not_installed, *mount_notes(service)])
+
+
+def _libraries(packages: Sequence[str]) -> list[str]:
+    install = f"apt-get install -y --no-install-recommends {' '.join(packages)}"
+    return [f"RUN apt-get update && {install} && rm -r /var/lib/apt/lists/*"] if packages else []
+
+
+def _run_options(service: Service) -> list[str]:
+    port, needs = service.exposure.port, service.needs
+    options = [f"-p 127.0.0.1:{port}:{port}", f"--stop-timeout {STOP_TIMEOUT}", f"-v {service.name}:{STATE}"]
+    if service.needs_key:
+        options.append(f"-e {KEY}")
+    if service.bundle.plan.weights.hub is None:
+        options.append(f"-v BUNDLE/{LOCAL_WEIGHTS}:{WEIGHTS}:ro")
+    if needs is None:
+        return [*options, "--shm-size 1g"]
+    hugepages = f"-v {needs.hugepages_at}:{needs.hugepages_at}"
+    return [*options, f"--device /dev/{needs.driver}", hugepages, "--ipc host"]

@@ -1,0 +1,188 @@
+"""Manifests for the image that `export container` describes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.exposure import KEY
+from ttbundle.ship.export import container
+from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service
+
+_CLAIM = "cards"
+_PERIOD = 10
+_LEAVING_SECONDS = 5
+"""How long a pod goes on serving while the cluster stops sending it requests."""
+
+Object = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pods:
+    image: str
+    replicas: int
+    storage: str
+    memory: str
+    hugepages: bool
+
+
+def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
+    service = container.contained_service(bundle, args)
+    name, port = service.name, service.exposure.port
+    labels = {"app.kubernetes.io/name": "ttbundle", "app.kubernetes.io/instance": name}
+    # A StatefulSet, so that each replica has a volume of its own: locks do not hold across every kind.
+    replicas = {
+        "serviceName": name,
+        "replicas": pods.replicas,
+        "podManagementPolicy": "Parallel",
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(service, pods)},
+        "volumeClaimTemplates": [
+            {
+                "metadata": {"name": "state"},
+                "spec": {
+                    "accessModes": ["ReadWriteOnce"],
+                    "resources": {"requests": {"storage": _size("--storage", pods.storage)}},
+                },
+            }
+        ],
+    }
+    objects: list[tuple[str, str, Object]] = [
+        ("apps/v1", "StatefulSet", replicas),
+        (
+            "v1",
+            "Service",
+            {"selector": labels, "ports": [{"name": "api", "port": port, "targetPort": "api"}]},
+        ),
+    ]
+    if needs := service.needs:
+        objects.insert(0, ("resource.k8s.io/v1", "ResourceClaimTemplate", {"spec": {"devices": needs.claim}}))
+    documents = [
+        {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec}
+        for version, kind, spec in objects
+    ]
+    text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1 << 20)
+    return Export(f"# Made by `ttbundle export kubernetes`.\n{text}", _notes(service))
+
+
+def _pod(service: Service, pods: Pods) -> Object:
+    volumes: list[tuple[str, Object]] = [("/tmp", {"name": "tmp", "emptyDir": {}})]
+    devices: Object = {}
+    if service.needs:
+        claims = [{"name": _CLAIM, "resourceClaimTemplateName": service.name}]
+        devices = {"hostIPC": True, "resourceClaims": claims}
+    else:
+        volumes.append(("/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}))
+    if service.bundle.plan.weights.hub is None:
+        claim = {"claimName": f"{service.name}-weights", "readOnly": True}
+        volumes.append((container.WEIGHTS, {"name": "weights", "persistentVolumeClaim": claim}))
+    mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes]
+    mounts.append({"name": "state", "mountPath": container.STATE})
+    return {
+        "automountServiceAccountToken": False,
+        # A Service named vllm or tt-... would set variables that look like the server's.
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": STOP_TIMEOUT + _LEAVING_SECONDS,
+        "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},
+        "securityContext": {
+            "runAsNonRoot": True,
+            **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), container.UID),
+            # Touching every file at each start would have the launcher hash the weights again.
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **devices,
+        "containers": [{**_server(service, pods), "volumeMounts": mounts}],
+        "volumes": [volume for _, volume in volumes],
+    }
+
+
+def _server(service: Service, pods: Pods) -> Object:
+    exposure = service.exposure
+    optional = {KEY: False, "HF_TOKEN": True} if service.needs_key else {"HF_TOKEN": True}
+    health = {"path": "/health", "port": "api", "scheme": "HTTPS" if exposure.tls else "HTTP"}
+    return {
+        "name": "server",
+        "image": container.checked_image(pods.image),
+        # The whole command, so that no argument of the image's own counts. $(NAME) would be a variable.
+        "command": [container.RUN_SH, *(_Text(word.replace("$", "$$")) for word in service.args)],
+        "env": [
+            {"name": key, "valueFrom": {"secretKeyRef": {"name": service.name, "key": key, "optional": may}}}
+            for key, may in optional.items()
+        ],
+        "ports": [{"name": "api", "containerPort": exposure.port}],
+        "resources": _resources(service, pods),
+        # /health would succeed before the model has answered, and before its chips are checked.
+        "startupProbe": _probe({"exec": {"command": list(container.IS_READY)}}, START_TIMEOUT),
+        "readinessProbe": _probe({"httpGet": health}, 30),
+        # Patient, as a restart costs minutes. A dead engine needs no probe: the launcher exits.
+        "livenessProbe": _probe({"httpGet": health}, 300),
+        "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVING_SECONDS}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _probe(action: Object, patience: int) -> Object:
+    return {
+        **action,
+        "periodSeconds": _PERIOD,
+        "timeoutSeconds": _PERIOD,
+        "failureThreshold": patience // _PERIOD,
+    }
+
+
+def _resources(service: Service, pods: Pods) -> Object:
+    resources: Object = {"requests": {"memory": _size("--memory", pods.memory)}}
+    if service.needs:
+        resources["claims"] = [{"name": _CLAIM}]
+        if pods.hugepages:
+            # The DRA driver mounts them. Without this limit, the pod could use none.
+            resources["limits"] = {"hugepages-1Gi": f"{service.needs.hugepages}Gi"}
+    return resources
+
+
+def _size(flag: str, text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}(\.[0-9]+)?[MGT]i?", text):
+        raise BadUsage(f"{flag} takes a size with its unit, not {text!r}", "For example: 200Gi")
+    return text
+
+
+def _notes(service: Service) -> list[str]:
+    notes = container.mount_notes(service)
+    if service.needs_key:
+        notes.append(f"Create the key: kubectl create secret generic {service.name} --from-file={KEY}=FILE")
+    if service.bundle.plan.weights.hub is None:
+        notes.append(
+            f"Copy all of {service.bundle.root / LOCAL_WEIGHTS}, with its hidden file, "
+            f"to a PersistentVolumeClaim named {service.name}-weights."
+        )
+    return notes
+
+
+class _Text(str):
+    """Always quoted."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        """Kubernetes takes more for a number or a boolean than PyYAML does: 1e3, 0o7, y."""
+        quoted = isinstance(text, _Text) or re.fullmatch(r"[yYnN]|[0-9][0-9a-fA-FoO_.+-]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), '"' if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(_Text, _Dumper.represent_text)

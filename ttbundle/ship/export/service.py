@@ -1,0 +1,101 @@
+"""One way to serve a bundle, checked now as the launcher will check it on the day."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.environment import BOOT_SECONDS
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.exposure import KEY, Exposure
+from ttbundle.runtime.files import digest_of
+from ttbundle.runtime.keeper import BRIEF_GRACE
+from ttbundle.runtime.launch_plan import exposure_for
+from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.options import parse_options
+from ttbundle.runtime.plan import DEFAULT_PROFILE
+from ttbundle.runtime.printing import is_secret
+from ttbundle.runtime.supervisor import STOP_SECONDS
+from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets.needs import Needs
+from ttbundle.runtime.vllm_args import split_options
+
+START_TIMEOUT = 2 * BOOT_SECONDS
+"""A first start fetches the weights before its cold boot."""
+STOP_TIMEOUT = STOP_SECONDS + 3 * BRIEF_GRACE
+"""Longer than the launcher's own, which ends by clearing up after the engine."""
+_LONGEST_NAME = 52
+"""A StatefulSet's, which leaves room for its pods' labels."""
+
+
+class Export(NamedTuple):
+    text: str
+    notes: Sequence[str] = ()
+    """What the user has yet to do for the file to work."""
+
+
+@dataclass(frozen=True)
+class Service:
+    bundle: Bundle
+    name: str
+    """Fit for a unit, an image and a Kubernetes object."""
+    args: Sequence[str]
+    """run.sh's."""
+    exposure: Exposure
+    needs_key: bool
+    needs: Needs | None
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files of this host that the arguments name."""
+        return [Path(word) for word in self.args if word.startswith("/") and os.path.lexists(word)]
+
+    @property
+    def not_installed(self) -> list[str]:
+        return [] if self.bundle.installed else [f"Run {self.bundle.root / 'install.sh'} first."]
+
+
+def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
+    """The caller's environment plays no part: the service will have another, maybe on another host."""
+    options = parse_options(args, {})
+    if options.action != "serve":
+        raise BadUsage(f"a service only serves, so it cannot take --{options.action}", "Leave that out.")
+    for name in filter(is_secret, options.env):
+        raise BadUsage(
+            f"--env {name} would write a secret into a file that anyone may read",
+            f"Leave it out. The service reads {KEY} and HF_TOKEN from its environment.",
+        )
+    # Alone, a vLLM option comes back with its path made absolute, and the launcher's own do not come back.
+    words = [
+        word
+        for option in split_options(word for word in args if word != "--")
+        for word in parse_options(option.words, {}).vllm_args or option.words
+    ]
+    environ = {"TTBUNDLE_HOST_ROOT": os.devnull, KEY: "" if options.no_auth else "to come"}
+    launch, _ = prepare_launch(bundle, environ, words)
+    exposure = exposure_for(launch, options)
+    if exposure.port == 0:
+        raise BadUsage("with --port 0, no client could find the service", "Give it a port of its own.")
+    profile = "" if options.profile == DEFAULT_PROFILE else f"-{options.profile}"
+    return Service(
+        bundle=bundle,
+        name=_label(bundle.plan.name + profile),
+        args=words,
+        exposure=exposure,
+        needs_key=not (options.no_auth or is_loopback(exposure.host)),
+        needs=target_for(bundle.plan.kind).needs(launch),
+    )
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"
+
+
+def _label(text: str) -> str:
+    label = re.sub(r"^(?![a-z])", "model-", re.sub(r"[^a-z0-9]+", "-", text.lower())).strip("-")
+    return label if len(label) <= _LONGEST_NAME else f"{label[: _LONGEST_NAME - 9]}-{digest_of(text)[:8]}"

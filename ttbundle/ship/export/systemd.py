@@ -1,0 +1,161 @@
+"""A systemd unit that serves a bundle where it lies, read-only."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.exposure import KEY
+from ttbundle.runtime.targets.needs import Needs
+from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
+
+_OWN_USER = "ttbundle"
+_HARDENING = """\
+ProtectSystem=strict
+ProtectHome=read-only
+NoNewPrivileges=yes
+CapabilityBoundingSet=
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+LockPersonality=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM"""
+
+
+def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Path | None = None) -> Export:
+    service = service_of(bundle, args)
+    user, state = _checked(user or _default_user(bundle.root)), state and state.resolve()
+    # Through bash, as systemd refuses many characters in a program's own path. ":" leaves each $ alone.
+    command = " ".join(map(_word, [str(bundle.root / "run.sh"), *service.args]))
+    lines = [
+        f"# Made by `ttbundle export systemd`. Save it as /etc/systemd/system/{service.name}.service.",
+        "[Unit]",
+        f"Description={service.name}, served by vLLM",
+        "Wants=network-online.target",
+        "# After the target that wants it, so that the host's boot does not wait for the model's.",
+        "After=network-online.target remote-fs.target multi-user.target",
+        *_ordering(service.needs),
+        "",
+        "[Service]",
+        "# It counts as started once the model has answered a request.",
+        "Type=notify",
+        "NotifyAccess=all",
+        f"ExecStart=:/bin/bash {command}",
+        f"SyslogIdentifier={service.name}",
+        "# Not a DynamicUser: the kernel cache records a path with the user's id in it.",
+        f"User={user}",
+        f"# For {KEY} and HF_TOKEN.",
+        "EnvironmentFile=-/etc/ttbundle/%N.env",
+        *_state(state),
+        f"TimeoutStartSec={START_TIMEOUT}",
+        "# Only the launcher gets SIGTERM. It ends the rest in order, so that the engine closes its chips.",
+        "KillMode=mixed",
+        f"TimeoutStopSec={STOP_TIMEOUT}",
+        "SuccessExitStatus=143",
+        "Restart=on-failure",
+        "RestartSec=30",
+        f"RestartPreventExitStatus={BadUsage.exit_code}",
+        "LimitNOFILE=65536",
+        "",
+        _HARDENING,
+        _tmp(service, state),
+        *_devices(service.needs),
+        "",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ]
+    return Export("\n".join(lines) + "\n", _notes(service, user, state))
+
+
+def _word(text: str) -> str:
+    """One argument of a command line."""
+    if re.fullmatch(r"[\w./:=,@+-]+", text, re.ASCII):
+        return text
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\x%02x" % found[0][0], os.fsencode(text))
+    return '"' + escaped.decode().replace("%", "%%") + '"'
+
+
+def _state(folder: Path | None) -> list[str]:
+    if folder is None:
+        return [
+            "StateDirectory=ttbundle/%N",
+            "StateDirectoryMode=0750",
+            "Environment=TTBUNDLE_STATE_DIR=%S/ttbundle/%N",
+        ]
+    if not str(folder).isprintable():
+        raise BadUsage(f"systemd cannot name the folder {str(folder)!r}", "Give --state a plainer path.")
+    # A list of paths knows quotes and backslashes, and no \x.
+    path = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("%", "%%")
+    return [f'ReadWritePaths="{path}"', f"Environment={_word(f'TTBUNDLE_STATE_DIR={folder}')}"]
+
+
+def _tmp(service: Service, state: Path | None) -> str:
+    """A private /tmp would hide whatever lies in the host's."""
+    paths = filter(None, [service.bundle.root, state, *service.paths])
+    hidden = any(path.is_relative_to(top) for path in paths for top in ("/tmp", "/var/tmp"))
+    return "ReadWritePaths=/tmp" if hidden else "PrivateTmp=yes"
+
+
+def _ordering(needs: Needs | None) -> list[str]:
+    if needs is None:
+        return []
+    # DeviceAllow knows a driver's devices only if it is loaded by then.
+    module = f"modprobe@{needs.driver}.service"
+    return [f"Wants={module}", f"After={module} {' '.join(needs.after)}"]
+
+
+def _devices(needs: Needs | None) -> list[str]:
+    if needs is None:
+        return ["PrivateDevices=yes", "ProtectProc=invisible"]
+    return [
+        "# /sys, /proc and /dev/shm stay the host's: there the servers of a host see who holds which chip.",
+        "DevicePolicy=closed",
+        f"DeviceAllow=char-{needs.driver} rw",
+        "LimitMEMLOCK=infinity",
+    ]
+
+
+def _default_user(root: Path) -> str:
+    """The folder's owner can read it, and has the Hub login that made it."""
+    if uid := root.stat().st_uid:
+        return next((each.pw_name for each in pwd.getpwall() if each.pw_uid == uid), str(uid))
+    for folder in (root, *root.parents):
+        if not folder.stat().st_mode & 0o001:
+            raise BadUsage(
+                f"the service would run as the user {_OWN_USER}, who may not enter {folder}",
+                "Move the bundle to a place such as /opt, or name a user who can read it with --user.",
+            )
+    return _OWN_USER
+
+
+def _checked(user: str) -> str:
+    if not re.fullmatch(r"\w[\w.@-]*", user, re.ASCII):
+        raise BadUsage(f"{user!r} is not a user's name", "Give --user a name or a number.")
+    return user
+
+
+def _notes(service: Service, user: str, state: Path | None) -> list[str]:
+    notes = service.not_installed
+    try:
+        pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, OverflowError):
+        notes.append(f"Create the user: useradd --system --no-create-home {user}")
+    if state and not state.is_dir():
+        notes.append(f"Create {state}, and give it to {user}.")
+    if service.needs_key:
+        notes.append(f"Put {KEY}=... into /etc/ttbundle/{service.name}.env, with mode 600.")
+    return notes
