@@ -41,7 +41,6 @@ def read_contents(venv: Path) -> dict[str, Tree]:
 
 
 def changes_in(venv: Path, trees: Mapping[str, Tree], pool: Executor) -> Changes:
-    """Bytecode is left out: Python rewrites it."""
     files = {name: file for tree in trees.values() for name, file in tree.files.items()}
     links = {name: link for tree in trees.values() for name, link in tree.links.items()}
     tasks = [pool.submit(differing, venv, batch) for batch in batches(files)]
@@ -56,7 +55,5 @@ def changes_in(venv: Path, trees: Mapping[str, Tree], pool: Executor) -> Changes
     return Changes(
         changed=[name for name in wrong if name in present],
         missing=[name for name in wrong if name not in present],
-        extra=sorted(
-            name for name in unknown if "/__pycache__/" not in name and not name.startswith(".ttbundle/")
-        ),
+        extra=sorted(name for name in unknown if not name.startswith(".ttbundle/")),
     )

@@ -8,7 +8,7 @@ import hashlib
 import os
 import platform
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +18,12 @@ from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle, o
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import json_bytes, locked, remove_tree, swap_in, write_atomic
 from ttbundle.runtime.lock import Lock
+from ttbundle.runtime.proof import prove
 from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
 from ttbundle.runtime.report import say
 from ttbundle.runtime.targets import target_for
 
-_TRIES = 4
-"""Each try drops the damaged entries of one layer's files or bytecode."""
+_WAITING = "Waiting for another install of this bundle"
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
@@ -42,12 +42,12 @@ def install(root: Path, environ: Mapping[str, str], venv: Path | None = None) ->
         bundle = open_bundle(root, environ)
         return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
 
-    bundle = reopen()
+    bundle, store = reopen(), open_store(environ)
     if not bundle.installed:
         require_platform(bundle.lock)
         _require_room_for_environment(bundle.venv)
-        store, started = open_store(environ), time.monotonic()
-        with locked(_beside(bundle.venv, "lock"), "Waiting for another install of this bundle"):
+        started = time.monotonic()
+        with locked(_beside(bundle.venv, "lock"), _WAITING):
             bundle = _pinned(reopen(), store)
             if not bundle.installed:
                 say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
@@ -55,8 +55,9 @@ def install(root: Path, environ: Mapping[str, str], venv: Path | None = None) ->
                 say(f"Installed in {time.monotonic() - started:.0f} s")
     else:
         say(f"{bundle.venv} is up to date")
-    _compile_launcher(bundle)
+    compile_launcher(bundle)
     target_for(bundle.plan.kind).after_install(bundle, environ)
+    prove(bundle, environ, store.proofs)
     return bundle
 
 
@@ -106,37 +107,57 @@ def _pinned(bundle: Bundle, store: Store) -> Bundle:
 
 
 def _replace_environment(bundle: Bundle, store: Store) -> None:
-    from ttbundle.packages.assemble import Assembly, Damaged
+    from ttbundle.packages.assemble import assemble
     from ttbundle.packages.contents import CONTENTS, changes_in, read_contents, write_contents
     from ttbundle.packages.workers import workers
     from ttbundle.runtime.saved import save_aside
 
-    venv, staging, lock = bundle.venv, _beside(bundle.venv, "new"), bundle.lock
-    with ExitStack() as stack:
-        stack.enter_context(not_serving(venv))
-        stack.callback(os.umask, os.umask(0o022))  # The bundle's own folder decides who gets in.
-        stack.callback(remove_tree, staging)
-        scratch = stack.enter_context(store.in_use())
-        for _ in range(_TRIES + 1):
-            remove_tree(staging)
-            try:
-                with store.filling(lock), workers() as pool:
-                    assembly = Assembly(store, lock, bundle.root / WHEELS, scratch, staging, pool)
-                    assembly.run()
-                break
-            except Damaged:
-                say("The package store was damaged; fetching those packages again")
-        else:
-            raise Failure(
-                f"files in {store.root} keep changing", "Check that disk, or move TTBUNDLE_CACHE_DIR."
-            )
-        write_contents(staging, {package.sha256: tree for package, tree in assembly.trees.items()})
-        write_atomic(staging / STAMP, json_bytes({"format": STAMP_FORMAT, "lock": lock.digest}))
+    venv = bundle.venv
+    with _staging(venv) as staging:
+        write_contents(staging, assemble(store, bundle.lock, bundle.root / WHEELS, staging))
+        write_atomic(staging / STAMP, json_bytes({"format": STAMP_FORMAT, "lock": bundle.lock.digest}))
         if (venv / CONTENTS).exists():
             with workers() as pool:
                 changes = changes_in(venv, read_contents(venv), pool)
-            save_aside(venv, [*changes.changed, *changes.extra], venv.parent)
+            edits = [name for name in (*changes.changed, *changes.extra) if "/__pycache__/" not in name]
+            save_aside(venv, edits, venv.parent)
         swap_in(staging, venv)
+
+
+def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:
+    """Put back these recorded files of the environment, from the store or else from their sources."""
+    from ttbundle.packages.assemble import assemble
+    from ttbundle.packages.contents import read_contents, write_contents
+    from ttbundle.packages.tree import Tree
+
+    venv, wanted = bundle.venv, set(names)
+    with locked(_beside(venv, "lock"), _WAITING), _staging(venv) as staging:
+        trees = read_contents(venv)
+        owners = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
+        bytecode = any(name.endswith(".pyc") for name in wanted)  # Making it takes the conda layer's Python.
+        needed = [p for p in bundle.lock.packages if p.sha256 in owners or (bytecode and p.origin == "conda")]
+        part = replace(bundle.lock, packages=needed)
+        fresh = assemble(open_store(environ), part, bundle.root / WHEELS, staging, bytecode=bytecode)
+        for name in wanted:
+            (venv / name).parent.mkdir(parents=True, exist_ok=True)
+            if (venv / name).is_dir() and not (venv / name).is_symlink():
+                remove_tree(venv / name)
+            (staging / name).replace(venv / name)
+        for sha256 in owners:  # Bytecode that was compiled again need not be the same bytes.
+            again = {name: file for name, file in fresh[sha256].files.items() if name in wanted}
+            trees[sha256] = Tree({**trees[sha256].files, **again}, trees[sha256].links)
+        write_contents(venv, trees)
+
+
+@contextmanager
+def _staging(venv: Path) -> Iterator[Path]:
+    staging, umask = _beside(venv, "new"), os.umask(0o022)  # The bundle's own folder decides who gets in.
+    try:
+        with not_serving(venv):
+            yield staging
+    finally:
+        os.umask(umask)
+        remove_tree(staging)
 
 
 @contextmanager
@@ -155,9 +176,9 @@ def not_serving(venv: Path) -> Iterator[None]:
         yield
 
 
-def _compile_launcher(bundle: Bundle) -> None:
+def compile_launcher(bundle: Bundle) -> None:
     """run.sh writes no bytecode, and compiling on each start would triple its time."""
-    from ttbundle.packages.assemble import bytecode_name, compile_bytecode
+    from ttbundle.packages.bytecode import bytecode_name, compile_bytecode
 
     python = bundle.lock.request.python
     sources = [name for name in read_recipe_files(bundle.root) if name.startswith(".ttbundle/ttbundle/")]

@@ -49,6 +49,10 @@ class Sources:
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
+    def arrived(self) -> int:
+        """How many packages have been downloaded so far, for showing progress."""
+        return sum(len(list(self.scratch.glob(each))) for each in ("uv/archive-*/*", "*/arrived", "*/source"))
+
     def client(self) -> Client:
         tools.require(self.store, "conda")
         from rattler import Client, Config
@@ -68,10 +72,11 @@ class Sources:
 
         async def fetch(package: Package, slots: asyncio.Semaphore) -> Path:
             async with slots:
-                folder, url = self.folder(), self.channel().base_url + package.file
+                folder, url = self.folder() / "files", self.channel().base_url + package.file
                 call = download_and_extract(client, url, folder)
                 sha256, _ = await _reach(call, f"conda-forge's {package.file}", _CONDA_HINT)
             _check(package, sha256.hex())
+            (folder.parent / "arrived").touch()
             return folder
 
         async def fetch_all() -> list[Path]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.packages.tree import Tree, scan, walk
+from ttbundle.packages.tree import Tree, scan
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import locked, read_versioned, remove_tree
+from ttbundle.runtime.files import locked, read_versioned
 from ttbundle.runtime.lock import Lock, Package
 
 FORMAT = 1
@@ -34,9 +36,10 @@ class Entry:
         except (OSError, Failure, KeyError, TypeError, ValueError, AttributeError):
             return None
 
-    def land(self, staging: Path) -> None:
+    def land(self, staging: Path) -> Tree:
         """Take over a scratch folder that holds `files/`."""
-        listing = {"format": FORMAT, **scan(staging / "files").to_json()}
+        tree = scan(staging / "files")
+        listing = {"format": FORMAT, **tree.to_json()}
         (staging / "tree.json").write_text(json.dumps(listing))
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         if self.tree() is None:
@@ -46,6 +49,11 @@ class Entry:
         except OSError:
             if self.tree() is None:  # Or else another install has just landed the same.
                 raise
+        return tree
+
+    def mark_used(self) -> None:
+        with suppress(OSError):
+            os.utime(self.folder)
 
     def discard(self, scratch: Path) -> None:
         with suppress(FileNotFoundError):
@@ -60,6 +68,10 @@ class Store:
     def tools(self) -> Path:
         return self.root / "tools"
 
+    @property
+    def proofs(self) -> Path:
+        return self.root / "proofs"
+
     def unpacked(self, package: Package, python: str) -> Entry:
         return Entry(self.root / "packages" / _key(package, python))
 
@@ -71,10 +83,20 @@ class Store:
         """Keep `prune` away, and lend a scratch folder on the store's disk."""
         with ExitStack() as stack:
             stack.enter_context(locked(self.root / "use.lock", "Waiting for a prune to end", shared=True))
-            scratch = self.root / "tmp" / os.urandom(8).hex()
-            scratch.mkdir(parents=True)
-            stack.callback(remove_tree, scratch)
+            with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
+                self._sweep()
+                scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
+                stack.enter_context(locked(scratch / "owner", ""))
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             yield scratch
+
+    def _sweep(self) -> None:
+        """Remove the scratch folders of installs that were killed."""
+        (self.root / "tmp").mkdir(exist_ok=True)
+        for scratch in (self.root / "tmp").iterdir():
+            with suppress(OSError), (scratch / "owner").open("a") as owner:
+                fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(scratch)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -86,9 +108,6 @@ class Store:
         if all(self.unpacked(package, lock.request.python).folder.exists() for package in lock.packages):
             return nullcontext()
         return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
-
-    def size(self) -> int:
-        return sum(entry.stat(follow_symlinks=False).st_size for _, entry in walk(self.root))
 
 
 def open_store(environ: Mapping[str, str]) -> Store:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ttbundle.runtime.files import copy_hashed, sha256_file
 
 # Plain strings and `os` throughout: this runs for each of 70,000 files, where a Path would double the time.
-# ruff: noqa: PTH
+# ruff: noqa: PTH103, PTH115
 
 
 class File(NamedTuple):
@@ -94,6 +94,8 @@ def differing(root: Path, files: Mapping[str, File]) -> list[str]:
 
 def _matches(path: str, file: File) -> bool:
     try:
-        return os.lstat(path).st_size == file.size and sha256_file(path) == file.sha256
+        status = os.lstat(path)
+        alike = (status.st_size, bool(status.st_mode & 0o100)) == (file.size, file.executable)
+        return alike and sha256_file(path) == file.sha256
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return False

@@ -75,7 +75,8 @@ def best_wheel(files: Sequence[str], request: Request) -> str:
     ranks = {file: rank for file in files if (rank := _rank(file, request)) is not None}
     if not ranks:
         raise BadUsage(
-            f"{', '.join(files)} will not run on Python {request.python} on Linux x86_64 with glibc {request.glibc}",
+            f"{', '.join(files)} will not run on Python {request.python}, "
+            f"on Linux x86_64 with glibc {request.glibc}",
             "Use a wheel built for that platform, or change packages.python.",
         )
     return min(ranks, key=ranks.__getitem__)

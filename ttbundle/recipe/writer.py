@@ -27,7 +27,7 @@ from ttbundle.runtime.saved import save_aside
 Files = Mapping[str, bytes | Path]
 _OURS = ".ttbundle/"
 _STAGING = ".ttbundle.new"
-_PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
+PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def update(files: Files, folder: Path) -> Landed:
     if written or removed or recorded != wanted:
         changed = {name: files[name] for name in written}
         _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, folder)
-    for name in set(_PROGRAMS) & wanted.keys():
+    for name in set(PROGRAMS) & wanted.keys():
         if not os.access(folder / name, os.X_OK):
             (folder / name).chmod(0o755)
     return Landed(written, removed, saved)
@@ -108,7 +108,7 @@ def _commit(changed: Files, removed: list[str], folder: Path) -> None:
             copy_hashed(content, path)
         else:
             path.write_bytes(content)
-        path.chmod(0o755 if name in _PROGRAMS else 0o644)
+        path.chmod(0o755 if name in PROGRAMS else 0o644)
     swap_in(staging / _OURS, folder / _OURS)
     finish_update(folder)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import Failure
@@ -91,6 +91,17 @@ class Claim:
     """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
 
 
+class Proof(NamedTuple):
+    """How an install proves this target's stack."""
+
+    options: Sequence[str] = ()
+    """For run.sh: they keep the proof away from the hardware."""
+    check: str = ""
+    """`module:function`, called with the adapter inside the installed environment."""
+    obstacle: Failure | None = None
+    """Why the bundle cannot serve, though its install is whole."""
+
+
 class Target(Protocol):
     overrides: Sequence[str]
     """The caller's variables that this target honours."""
@@ -111,6 +122,8 @@ class Target(Protocol):
 
     def needs(self, launch: Launch) -> Needs | None:
         """What `export` must arrange on any host. None if the server opens no device."""
+
+    def proof(self, bundle: Bundle) -> Proof: ...
 
     def survey(self, host_root: Path) -> Sequence[Finding]:
         """What `doctor` can say of a host with no bundle."""

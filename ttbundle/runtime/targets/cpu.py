@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.targets.base import Claim, Finding, Launch, TargetPlan
+from ttbundle.runtime.targets.base import Claim, Finding, Launch, Proof, TargetPlan
 from ttbundle.runtime.vllm_args import last_value
 
 _BINDING = "VLLM_CPU_OMP_THREADS_BIND"
@@ -58,6 +58,9 @@ class Cpu:
 
     def needs(self, launch: Launch) -> None:
         return None
+
+    def proof(self, bundle: Bundle) -> Proof:
+        return Proof()
 
     def survey(self, host_root: Path) -> Sequence[Finding]:
         return ()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.targets.base import Claim, Finding, Launch, TargetPlan
+from ttbundle.runtime.targets.base import Claim, Finding, Launch, Proof, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
 
 if TYPE_CHECKING:
@@ -52,6 +52,14 @@ class Tenstorrent:
         from ttbundle.runtime.targets.tenstorrent.needs import needs
 
         return needs(launch)
+
+    def proof(self, bundle: Bundle) -> Proof:
+        from ttbundle.runtime.targets.tenstorrent.checks import plugin
+
+        obstacle = plugin(bundle).failure
+        return Proof(
+            ["--mock-mesh"], f"{__name__}.proof:{'ttnn_alone' if obstacle else 'whole_stack'}", obstacle
+        )
 
     def survey(self, host_root: Path) -> Sequence[Finding]:
         from ttbundle.runtime.targets.tenstorrent.checks import for_host

@@ -26,11 +26,11 @@ _PLUGIN = "vllm-tt-plugin"
 def for_launch(launch: Launch) -> list[Finding]:
     settings, host = settle(launch), Host(launch.host_root)
     if launch.mock_mesh:
-        return [_plugin(launch.bundle)]
+        return [plugin(launch.bundle)]
     if not (devices := host.devices()):
-        return [Finding.failed("cards", placement.no_cards(host)), _plugin(launch.bundle)]
+        return [Finding.failed("cards", placement.no_cards(host)), plugin(launch.bundle)]
     finding, chosen = _chips(host, settings, devices, launch.wait)
-    return [finding, *_health(host, chosen), _plugin(launch.bundle), *_sfpi(launch.bundle, host)]
+    return [finding, *_health(host, chosen), plugin(launch.bundle), *_sfpi(launch.bundle, host)]
 
 
 def for_host(host: Host) -> list[Finding]:
@@ -111,7 +111,7 @@ def _host_memory(host: Host, devices: Sequence[Device]) -> Finding:
     return Finding("hugepages", f"{pages} of 1 GiB" if needed else "not needed, as the IOMMU is on")
 
 
-def _plugin(bundle: Bundle) -> Finding:
+def plugin(bundle: Bundle) -> Finding:
     if bundle.lock.find(_PLUGIN) or _PLUGIN in bundle.lock.unpinned or find_package(bundle, "vllm_tt_plugin"):
         return Finding("plugin", f"{_PLUGIN} is among the wheels")
     return Finding.failed(

@@ -1,0 +1,68 @@
+"""Runs inside the installed environment: the checks of `runtime.proof`. It leaves verdict.json."""
+
+from __future__ import annotations
+
+import gc
+import io
+import json
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from importlib import import_module
+from pathlib import Path
+
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.server import PARSE_ONLY
+
+
+@contextmanager
+def step(problem: str, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
+        ours = "/.ttbundle/" in frames[-1].filename
+        place = "" if ours else f" ({frames[-1].filename}, line {frames[-1].lineno})"
+        raise Failure(f"{problem}: {type(error).__name__}: {error}{place}", hint) from None
+
+
+def _parse(profile: str, args: Sequence[str]) -> None:
+    problem, hint = (
+        f"vLLM refuses the arguments of profile {profile}",
+        "Mend [serve] in the spec, and build again.",
+    )
+    sys.argv[1:], said = args, io.StringIO()
+    try:
+        with step(problem, hint), redirect_stderr(said):
+            runpy.run_module("ttbundle.runtime.server", run_name="__main__")
+    except SystemExit:
+        raise Failure(f"{problem}: {said.getvalue().rpartition('error: ')[2].strip()}", hint) from None
+
+
+def main() -> None:
+    gc.disable()
+    task, verdict = json.load(sys.stdin), None
+    os.environ[PARSE_ONLY] = "1"
+    try:
+        if task["check"]:
+            module, _, function = task["check"].partition(":")
+            getattr(import_module(module), function)(task["adapter"])
+        if task["profiles"]:
+            with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
+                import_module("vllm.entrypoints.cli.serve")
+        # Profiles that differ only in their variables have the same arguments.
+        for args, profile in {tuple(args): name for name, args in reversed(task["profiles"].items())}.items():
+            _parse(profile, args)
+    except Failure as failure:
+        verdict = [failure.message, failure.hint]
+    Path("verdict.json").write_text(json.dumps(verdict))
+    os._exit(0)  # Tearing down torch and ttnn takes seconds.
+
+
+if __name__ == "__main__":
+    main()
