@@ -54,8 +54,8 @@ def call(monkeypatch):
     async def echo(scope, receive, send):
         body = (await receive())["body"]
         assert int(dict(scope["headers"]).get(b"content-length", len(body))) == len(body)
-        await send({"status": 200})
-        await send({"body": body})
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": body})
 
     def call(settings, body, **scope):
         monkeypatch.setenv("TTBUNDLE_GUARD", json.dumps(settings))
@@ -74,6 +74,11 @@ def call(monkeypatch):
         return sent
 
     return call
+
+
+def test_the_model_list_says_which_weights_are_served(call):
+    start, _ = call({"identity": {"weights": "abc"}}, b"", method="GET", path="/v1/models")
+    assert start["headers"] == [(b"x-ttbundle-weights", b"abc")]
 
 
 def test_a_page_cannot_open_a_websocket(call):

@@ -204,6 +204,16 @@ def test_a_terminal_gets_progress_and_a_request_to_paste_instead_of_the_log(host
     assert b"engine is up\r\n" not in shown
 
 
+def test_systemd_is_told_once_it_is_ready(host):
+    name = f"ttbundle-test-{os.getpid()}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{name}")
+        systemd.settimeout(30)
+        host.spawn(NOTIFY_SOCKET=f"@{name}")
+        assert systemd.recv(100) == b"READY=1"
+    assert host.status().state == "ready"
+
+
 def test_cpus_and_nice_reach_the_server(host):
     core = max(os.sched_getaffinity(0))
     _, seen = host.serve("--cpus", str(core), "--nice", "19")
@@ -305,3 +315,20 @@ def test_only_the_last_ten_ended_servers_are_remembered(host):
     forget_old(host.state)
     assert sorted(int(folder.name) for folder in (host.state / ".run").iterdir()) == list(range(4, 14))
     shutil.rmtree(host.state)
+
+
+def test_help_lists_our_options_or_vllms_and_leaves_no_socket_folder(host):
+    assert "--force-greedy" in host.run("--help").stdout
+    assert "--enforce-eager" in host.run("--help=all").stdout
+    assert list(host.private.iterdir()) == []
+
+
+def test_a_first_start_can_be_stopped_while_it_installs(host, tmp_path):
+    host.bundle = shutil.copytree(host.bundle, tmp_path / "recipe", ignore=shutil.ignore_patterns("venv"))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        proxies = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], proxy)
+        process = host.spawn(**proxies, no_proxy="", NO_PROXY="", TTBUNDLE_CACHE_DIR=tmp_path / "store")
+        host.reach("installing")
+        assert host.run("--stop").returncode == 0
+    assert (process.wait(), host.status().state) == (143, "stopped")

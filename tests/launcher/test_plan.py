@@ -124,6 +124,7 @@ def test_the_guard_is_told_of_the_drafter(qwen):
         return json.loads(plan_of(qwen, *args).env["TTBUNDLE_GUARD"])
 
     assert (guard()["greedy"], guard()["sampling_profile"]) == ("refuse", "sampling")
+    assert guard()["identity"]["mesh"] == "P150x2"
     assert guard("--force-greedy")["greedy"] == "force"
     assert "greedy" not in guard("--profile", "sampling")
 

@@ -15,9 +15,12 @@ import openai
 import pytest
 from support.stand_in import eventually
 
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.launcher import prepare_launch
 from ttbundle.runtime.status import folder_of, is_held
 
-pytestmark = pytest.mark.stack
+# The client deprecates plain completions, whose short prompts keep these tests quick.
+pytestmark = [pytest.mark.stack, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 KEY = "test-key-0123"
 QUESTION = {"model": "smollm2", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -105,6 +108,11 @@ class TestWithAKey:
         headers = {"Authorization": f"Bearer {KEY}"}
         assert self.status_of(server, "GET", "/v1/models", **headers) == 200
         assert self.status_of(server, "GET", "/v1/models", **headers, Origin="http://page.test") == 403
+
+    def test_the_model_list_says_which_weights_are_served(self, server):
+        client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY)
+        launch, _ = prepare_launch(open_bundle(server.bundle, server.env), server.env)
+        assert client.models.with_raw_response.list().headers["x-ttbundle-weights"] == launch.weights_id
 
     def test_200_requests_at_a_concurrency_of_16_all_succeed(self, server):
         client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY, max_retries=0)

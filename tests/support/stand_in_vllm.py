@@ -72,6 +72,7 @@ def engine(pipe):
 class ServeSubcommand:
     def subparser_init(self, subparsers):
         parser = subparsers.add_parser("serve")
+        sys.argv = [word.removesuffix("=all") for word in sys.argv]
         parser.add_argument("model")
         parser.add_argument("--port", type=int)
         parser.add_argument("--enforce-eager", action="store_true")

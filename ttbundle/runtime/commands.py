@@ -19,6 +19,8 @@ def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     if as_json:
         print(json.dumps([status._asdict() for status in found], indent=2))
     else:
+        # The ones that matter most end up next to the prompt.
+        found.sort(key=lambda status: (status.running, status.started_at))
         print("\n\n".join(map(describe, found or [control.find(bundle, port)])))
     return 0 if {status.state for status in found if status.running} == {READY} else 1
 

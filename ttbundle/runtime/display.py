@@ -58,4 +58,4 @@ def describe(status: Status) -> str:
         f"{status.model} on port {status.port}: {status.state} ({since}{'' if status.running else ' ago'})"
     ]
     lines += [f"  {name:<9}{value}" for name, value in rows.items() if value]
-    return "\n".join([*lines, *status.hint.splitlines()])
+    return "\n".join([*lines, *(line for line in status.hint.splitlines() if status.log not in line)])

@@ -109,7 +109,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: Tar
     extras = {
         "LD_PRELOAD": ":".join([*environment.operator_preload(launch.environ), *share.preload]),
         KEY: exposure.key,
-        GUARD: json.dumps(_guard_settings(launch, options, exposure)),
+        GUARD: json.dumps(_guard_settings(launch, options, exposure, env)),
         ENGINE_MODULES: ",".join(share.engine_modules),
     }
     env.update((name, value) for name, value in extras.items() if value)
@@ -153,8 +153,15 @@ def _server_args(launch: Launch, exposure: Exposure, share: TargetPlan) -> list[
     ]
 
 
-def _guard_settings(launch: Launch, options: Options, exposure: Exposure) -> dict[str, object]:
-    settings: dict[str, object] = {"origins": exposure.origins, "no_auth": options.no_auth}
+def _guard_settings(
+    launch: Launch, options: Options, exposure: Exposure, env: Mapping[str, str]
+) -> dict[str, object]:
+    identity = {"weights": launch.weights_id, "mesh": env.get("MESH_DEVICE")}
+    settings: dict[str, object] = {
+        "origins": exposure.origins,
+        "no_auth": options.no_auth,
+        "identity": {name: value for name, value in identity.items() if value},
+    }
     if launch.profile.drafter:
         plain = [name for name, profile in launch.bundle.plan.profiles.items() if not profile.drafter]
         settings["greedy"] = "force" if options.force_greedy else "refuse"

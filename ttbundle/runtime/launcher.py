@@ -40,11 +40,11 @@ def main(root: Path, argv: Sequence[str]) -> int:
         return start(bundle, environ, options)
     if options.action in ("status", "logs", "stop"):
         return _operate(bundle, options)
-    _, plan = prepare_launch(bundle, environ, argv)
     if options.action == "vllm-help":
-        return _vllm_help(bundle, plan)
+        return _vllm_help(bundle, environ, argv)
     from ttbundle.runtime.printing import as_json, as_shell
 
+    _, plan = prepare_launch(bundle, environ, argv)
     for note in plan.notes:
         say(note)
     print(as_json(plan) if options.action == "print-json" else as_shell(plan))
@@ -64,12 +64,19 @@ def _operate(bundle: Bundle, options: Options) -> int:
     return commands.stop_server(bundle, port, force=options.force, as_json=options.json)
 
 
-def _vllm_help(bundle: Bundle, plan: LaunchPlan) -> int:
+def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) -> int:
     import subprocess
 
+    from ttbundle.runtime.files import remove_tree
     from ttbundle.runtime.layout import lay_out
+    from ttbundle.runtime.server import PARSE_ONLY
 
     if not bundle.installed:
         raise BadUsage("vLLM is not installed yet, so it cannot list its arguments", "Run ./install.sh.")
+    # No running server has port 0, so this TMPDIR is nobody's.
+    _, plan = prepare_launch(bundle, environ, [*argv, "--port", "0"])
     lay_out(plan)
-    return subprocess.call(plan.argv, env=plan.env, cwd=plan.cwd)
+    try:
+        return subprocess.call(plan.argv, env={**plan.env, PARSE_ONLY: "1"}, cwd=plan.cwd)
+    finally:
+        remove_tree(Path(plan.env["TMPDIR"]))

@@ -50,6 +50,7 @@ class Supervisor:
         # A terminal gets one line of progress. Under systemd or in a container, all the output is wanted.
         self._live = sys.stderr.isatty()
         self._echo = not (self._live or detached)
+        self._notify_socket = None if detached else os.environ.get("NOTIFY_SOCKET")
         self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         """What the main thread is to do; None once no descendant is left."""
         self._output_ended = Event()
@@ -109,10 +110,10 @@ class Supervisor:
     def _pump(self, output: int) -> None:
         key, rest = self._exposure.key.encode(), b""
         while True:
-            chunk = os.read(output, _LONGEST_LINE)
+            chunk = os.read(output, _LONGEST_LINE) or (b"\n" if rest else b"")
             data = (rest + chunk).replace(key, b"********") if key else rest + chunk
             # Whole lines only, so that the key cannot slip through in two halves.
-            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 if chunk else len(data)
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             if len(data) - end > _LONGEST_LINE:
                 end = len(data) - len(key)
             whole, rest = data[:end], data[end:]
@@ -174,6 +175,8 @@ class Supervisor:
         # What came before cannot be the cause of a later death.
         self._recent.clear()
         _tell(welcome(self._record.status))
+        if self._notify_socket:
+            _notify_systemd(self._notify_socket)
 
     def _on_trouble(self, failure: Failure | None) -> None:
         if not self._ending:
@@ -226,6 +229,11 @@ def _spawn(plan: LaunchPlan, listener: socket.socket, output: int) -> int:
             (os.POSIX_SPAWN_DUP2, output, 2),
         ],
     )
+
+
+def _notify_systemd(path: str) -> None:
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.sendto(b"READY=1", f"\0{path[1:]}" if path.startswith("@") else path)
 
 
 def _shell_code(code: int) -> int:

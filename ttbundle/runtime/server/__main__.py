@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import signal
@@ -30,6 +31,8 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
+    # Left frozen, ttnn's objects would each be reported as a leak, and bury the end of the log.
+    atexit.register(gc.unfreeze)
     cli_env_setup()
     parse_only = bool(os.environ.get(PARSE_ONLY))
     if not parse_only:

@@ -28,6 +28,8 @@ class Rules(NamedTuple):
     key: str = ""
     origins: Sequence[str] = ()
     no_auth: bool = False
+    identity: Mapping[str, str] = {}
+    """What is served, for `x-ttbundle-*` headers: a model's name does not tell two revisions apart."""
     greedy: str | None = None
     """With a drafter, what to do with a request for sampling: "refuse" it, or "force" it to be greedy."""
     sampling_profile: str | None = None
@@ -88,6 +90,8 @@ class Guard:
                 scope, receive = _with_body(scope, receive, body)
         if refused:
             return await _refuse(scope, send, refused)
+        if path == "/v1/models":
+            send = _with_identity(send, self._rules.identity)
         return await self._app(scope, receive, send)
 
     def _greedy(self, body: bytes) -> bytes | Refusal:
@@ -132,6 +136,17 @@ def _with_body(scope: Message, receive: Receive, body: bytes) -> tuple[Message, 
 
     headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
     return {**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}, replay
+
+
+def _with_identity(send: Send, identity: Mapping[str, str]) -> Send:
+    added = [(f"x-ttbundle-{name}".encode(), value.encode()) for name, value in identity.items()]
+
+    async def send_more(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), *added]}
+        await send(message)
+
+    return send_more
 
 
 async def _refuse(scope: Message, send: Send, refused: Refusal) -> None:
