@@ -1,0 +1,96 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.bundles import free_port
+from support.scripted import Script
+
+from ttbundle.operate.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
+from ttbundle.runtime.errors import Failure
+
+GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
+
+
+def generator(script, most=TOKENS):
+    def generate(prompts, count):
+        answers = [script.tokens(prompt, min(count, most)) for prompt in prompts]
+        return [Continuation(each["prompt_token_ids"], each["token_ids"]) for each in answers]
+
+    return generate
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 30), st.integers(1, TOKENS), st.integers(1, TOKENS))
+def test_each_token_is_compared_given_the_references_own_prefix(drift, ours, theirs):
+    reference, subject = generator(Script(), theirs)(PROMPTS, TOKENS), Script(drift=drift)
+    one_by_one = [
+        [
+            subject.tokens([*prompt, *tokens[:at]], 1)["token_ids"] == [token]
+            for at, token in enumerate(tokens)
+        ]
+        for prompt, tokens in reference
+    ]
+    assert matches(reference, generator(subject, ours)) == one_by_one
+
+
+def test_a_server_that_writes_nothing_agrees_with_nothing():
+    whole, mute = generator(Script()), generator(Script(), 0)
+    assert compare(whole(PROMPTS, TOKENS), mute, 0.9, "other").figures["agreement"] == 0
+    assert not compare(mute(PROMPTS, TOKENS), mute, 0.9, "other").passed
+
+
+def test_another_tokenizer_is_named_as_the_cause():
+    reference = [each._replace(prompt=[1, *each.prompt]) for each in generator(Script())(PROMPTS, TOKENS)]
+    with pytest.raises(Failure, match="different tokenizers"):
+        matches(reference, generator(Script()))
+
+
+def test_drift_passes_and_other_weights_fail(site, serve):
+    site.entries(GOOD)
+    against = ("--against", serve(name="any id").url)
+    drifting = serve(drift=20).url
+    assert site.smoke("--url", drifting, *against) == 0
+    assert 0.9 < site.run["figures"]["agreement"] < 1
+    assert site.smoke("--url", drifting, *against, "--min-agreement", 1) == 1
+    assert site.smoke("--url", serve(seed=1).url, *against) == 1
+    assert site.states == {"good": "passed", "_speed": "passed", "_against": "failed"}
+    assert "90.0% must" in site.found["_against"]["detail"]
+
+
+def test_the_key_is_not_sent_to_the_other_server_unless_it_is_given_for_it(site, serve):
+    site.entries(GOOD)
+    ours, theirs = serve(key="ours"), serve(key="theirs")
+    args = ("--url", ours.url, "--against", theirs.url)
+    assert site.smoke(*args, VLLM_API_KEY="ours") == 1
+    assert theirs.seen == [None] and "TTBUNDLE_AGAINST_KEY" in site.found["_against"]["detail"]
+    assert site.smoke(*args, VLLM_API_KEY="ours", TTBUNDLE_AGAINST_KEY="theirs") == 0
+    assert set(ours.seen) == {"Bearer ours"}
+
+
+def test_a_reference_out_of_reach_hides_no_other_result(site, serve):
+    site.entries(GOOD)
+    assert site.smoke("--url", serve().url, "--against", f"127.0.0.1:{free_port()}") == 1
+    assert (site.states["_against"], site.states["good"]) == ("failed", "passed")
+
+
+def test_a_server_is_never_compared_with_itself(site, serve):
+    site.entries(GOOD)
+    url = serve().url
+    assert site.smoke("--url", url, "--against", url.replace("127.0.0.1", "localhost") + "/v1") == 1
+    assert "agree with itself" in site.found["_against"]["detail"]
+    assert site.smoke("--against", site.bundle) == 2
+
+
+def test_two_bundles_never_run_at_once(site, other):
+    site.entries(GOOD)
+    assert site.smoke("--against", other.bundle) == 0
+    (first,), (second,) = other.servers, site.servers
+    assert first.state == second.state == "stopped" and first.changed_at <= second.started_at
+
+
+def test_a_shared_state_does_not_make_the_running_server_its_own_reference(site, other):
+    site.entries(GOOD)
+    other.script(seed=1)
+    state = {"TTBUNDLE_STATE_DIR": str(site.bundle)}
+    site.ttbundle("serve", "--detach", "--no-wait", "--port", 0, **state)
+    assert site.smoke("--against", other.bundle, **state) == 1
+    assert site.run["figures"]["agreement"] < 0.1
