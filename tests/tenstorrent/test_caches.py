@@ -215,6 +215,16 @@ def test_pruning_removes_only_what_nothing_uses(make_bundle, warm, boot, environ
     assert notes.exists()
 
 
+def test_a_shared_cache_goes_when_the_last_of_its_users_prunes(make_bundle, warm, environ, tmp_path):
+    shared, bundles = {"TT_CACHE_PATH": str(tmp_path / "shared")}, [make_bundle(), make_bundle()]
+    for bundle in bundles:
+        stale = warm(bundle.root, "--env", "OLD=1", **shared)["TT_CACHE_PATH"]
+    for bundle in bundles:
+        assert stale.exists()
+        caches_of(bundle, environ | shared, prune=True)
+    assert not stale.exists()
+
+
 def test_pruning_waits_for_the_install_that_tells_which_caches_are_current(make_bundle, environ):
     with pytest.raises(Failure, match=r"install\.sh"):
         caches_of(make_bundle(installed=False), environ, prune=True)

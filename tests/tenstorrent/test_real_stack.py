@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import openai
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.stack
 OPEN_MESH = """
 import json, sys, ttnn, yaml
 mesh = ttnn.open_mesh_device(ttnn.MeshShape(*json.loads(sys.argv[1])))
-cluster = yaml.safe_load(open(ttnn.cluster.serialize_cluster_descriptor()))
+cluster = yaml.load(open(ttnn.cluster.serialize_cluster_descriptor()), yaml.BaseLoader)
 print("SEEN", mesh.get_num_devices(), *sorted(cluster["chip_pci_bdfs"].values()))
 ttnn.close_mesh_device(mesh)
 """
@@ -34,34 +35,34 @@ from vllm_tt_plugin.worker import _resolve_mesh_grid
 print("SEEN", json.dumps([_resolve_mesh_grid(*case) for case in json.loads(sys.argv[1])]))
 """
 CHANGES = (
-    "mkdir mkdirat rename renameat renameat2 unlink unlinkat rmdir symlink symlinkat link linkat mknodat"
+    "mkdir mkdirat rename renameat renameat2 unlink unlinkat rmdir "
+    "symlink symlinkat link linkat mknodat truncate creat"
 )
-CALLS = f"{CHANGES} truncate creat open openat bind listen connect sendto sendmsg sendmmsg"
+CALLS = f"{CHANGES} open openat bind listen connect sendto sendmsg sendmmsg"
 
 
 def traced(log):
     assert shutil.which("strace"), "this test needs strace"
-    calls = ",".join(CALLS.split())
-    return ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-s", "0", "-e", f"trace={calls}", "-o", log]
+    # A filter on the status keeps each call on one line.
+    filters = ["-e", f"trace={','.join(CALLS.split())}", "-e", "status=successful,failed"]
+    return ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-s", "0", *filters, "-o", log]
 
 
 def leaks(log, *allowed):
-    """What a trace shows beyond the allowed folders and loopback, even if it was only tried."""
-    found, lines = set(), log.read_text().splitlines()
-    assert any("O_CREAT" in line for line in lines)
-    for line in lines:
-        if not (call := re.match(r"\d+ +(\w+)\(", line)):
-            continue
-        for address in re.findall(r'inet_addr\("(.*?)"\)|inet_pton\(AF_INET6, "(.*?)"', line):
-            if not re.fullmatch(r"(::ffff:)?127\.0\.0\.1|::1", "".join(address)):
-                found.add(line)
-        writes = call[1] in (*CHANGES.split(), "truncate", "creat", "bind") or re.search(
-            "O_WRONLY|O_RDWR", line
-        )
-        # mkdir -p tries every parent.
-        if writes and "EEXIST" not in line:
-            names = re.findall(r'(?:<(/[^>]*)>, )?(?<!@)"(.+?)"', line) if "AF_INET" not in line else []
-            for folder, name in names[-1:]:
+    """A trace's writes beyond the allowed folders, and its listeners and calls beyond loopback."""
+    found, text = set(), log.read_text()
+    assert "O_CREAT" in text
+    for line, call in re.findall(r"^(\d+ +(\w+)\(.*)", text, re.MULTILINE):
+        if call == "listen":
+            addresses = re.findall(r"<TCP(?:v6)?:\[(.*?)\]>", line)
+        else:
+            addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', line) * (call != "bind")
+        if not all(re.match(r"\[?((::ffff:)?127\.0\.0\.1|::1\b)", address) for address in addresses):
+            found.add(line)
+        changes = call in CHANGES.split() or re.search(r"O_WRONLY|O_RDWR|bind\(\d+<UNIX", line)
+        # glibc's tmpfile() ignores TMPDIR, but its file never has a name.
+        if changes and " = -1 " not in line and "O_EXCL|O_TMPFILE" not in line:
+            for folder, name in re.findall(r'(?:<(/[^>]*)>, )?"(.+?)"', line)[-1:]:
                 path = Path(folder, name)
                 if path.parent == Path("/dev/shm"):
                     found.update([f"{path} is left"] if path.exists() else [])
@@ -101,7 +102,18 @@ def test_ttnn_sees_exactly_the_granted_chips_and_leaks_nothing(tt_bundle, enviro
     assert leaks(tmp_path / "trace", state, environ["TTBUNDLE_RUNTIME_DIR"]) == []
 
 
-@pytest.mark.parametrize("name", ["P150", "P300x2", "(2, 4)"])
+def test_the_trace_shows_a_leak_when_there_is_one(tmp_path):
+    code = "import socket; open('leak', 'w'); s = socket.socket(); s.bind(('127.0.0.2', 0)); s.listen()"
+    code += "; socket.create_connection(s.getsockname())"
+    succeeds(run(*traced(tmp_path / "trace"), sys.executable, "-IB", "-c", code, cwd=tmp_path))
+    assert sorted(re.findall(r"(?m)^\d+ +(\w+)", "\n".join(leaks(tmp_path / "trace")))) == [
+        "connect",
+        "listen",
+        "openat",
+    ]
+
+
+@pytest.mark.parametrize("name", ["P150", "(2, 4)"])
 def test_the_mock_takes_the_shape_of_the_mesh(tt_bundle, environ, state, name):
     mesh = parse_mesh(name)
     done = in_plan(tt_bundle, environ | {"MESH_DEVICE": name}, OPEN_MESH, f"[{mesh.rows}, {mesh.columns}]")

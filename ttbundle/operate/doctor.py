@@ -8,19 +8,21 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ttbundle.packages.install import require_platform
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.launch_plan import launch_of
 from ttbundle.runtime.launcher import prepare_launch
 from ttbundle.runtime.layout import lay_out
+from ttbundle.runtime.lock import Lock, read_lock
 from ttbundle.runtime.options import parse_options
 from ttbundle.runtime.report import size
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.base import Finding
 from ttbundle.runtime.weights import locate
+from ttbundle.spec.catalog import CATALOG
 
 _KINDS = ("cpu", "tenstorrent")
-_OLDEST_GLIBC = "2.34"
 _INSTALL_BYTES = 3 * 10**9
 _SERVER_BYTES = 2 * 10**9
 """What vLLM's processes take before any weights."""
@@ -30,7 +32,7 @@ _STATE_BYTES = 10**8
 def examine_host(environ: Mapping[str, str]) -> list[Finding]:
     root = Path(environ.get("TTBUNDLE_HOST_ROOT") or "/")
     return [
-        _platform(_OLDEST_GLIBC),
+        _platform(read_lock(CATALOG / "smollm2-tt.lock")),
         _memory(root, 0),
         _disk(Path.cwd(), _INSTALL_BYTES),
         *(finding for kind in _KINDS for finding in target_for(kind).survey(root)),
@@ -44,7 +46,7 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[st
     weights = sum(shard.stat().st_size for shard in launch.model_dir.glob("*.safetensors")) if fetched else 0
     later = "not yet; ./run.sh does that first"
     findings = [
-        _platform(bundle.lock.request.glibc),
+        _platform(bundle.lock),
         _memory(launch.host_root, weights),
         _disk(bundle.state, _STATE_BYTES) if bundle.installed else _disk(bundle.root, _INSTALL_BYTES),
         Finding("installed", str(bundle.venv) if bundle.installed else f"{later}, and no device was opened"),
@@ -59,18 +61,13 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[st
     return findings
 
 
-def _platform(oldest_glibc: str) -> Finding:
-    libc, version = platform.libc_ver()
-    here = f"{platform.system()} on {platform.machine()}, {f'{libc} {version}' if libc else 'no glibc'}"
-    found, wanted = ([int(part) for part in re.findall(r"\d+", text)] for text in (version, oldest_glibc))
-    if (platform.system(), platform.machine(), libc) == ("Linux", "x86_64", "glibc") and found >= wanted:
-        return Finding("platform", here)
-    return Finding.failed(
-        "platform",
-        Failure(
-            f"this is {here}; the packages need Linux on x86_64 with glibc {oldest_glibc}",
-            "Serve from a newer system, or from a container of one.",
-        ),
+def _platform(lock: Lock) -> Finding:
+    try:
+        require_platform(lock)
+    except Failure as failure:
+        return Finding.failed("platform", failure)
+    return Finding(
+        "platform", f"{platform.system()} on {platform.machine()}, {' '.join(platform.libc_ver())}"
     )
 
 

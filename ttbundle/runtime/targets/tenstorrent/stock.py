@@ -48,20 +48,26 @@ def _inspect(cache: caches.Cache, launch: Launch, profiles: Sequence[str], prune
         sum(status.st_size for status in caches.files_in(folder).values())
         for folder in (cache.tensors, cache.kernels)
     )
-    # In its own folder, a bundle's other names are only where it was before a move.
-    others = record["bundles"] != [caches.owner_of(launch)]
-    if profiles:
-        kept_for = f"profile {', '.join(profiles)}"
-    elif others and not cache.folder.is_relative_to(launch.bundle.root):
-        kept_for = "another bundle"
-    else:
-        with cache.open_lock("use") as lock:
-            kept_for = "" if caches.try_lock(lock) else "a running server"
-            if prune and not kept_for:
-                # The record goes last, so that a prune that is killed can be run again.
-                for part in (cache.tensors, cache.kernels, cache.folder):
-                    remove_tree(part)
+    kept_for = f"profile {', '.join(profiles)}" if profiles else _let_go(cache, launch, prune)
     pruned = prune and not kept_for
     return Stored(
         cache.folder, record["about"], launch.mock_mesh, tensors, kernels, profiles, kept_for, pruned
     )
+
+
+def _let_go(cache: caches.Cache, launch: Launch, prune: bool) -> str:
+    """Who else needs a cache that this bundle does not. The last of its users to prune removes it."""
+    with cache.open_lock("use") as lock:
+        if not caches.try_lock(lock):
+            return "a running server"
+        others = [owner for owner in cache.record()["bundles"] if owner != caches.owner_of(launch)]
+        # In a bundle's own folder, the others are only itself before a move.
+        if others and not cache.folder.is_relative_to(launch.bundle.root):
+            if prune:
+                cache.update(bundles=others)
+            return "another bundle"
+        if prune:
+            # The record goes last, so that a prune that is killed can be run again.
+            for part in (cache.tensors, cache.kernels, cache.folder):
+                remove_tree(part)
+    return ""
