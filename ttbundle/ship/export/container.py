@@ -72,7 +72,7 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         f"RUN install -d -o {UID} -g 0 -m 770 {STATE}",
         *(f"COPY {name}/ {ROOT}/{name}/" for name in installed),
         f"COPY --from=recipe /recipe/ {ROOT}/",
-        "# Fails the build unless those packages are the lock's.",
+        "# Fails the build unless those packages are the lock's, and vLLM imports on this base.",
         f"RUN bash {ROOT}/install.sh && chmod 755 {ROOT}/*.sh",
         "",
         f"ENV TTBUNDLE_STATE_DIR={STATE} HOME={STATE}",

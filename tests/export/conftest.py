@@ -1,0 +1,32 @@
+from dataclasses import replace
+
+import pytest
+from support.bundles import offline_env, succeeds, ttbundle
+from support.stand_in import stand_in_bundle
+
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.plan import Profile
+
+
+@pytest.fixture(scope="session")
+def qwen36(tmp_path_factory):
+    """A recipe with a drafter, another model's config, and wheels that are not pinned yet."""
+    folder = tmp_path_factory.mktemp("export") / "qwen36"
+    succeeds(ttbundle("build", "qwen36", "-o", folder, env=offline_env()))
+    return open_bundle(folder, {})
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Installed, for the CPU, with local weights, at a path that needs every kind of quoting."""
+    folder = tmp_path_factory.mktemp("export")
+    return open_bundle(stand_in_bundle(folder).rename(folder / "a b%h $HOME \"c' \\é\n;"), {})
+
+
+@pytest.fixture(scope="session")
+def on_mesh(qwen36):
+    def change(mesh, arch):
+        plan = replace(qwen36.plan, adapter=None, profiles={"default": Profile("default", arch, mesh)})
+        return replace(qwen36, plan=plan)
+
+    return change
