@@ -97,12 +97,15 @@ def test_all_that_shapes_a_cache_changes_its_key(make_bundle, key_of):
 
 def test_what_does_not_shape_a_cache_keeps_its_key(make_bundle, key_of):
     bundle = make_bundle()
+    put(bundle.root / "vllm_models/qwen36/a.py", "")
     before = key_of(bundle)
     for stray in ("models/.a.py.swp", "models/a.py~", "ttnn/__pycache__/a.pyc"):
         put(bundle.site_packages / stray, "")
     assert before == key_of(bundle, "--port", "9", "--max-num-seqs", "2", TT_VISIBLE_DEVICES="2,3")
     other = '[serve]\ntool_call_parser = "hermes"\n[target.config]\ntrace_region_size = 1'
-    assert before == key_of(make_bundle(other, name="renamed"))
+    renamed = make_bundle(other, name="renamed")
+    put(renamed.root / "vllm_models/renamed/a.py", "")
+    assert before == key_of(renamed)
 
 
 @pytest.mark.parametrize("name", ["ttnn/__init__.py", "models/a.py", "../../../../vllm_models/qwen36/a.py"])

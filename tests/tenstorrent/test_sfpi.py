@@ -96,3 +96,12 @@ def test_only_an_exact_match_on_the_host_serves(bundle, environ, tmp_path, versi
     Cards(tmp_path / "host", "p300c").with_sfpi(version)
     refusals = verdict(bundle, environ)
     assert [f"the host's is {version}" in each for each in refusals] == [True] * (version != "7.89.0")
+
+
+def test_an_sfpi_that_lacks_a_library_is_refused_before_the_boot(bundle, environ, tmp_path):
+    Cards(tmp_path / "host", "p300c")
+    complaint = "cc1plus: error while loading shared libraries: libisl.so.23: cannot open shared object file"
+    put(bundle.root / "sfpi/7.89.0" / COMPILER, f"#!/bin/sh\necho '{complaint}' >&2; exit 1").chmod(0o755)
+    [refusal] = verdict(bundle, environ)
+    assert "libisl.so.23" in refusal
+    assert "apt install" in refusal

@@ -74,7 +74,9 @@ def _code_digest(bundle: Bundle, remember: bool) -> str:
 
 
 def _code_files(bundle: Bundle) -> Iterator[tuple[str, str]]:
-    yield from _walk("vllm_models", str(bundle.root / "vllm_models"))
+    for folder in sorted(bundle.root.glob("vllm_models/*/")):
+        # A bundle's name shapes nothing.
+        yield from _walk("." if folder.name == bundle.plan.name else f"./{folder.name}", str(folder))
     packages = {"ttnn", "models"}
     if adapter := bundle.plan.adapter:
         packages.add(adapter.main_class.partition(":")[0].partition(".")[0])

@@ -128,6 +128,9 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
     if (ttnn := find_ttnn(bundle)) is None:
         return []
     if folder := sfpi.find(bundle, ttnn, host):
+        if complaint := sfpi.missing_library(bundle, folder):
+            hint = "Install its libraries: `apt install libmpc3 libisl23`, or `dnf install libmpc isl`."
+            return [Finding.failed("SFPI", Failure(f"the SFPI at {folder} does not run: {complaint}", hint))]
         return [Finding("SFPI", str(folder))]
     if (release := sfpi.wanted(ttnn)) is None:
         hint = f"Install the one that this ttnn was built with at {sfpi.on_host(host)}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -94,13 +95,24 @@ def on_host(host: Host) -> Path:
 
 def version_of(folder: Path) -> str | None:
     """What its compiler says it is, or None if it does not run here."""
+    version = re.search(r"sfpi:([\w.+-]+)", _output(folder, ["--version"], {}))
+    return version[1] if version else None
+
+
+def missing_library(bundle: Bundle, folder: Path) -> str | None:
+    """The loader's complaint, if any. SFPI is linked to GMP, MPFR, MPC and ISL, which not every host has."""
+    output = _output(folder, ["-E", "-x", "c++", os.devnull], {"LD_LIBRARY_PATH": str(bundle.venv / "lib")})
+    complaint = re.search(r"error while loading shared libraries: .*|version `\S+' not found", output)
+    return complaint[0] if complaint else None
+
+
+def _output(folder: Path, args: list[str], env: Mapping[str, str]) -> str:
     if not (folder / COMPILER).is_file():
-        return None
+        return ""
     import subprocess
 
     try:
-        done = subprocess.run([folder / COMPILER, "--version"], capture_output=True, timeout=10, env={})
+        done = subprocess.run([folder / COMPILER, *args], capture_output=True, timeout=10, env=env)
     except (OSError, subprocess.TimeoutExpired):
-        return None
-    version = re.search(rb"sfpi:([\w.+-]+)", done.stdout)
-    return version[1].decode() if version else None
+        return ""
+    return (done.stdout + done.stderr).decode(errors="replace")
