@@ -1,0 +1,190 @@
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+import zstandard
+from support.bundles import clean_env, run, succeeds, ttbundle
+from support.small import LONG, SITE, TAG, flip, put, snapshot
+
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.weights.folders import locate
+from ttbundle.ship.archive import tar
+from ttbundle.ship.archive.manifest import FILE, MANIFEST, Entry, Manifest
+from ttbundle.ship.archive.unpack import unpack
+from ttbundle.ship.archive.writer import write_archive
+from ttbundle.ship.verify.outcome import verify
+
+MODULE = f"venv/{SITE}/demo/__init__.py"
+
+
+def plain(archive):
+    return zstandard.ZstdDecompressor().stream_reader(archive.read_bytes()).read()
+
+
+def members(archive):
+    with tarfile.open(fileobj=io.BytesIO(plain(archive))) as opened:
+        return {member.name.partition("/")[2]: member for member in opened}
+
+
+def extracted(archive, folder):
+    folder.mkdir()
+    done = subprocess.run(["tar", "-xC", folder], input=plain(archive), capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    (top,) = folder.iterdir()
+    return top
+
+
+def test_plain_tar_and_unpack_give_back_the_bundle(bundle, packed, tmp_path):
+    archive = packed(bundle, weights=True)
+    wanted = {n: v for n, v in snapshot(bundle).items() if not n.startswith((".hf/", ".venv.", ".cache/"))}
+    assert f"venv/{LONG}" in wanted and f".ttbundle/ttbundle/runtime/__pycache__/launcher.{TAG}.pyc" in wanted
+    by_tar, by_us = extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {})
+    for folder in (by_tar, by_us.bundle):
+        assert {
+            n: v for n, v in snapshot(folder).items() if not n.startswith((".hf/", ".cache/", MANIFEST))
+        } == wanted
+        outcome = verify(folder, {}, repair=False)
+        assert (outcome.exit_code, outcome.findings.digest) == (0, by_us.digest)
+
+
+def test_an_archive_says_nothing_of_its_host_and_is_the_same_from_any(bundle, original, packed):
+    first = packed(original, weights=True).read_bytes()
+    archive = packed(bundle, weights=True)
+    assert archive.read_bytes() == first
+    assert bytes(original.parent) not in plain(archive)
+    listed = members(archive)
+    assert next(iter(listed)) == MANIFEST
+    assert {(m.uid, m.gid, m.uname, m.gname, m.name.split("/")[0]) for m in listed.values()} == {
+        (0, 0, "", "", "tiny")
+    }
+    assert not any(member.islnk() for member in listed.values())
+
+
+def test_tokens_logs_and_other_state_are_never_packed_whatever_the_options(bundle, packed):
+    for name in (
+        *(".hf/token", ".hf/stored_tokens", ".run/8000/server.log", ".saved/1/run.sh", ".env", "notes.txt"),
+        *(
+            ".cache/mock-mesh/k/cache.json",
+            ".cache/home/.netrc",
+            ".tt_cache/k/tensors/half",
+            "sfpi/.partial/x",
+        ),
+        *(
+            "vllm_models/a/.env",
+            "model-dir/token",
+            "model-dir/.git/config",
+            "venv/pip.log",
+            ".model-dir.new/x",
+        ),
+    ):
+        put(bundle / name, "hf_SECRET")
+    put(bundle / "sfpi/7.1/compiler/bin/g++").chmod(0o755)
+    archive = packed(bundle, weights=True, warm=True, keep_edits=True)
+    assert b"hf_SECRET" not in plain(archive)
+    assert members(archive)["sfpi/7.1/compiler/bin/g++"].mode == 0o755
+
+
+def test_weights_go_in_only_when_asked_and_are_fetched_if_need_be(bundle, packed, env, tmp_path):
+    assert "model-dir" not in members(packed(bundle))
+    shutil.rmtree(bundle / "model-dir")
+    succeeds(ttbundle("pack", bundle, "--weights", cwd=tmp_path, env=env))
+    assert "model-dir/config.json" in members(tmp_path / "my bundle.tar.zst")
+
+
+def test_local_shards_are_stored_once_and_nothing_else_is_shared(local, packed, tmp_path):
+    archive = packed(local, weights=True)
+    shards = {f"model-dir/{path.name}" for path in local.glob("weights/*.safetensors")}
+    assert shards and {name for name, member in members(archive).items() if member.islnk()} == shards
+    for folder in (extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle):
+        assert verify(folder, {}, repair=False).exit_code == 0
+        assert all((folder / name).stat().st_nlink == 2 for name in shards)
+
+
+def test_a_folder_that_fails_verify_is_refused_unless_the_edits_are_to_be_kept(bundle, packed, tmp_path):
+    put(bundle / MODULE, "ANSWER = 43\n")
+    put(bundle / f"venv/{SITE}/added.py")
+    (bundle / "README.md").unlink()
+    flip(bundle / "model-dir/config.json")
+    with pytest.raises(
+        Failure, match=r"(?s)missing: README\.md.*demo/__init__\.py.*config\.json.*--keep-edits"
+    ):
+        packed(bundle)
+    assert [path.name for path in tmp_path.iterdir()] == [bundle.name]
+    result = unpack(packed(bundle, weights=True, keep_edits=True), tmp_path / "y", {})
+    here, there = (verify(folder, {}, repair=False).to_json() for folder in (bundle, result.bundle))
+    assert there["problems"] == here["problems"] and there["digest"] == here["digest"] == result.digest
+
+
+def test_a_link_out_of_the_folder_is_not_an_edit_that_can_be_kept(bundle, packed, tmp_path):
+    (bundle / f"venv/{SITE}/mine").symlink_to(tmp_path)
+    with pytest.raises(Failure, match="may leave the folder"):
+        packed(bundle, keep_edits=True)
+
+
+def test_a_recipe_and_an_output_inside_the_bundle_are_refused(bundle, packed):
+    assert ttbundle("pack", bundle, "-o", bundle / "run.sh").returncode == BadUsage.exit_code
+    shutil.rmtree(bundle / "venv")
+    with pytest.raises(Failure, match=r"not installed(?s:.*)install\.sh"):
+        packed(bundle)
+
+
+def test_a_file_that_changes_after_the_check_spoils_the_archive(tmp_path):
+    source = put(tmp_path / "file", "new")
+    manifest = Manifest("tiny", f"sha256:{'0' * 64}", [Entry(FILE, "file", 3, "0" * 64)])
+    with pytest.raises(Failure, match="changed while it was being packed"):
+        write_archive(manifest, {"file": str(source)}, 0, io.BytesIO())
+
+
+def test_a_file_of_over_eight_gigabytes_has_its_size_in_its_header():
+    block = tar.header("top", Entry(FILE, "big", 10**10))
+    assert tarfile.TarInfo.frombuf(block, "utf-8", "strict").size == 10**10
+
+
+def test_warm_caches_are_those_of_finished_boots_and_are_found_at_the_other_end(make, spec, packed, tmp_path):
+    from ttbundle.runtime.launcher import prepare_launch
+    from ttbundle.runtime.targets.tenstorrent.caches import Cache
+
+    def cache_of(folder, environ):
+        _, plan = prepare_launch(open_bundle(folder, environ), environ)
+        return Cache(type(folder)(plan.env["TT_CACHE_PATH"]).parent)
+
+    folder = make(tmp_path / "tt", spec.replace('"cpu"', '"tenstorrent"\nmesh = "P150"'))
+    environ = {"TT_CACHE_PATH": str(tmp_path / "elsewhere"), "TTBUNDLE_HOST_ROOT": str(tmp_path / "host")}
+    cache = cache_of(folder, environ)
+    for name in ("tensors/whole", "tensors/cut", "tensors/unlisted", "kernels/k.elf", "kernels/build.log"):
+        put(cache.folder / name, "1234")
+    cache.update(tensors={"whole": 4, "cut": 9})
+    Cache(cache.folder.with_name("of-other-weights")).update(booted=True)
+    assert ".tt_cache" not in members(packed(folder, environ, warm=True))
+    cache.update(booted=True)
+    assert ".tt_cache" not in members(packed(folder, environ))
+    there = extracted(packed(folder, environ, weights=True, warm=True), tmp_path / "x")
+    found = cache_of(there, {"TTBUNDLE_HOST_ROOT": environ["TTBUNDLE_HOST_ROOT"]})
+    assert list((there / ".tt_cache").iterdir()) == [found.folder] and found.record()["booted"]
+    assert set(snapshot(found.folder)) == {"cache.json", "tensors/whole", "kernels/k.elf"}
+
+
+def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_again(make, tmp_path):
+    length, model = 400_000_000, tmp_path / "model"
+    put(model / "config.json", '{"architectures": ["LlamaForCausalLM"]}')
+    header = json.dumps({"w": {"dtype": "U8", "shape": [length], "data_offsets": [0, length]}}).encode()
+    noise = os.urandom(length // 100)
+    with (model / "model.safetensors").open("wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header, *[noise] * 100])
+    folder = make(tmp_path / "big", 'name = "big"\n[weights]\npath = "model"\n[target]\nkind = "cpu"\n')
+    # A child's peak starts at its parent's, so a small parent stands between.
+    peak = "import subprocess as s, sys, resource as r; s.run(sys.argv[1:], check=True)"
+    peak += "; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+    script = 'set -o pipefail; "$@" pack big --weights -o - 2>pack | "$@" unpack - -o there 2>unpack'
+    command = [sys.executable, "-c", peak, sys.executable, "-m", "ttbundle"]
+    succeeds(run("bash", "-c", script, "-", *command, cwd=tmp_path, env=clean_env()))
+    assert all(int((tmp_path / name).read_text().split()[-1]) < 200_000 for name in ("pack", "unpack"))
+    there = open_bundle(tmp_path / "there", {})
+    assert locate(there, there.plan.profile("default"), {}).ready
+    assert there.plan == open_bundle(folder, {}).plan

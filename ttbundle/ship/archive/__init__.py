@@ -1,0 +1,1 @@
+"""One .tar.zst of an installed bundle, for a host with no network."""

@@ -1,0 +1,175 @@
+"""Reading an archive as it streams by. Nothing is written but what its manifest declares."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, Queue
+from typing import BinaryIO
+
+import zstandard
+
+from ttbundle.runtime.report import Progress, size
+from ttbundle.ship.archive import tar
+from ttbundle.ship.archive.manifest import (
+    FILE,
+    FOLDER,
+    LINK,
+    MANIFEST,
+    MAX_BYTES,
+    MAX_LINE,
+    SHARED,
+    Entry,
+    Manifest,
+    Refused,
+    encoded,
+    read_manifest,
+)
+
+# Bytes and `os` throughout: this runs for each of 70,000 files.
+# ruff: noqa: PTH102, PTH211
+
+_CHUNK = 2 << 20
+_AHEAD = 8
+_MAGIC = b"\x28\xb5\x2f\xfd"
+_BROKEN = "the archive is cut short or damaged"
+_FOREIGN = ("this is not an archive that `ttbundle pack` wrote", "Name the .tar.zst file as it was packed.")
+
+
+class _Sealed:
+    """The source, then a frame of our own. zstandard is silent about a frame that is cut short, but what
+    follows such a frame does not decode."""
+
+    def __init__(self, source: BinaryIO, seal: bytes) -> None:
+        self._source, self._rest, self._first = source, [zstandard.compress(seal)], b""
+
+    def read(self, count: int) -> bytes:
+        data = self._source.read(count)
+        self._first += data[: len(_MAGIC) - len(self._first)]
+        if not self._first or not _MAGIC.startswith(self._first):
+            raise Refused(*_FOREIGN)
+        return data or (self._rest.pop() if self._rest else b"")
+
+
+class Stream:
+    """An archive's bytes. A thread decompresses the next ones while the last are hashed and written."""
+
+    def __init__(self, source: BinaryIO) -> None:
+        self._seal = os.urandom(16)
+        self._chunks: Queue[bytes | Exception] = Queue(_AHEAD)
+        self._left = memoryview(b"")
+        self._closed = self._ended = False
+        # A daemon, since it may be waiting on a pipe whose writer never finishes.
+        threading.Thread(target=self._decompress, args=[_Sealed(source, self._seal)], daemon=True).start()
+
+    def _decompress(self, source: BinaryIO) -> None:
+        try:
+            frames = zstandard.ZstdDecompressor().stream_reader(source, _CHUNK, read_across_frames=True)
+            while not self._closed:
+                self._chunks.put(chunk := frames.read(_CHUNK))
+                if not chunk:
+                    return
+        except Exception as error:
+            self._chunks.put(Refused(_BROKEN) if isinstance(error, zstandard.ZstdError) else error)
+
+    @property
+    def buffered(self) -> int:
+        return len(self._left)
+
+    def _refill(self) -> bool:
+        if not self._left and not self._ended:
+            if isinstance(chunk := self._chunks.get(), Exception):
+                raise chunk
+            self._left, self._ended = memoryview(chunk), not chunk
+        return bool(self._left)
+
+    def pieces(self, count: int) -> Iterator[memoryview]:
+        while count:
+            if not self._left and not self._refill():
+                raise Refused(_BROKEN)
+            piece, self._left = self._left[:count], self._left[count:]
+            count -= len(piece)
+            yield piece
+
+    def read(self, count: int) -> bytes:
+        return b"".join(self.pieces(count))
+
+    def finish(self) -> None:
+        ending = tar.END + self._seal
+        if self.read(len(ending)) != ending or self._refill():
+            raise Refused("the archive does not end where it declared: it is cut short, or holds more")
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(Empty):
+            self._chunks.get_nowait()  # Room for the thread's last chunk.
+
+
+def begin(stream: Stream) -> Manifest:
+    first = stream.read(tar.BLOCK)
+    try:
+        top, _, name = first[:100].rstrip(b"\0").decode().partition("/")
+        length = tar.size_in(first)
+    except ValueError:
+        raise Refused(*_FOREIGN) from None
+    if name != MANIFEST or length < 0 or first != tar.header(top, Entry(FILE, MANIFEST, length)):
+        raise Refused(*_FOREIGN)
+    if length > MAX_BYTES:
+        raise Refused(f"the archive's list of files is over {size(MAX_BYTES)}", "Pack it with fewer files.")
+    manifest = read_manifest(_lines(stream, length))
+    expected = tar.padding(length) + tar.header(top, Entry(FOLDER, ""))
+    if manifest.name != top or stream.read(len(expected)) != expected:
+        raise Refused(_BROKEN)
+    return manifest
+
+
+def _lines(stream: Stream, length: int) -> Iterator[bytes]:
+    rest = b""
+    for piece in stream.pieces(length):
+        *lines, rest = (rest + piece).split(b"\n")
+        if max(map(len, (rest, *lines))) > MAX_LINE:
+            raise ValueError
+        yield from lines
+    if rest:
+        raise ValueError
+
+
+def extract(stream: Stream, manifest: Manifest, folder: Path) -> None:
+    """Fill the empty `folder`. If this raises, what is in it is to be thrown away."""
+    root, pending = bytes(folder) + b"/", b""
+    progress, done, total = Progress(), 0, size(manifest.size)
+    for entry in manifest.entries:
+        expected = pending + tar.header(manifest.name, entry)
+        if stream.read(len(expected)) != expected:
+            raise Refused(f"the archive does not hold what it declared, at {entry.path!r}")
+        path, pending = root + encoded(entry.path), tar.padding(entry.size)
+        if entry.kind == FOLDER:
+            os.mkdir(path)
+        elif entry.kind == SHARED:
+            os.link(root + encoded(entry.value), path)
+        elif entry.kind != LINK:
+            digest = hashlib.sha256()
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, tar.MODES[entry.kind])
+            try:
+                for piece in stream.pieces(entry.size):
+                    digest.update(piece)
+                    done += len(piece)
+                    if not stream.buffered:
+                        progress.show(f"Unpacking: {size(done)} of {total}")
+                    while piece:
+                        piece = piece[os.write(file, piece) :]
+            finally:
+                os.close(file)
+            if digest.hexdigest() != entry.value:
+                raise Refused(f"{entry.path!r} in the archive does not have the hash that it declared")
+    if stream.read(len(pending)) != pending:
+        raise Refused(_BROKEN)
+    stream.finish()
+    # Last, so that nothing passes through one even on a disk that takes two spellings for one name.
+    for entry in manifest.entries:
+        if entry.kind == LINK:
+            os.symlink(encoded(entry.value), root + encoded(entry.path))

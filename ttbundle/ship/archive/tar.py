@@ -1,0 +1,55 @@
+"""The bytes of an archive around its files' content, in GNU tar's format.
+
+The manifest decides every header. So the reader parses none: it compares each with the one that it expects,
+and cannot be shown one thing while `tar` is shown another. `tarfile` takes ten times as long for a header.
+"""
+
+from __future__ import annotations
+
+from zlib import adler32
+
+from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Entry, encoded
+
+BLOCK = 512
+END = bytes(2 * BLOCK)
+
+_TYPES = {FOLDER: b"5", FILE: b"0", PROGRAM: b"0", LINK: b"2", SHARED: b"1"}
+MODES = {FOLDER: 0o755, FILE: 0o644, PROGRAM: 0o755, LINK: 0o777, SHARED: 0o644}
+_FIELD = 100
+_OWNER = b"0000000\0" * 2
+_TIME = b"%011o\0" % 1_577_836_800
+"""2020-01-01, so that one folder gives one archive. tar warns of a time of zero."""
+_TAIL = b"ustar  \0".ljust(BLOCK - 257, b"\0")
+_UNVARYING = sum(b" " * 8 + _TAIL)
+
+
+def header(top: str, entry: Entry) -> bytes:
+    kind, path, size, value = entry
+    name = encoded(f"{top}/{path}/" if kind == FOLDER and path else f"{top}/{path}")
+    link = encoded(value if kind == LINK else f"{top}/{value}") if kind in (LINK, SHARED) else b""
+    return _long(b"K", link) + _long(b"L", name) + _block(name, MODES[kind], size, _TYPES[kind], link)
+
+
+def padding(size: int) -> bytes:
+    return bytes(-size % BLOCK)
+
+
+def size_in(block: bytes) -> int:
+    """Of a small member. Raises ValueError."""
+    return int(block[124:135], 8)
+
+
+def _long(kind: bytes, text: bytes) -> bytes:
+    if len(text) <= _FIELD:
+        return b""
+    size = len(text) + 1
+    return _block(b"././@LongLink", 0o644, size, kind, b"") + text + b"\0" + padding(size)
+
+
+def _block(name: bytes, mode: int, size: int, kind: bytes, link: bytes) -> bytes:
+    length = b"%011o\0" % size if size < 8**11 else b"\x80" + size.to_bytes(11, "big")
+    before = b"%b%07o\0%b%b%b" % (name[:_FIELD].ljust(_FIELD, b"\0"), mode, _OWNER, length, _TIME)
+    after = kind + link[:_FIELD].ljust(_FIELD, b"\0")
+    # The low half of an Adler-32 is the sum of up to 256 bytes, and it comes several times as fast as sum().
+    checksum = (adler32(before + after, 0) & 0xFFFF) + _UNVARYING
+    return b"%b%06o\0 %b%b" % (before, checksum, after, _TAIL)

@@ -1,0 +1,1 @@
+"""Comparing a bundle with its records, and restoring what differs."""
