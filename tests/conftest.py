@@ -1,10 +1,12 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support.bundles import run, succeeds, ttbundle
+from support.bundles import REPO, run, succeeds, ttbundle
+from support.mirror import Mirror
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -44,3 +46,22 @@ def cpu_bundle(tmp_path_factory):
 def tt_bundle(tmp_path_factory):
     """smollm2-tt with its weights and the real ttnn, but no plugin."""
     yield from _installed("smollm2-tt", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def installer_tools():
+    """The tools that install.sh fetches, in the usual store, for `Mirror.env` to lend."""
+    code = """if True:
+        import os, sys
+        sys.path.insert(0, sys.argv[1])
+        from ttbundle.packages import store, tools
+        for group in ("uv", "conda", "pinning"):
+            tools.require(store.open_store(os.environ), group)
+    """
+    succeeds(run(sys.executable, "-I", "-S", "-B", "-c", code, REPO))
+
+
+@pytest.fixture
+def mirror(installer_tools, tmp_path):
+    with Mirror(tmp_path / "mirror") as mirror:
+        yield mirror

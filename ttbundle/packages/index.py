@@ -76,7 +76,9 @@ def _compile(
     )
     output.write_text(f'lock-version = "1.0"\ncreated-by = "ttbundle"\n{"".join(rows) or "packages = []"}')
     try:
-        tools.uv(sources.store, "compile", *arguments, *sources.platform, "--quiet", "-o", str(output))
+        tools.uv(
+            sources.store, "compile", *arguments, *sources.platform, "--quiet", "--refresh", "-o", str(output)
+        )
     except Failure as failure:
         if type(failure) is not Failure or failure.hint:
             raise

@@ -5,14 +5,18 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.environment import private_dir
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.files import digest_of, write_atomic
+from ttbundle.runtime.launch_plan import LaunchPlan, exposure_for, launch_of, plan_launch
+from ttbundle.runtime.layout import lay_out, make_private
+from ttbundle.runtime.options import parse_options
 from ttbundle.runtime.recipe_files import read_recipe_files
 from ttbundle.runtime.report import say
 from ttbundle.runtime.targets import target_for
@@ -48,20 +52,19 @@ def _key(bundle: Bundle) -> str:
     return digest_of([bundle.lock.digest, code, str(bundle.plan.adapter), profiles])
 
 
-def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    from ttbundle.runtime.environment import private_dir
-    from ttbundle.runtime.launcher import prepare_launch
-    from ttbundle.runtime.layout import lay_out, make_private
+def _trial(bundle: Bundle, scratch: Path, profile: str, arguments: Sequence[str]) -> LaunchPlan:
+    """A launch in which nothing of the caller's counts, and that writes only in `scratch`."""
+    options = parse_options(["--profile", profile, *arguments], {})
+    launch = replace(launch_of(replace(bundle, state=scratch), {}, options), private_dir=scratch)
+    share = target_for(bundle.plan.kind).plan(launch)
+    return plan_launch(launch, options, exposure_for(launch, options), share)
 
+
+def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
     proof = target_for(bundle.plan.kind).proof(bundle)
     make_private(private_dir(environ))
     with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
-        # Nothing of the caller's counts, and nothing is left behind.
-        trial, settings = replace(bundle, state=Path(scratch)), {"TTBUNDLE_RUNTIME_DIR": scratch}
-        plans = {
-            name: prepare_launch(trial, settings, ["--profile", name, *proof.options])[1]
-            for name in bundle.plan.profiles
-        }
+        plans = {name: _trial(bundle, Path(scratch), name, proof.options) for name in bundle.plan.profiles}
         plan = next(iter(plans.values()))
         lay_out(plan)
         adapter = bundle.plan.adapter

@@ -133,10 +133,10 @@ def _from_hub(source: str) -> tuple[Table, Table]:
     with tempfile.TemporaryDirectory() as scratch:
         hub.download(ref, _CONFIG, Path(scratch, _CONFIG))
         config = _read_config(Path(scratch, _CONFIG), str(ref))
-    return {"repo": ref.repo, "revision": ref.revision, "license": _hub_licence(info)}, config
+    return {"repo": ref.repo, "revision": ref.revision, "license": hub_licence(info)}, config
 
 
-def _hub_licence(info: dict[str, Any]) -> str | None:
+def hub_licence(info: dict[str, Any]) -> str | None:
     tags = [str(tag).removeprefix("license:") for tag in info.get("tags") or () if "license:" in str(tag)]
     stated = [at(info, ("cardData", "license")), *tags]
     return next(

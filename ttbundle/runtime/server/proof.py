@@ -54,7 +54,7 @@ def main() -> None:
             getattr(import_module(module), function)(task["adapter"])
         if task["profiles"]:
             with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
-                import_module("vllm.entrypoints.cli.serve")
+                from vllm.entrypoints.cli import serve  # noqa: F401
         # Profiles that differ only in their variables have the same arguments.
         for args, profile in {tuple(args): name for name, args in reversed(task["profiles"].items())}.items():
             _parse(profile, args)

@@ -1,0 +1,210 @@
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+from support.bundles import offline_env, run, succeeds, ttbundle
+from support.mirror import SITE, make_wheel
+
+from ttbundle.packages.install import require_platform
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.lock import read_lock
+from ttbundle.spec.catalog import CATALOG
+
+TOOL = f"venv/{SITE}/tool/__init__.py"
+
+
+def install(bundle, env, *args, **options):
+    return run("bash", bundle / "install.sh", *args, env=env, **options)
+
+
+def tool_says(bundle):
+    return succeeds(run(bundle / "venv/bin/tool")).stdout.split()[0]
+
+
+def edit_in_place(path, old, new):
+    with path.open("r+") as file:
+        text = file.read().replace(old, new)
+        file.seek(0)
+        file.write(text)
+
+
+def test_an_install_works_from_anywhere_and_then_does_nothing(build, env, mirror, tmp_path):
+    bundle = build()
+    (tmp_path / "uv.toml").write_text("not toml")
+    (tmp_path / "json.py").write_text("raise SystemExit('the caller\\'s file ran')")
+    stray = {"PYTHONPATH": str(tmp_path), "PYTHONHOME": "/nowhere", "UV_OVERRIDE": "/nowhere", "CDPATH": "/"}
+    assert "Fetching 7 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
+    assert tool_says(bundle) == "original"
+    assert list((bundle / TOOL).parent.glob("__pycache__/__init__.*.pyc"))
+    assert not (bundle / "venv/include").exists()
+    assert (bundle / f"venv/{SITE}/vllm-0.1+cpu.dist-info/METADATA").read_text().count("Name: vllm\n") == 1
+
+    before = {path: path.lstat().st_mtime_ns for path in bundle.rglob("*")}
+    mirror.requests.clear()
+    assert succeeds(install(bundle, env)).stderr.strip().endswith("is up to date")
+    assert before == {path: path.lstat().st_mtime_ns for path in bundle.rglob("*")}
+    assert mirror.requests == []
+
+
+def test_a_folder_survives_copies_and_moves_without_its_original_or_the_store(build, env, tmp_path):
+    bundle = build("--install")
+    assert not [p for p in bundle.rglob("*") if p.is_file() and bytes(tmp_path) in p.read_bytes()]
+    succeeds(run("cp", "-a", bundle, tmp_path / "copy"))
+    shutil.rmtree(bundle)
+    shutil.rmtree(tmp_path / "store")
+    moved = (tmp_path / "copy").rename(tmp_path / "moved with space")
+    assert str(moved) in succeeds(run(moved / "venv/bin/tool")).stdout
+    assert "up to date" in succeeds(install(moved, offline_env(TTBUNDLE_CACHE_DIR=tmp_path / "store"))).stderr
+
+
+def test_an_edit_takes_effect_in_its_own_bundle_and_no_other(build, tmp_path):
+    one, two = build("--install", folder="one"), build("--install", folder="two")
+    times = (one / TOOL).stat()
+    edit_in_place(one / TOOL, "original", "modified")
+    os.utime(one / TOOL, ns=(times.st_atime_ns, times.st_mtime_ns))
+    three = build("--install", folder="three")
+    assert [tool_says(each) for each in (one, two, three)] == ["modified", "original", "original"]
+
+
+def test_edits_are_saved_and_named_before_a_new_environment_replaces_them(build, env, mirror):
+    bundle = build("--install")
+    edit_in_place(bundle / TOOL, "original", "modified")
+    (bundle / f"venv/{SITE}/mine.py").write_text("mine")
+    mirror.add_wheel("extra", "1.0")
+    said = succeeds(install(build(packages='requirements = ["extra"]'), env)).stderr
+    assert f"Saved your {TOOL}" in said
+    assert sorted(path.name for path in (bundle / ".saved").rglob("*.py")) == ["__init__.py", "mine.py"]
+    assert tool_says(bundle) == "original"
+
+
+@pytest.mark.parametrize("file", ["tool-1.0-py3-none-any.whl", "libgcc-1-0.tar.bz2"])
+def test_a_download_that_is_not_the_pinned_file_is_refused(build, env, mirror, file):
+    bundle = build()
+    (path,) = mirror.root.rglob(file)
+    if file.endswith(".whl"):
+        make_wheel(path.parent, "tool", "1.0", {"tool.py": "WORD = 'swapped'"})
+    else:
+        shutil.copy(path.with_name("libzlib-1-0.tar.bz2"), path)
+    result = install(bundle, env)
+    assert result.returncode == 1
+    assert "not the file that was pinned" in result.stderr
+    assert not [path for path in bundle.glob("*venv*") if path.is_dir()]
+
+
+def test_a_changed_wheel_of_the_bundles_own_is_refused(build, env, tmp_path):
+    bundle = build("--wheel", make_wheel(tmp_path, "mine", "1.0"))
+    make_wheel(bundle / "wheels", "mine", "1.0", {"mine.py": "other"})
+    result = install(bundle, env)
+    assert result.returncode == 1
+    assert "--wheel" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "damage", ["packages/*/files/**/tool/part7.py", "bytecode/**/part7.*", "*/*/tree.json"]
+)
+def test_a_damaged_store_is_mended_unaided(build, tmp_path, damage):
+    shutil.rmtree(build("--install", folder="first"))
+    damaged = list((tmp_path / "store").glob(damage))
+    assert damaged
+    for path in damaged:
+        path.write_bytes(path.read_bytes().swapcase())
+    bundle = build("--install")
+    assert (
+        succeeds(run(bundle / "venv/bin/python", "-c", "import tool.part7 as p; print(p.NUMBER)")).stdout
+        == "7\n"
+    )
+
+
+def test_eight_installs_at_once_download_once_while_the_store_is_pruned(build, env, mirror, tmp_path):
+    bundles = [build(), *(shutil.copytree(tmp_path / "bundle", tmp_path / f"copy{n}") for n in range(3))]
+    mirror.requests.clear()
+    running = [subprocess.Popen(["bash", each / "install.sh"], env=env) for each in bundles * 2]
+    succeeds(ttbundle("cache", "prune", env=env))
+    assert [process.wait() for process in running] == [0] * 8
+    assert {tool_says(bundle) for bundle in bundles} == {"original"}
+    assert sum("libgcc" in path for path in mirror.requests) == 1
+
+
+def test_two_wheels_that_hold_one_path_do_not_mix_in_the_store(build, mirror):
+    for name in ("left", "right"):
+        mirror.add_wheel(name, "1.0", {"common.py": f"OWNER = {name!r}"})
+    build("--install", packages='requirements = ["left", "right"]')
+    for name in ("left", "right"):
+        alone = build("--install", folder=name, packages=f'requirements = ["{name}"]')
+        assert name in (alone / f"venv/{SITE}/common.py").read_text()
+
+
+def test_another_place_for_the_environment_is_honoured_only_if_it_came_from_this_lock(build, env, tmp_path):
+    bundle = build()
+    succeeds(install(bundle, env, "elsewhere", cwd=tmp_path))
+
+    def python_under(venv):
+        printed = succeeds(run(bundle / "run.sh", "--print-json", env=env | {"VENV": str(venv)}))
+        return json.loads(printed.stdout)["argv"][0]
+
+    assert python_under(tmp_path / "elsewhere") == str(tmp_path / "elsewhere/bin/python")
+    assert python_under(tmp_path / "spec") == str(bundle / "venv/bin/python")
+
+
+@pytest.mark.parametrize("place", ["spec", "bundle"])
+def test_a_folder_that_is_no_environment_is_never_replaced(build, env, tmp_path, place):
+    result = install(build(), env, tmp_path / place)
+    assert result.returncode == 2
+    assert list((tmp_path / place).glob("*.toml"))
+
+
+def test_an_environment_that_a_server_runs_from_is_not_replaced(build, env, tmp_path):
+    bundle = build("--install")
+    build("--wheel", make_wheel(tmp_path, "mine", "1.0"))
+    held = os.open(bundle / "venv", os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_SH)
+    result = install(bundle, env)
+    os.close(held)
+    assert result.returncode == 1
+    assert "a server is running" in result.stderr
+
+
+def test_with_no_network_it_names_the_source_and_exits_8(build, env, mirror):
+    bundle = build()
+    mirror.__exit__()
+    result = install(bundle, env)
+    assert result.returncode == 8
+    assert "conda-forge" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_arguments_that_vllm_refuses_fail_the_install_and_name_their_profile(build, env):
+    result = install(build(rest='[profiles.odd.serve]\nargs = ["--no-such-flag"]'), env)
+    assert result.returncode == 1
+    assert "profile odd: unrecognized arguments: --no-such-flag" in result.stderr
+    assert install(build(), env).returncode == 0
+
+
+def test_the_tenstorrent_stack_builds_no_source_and_finishes_without_a_plugin(build, env):
+    bundle = build(target='kind = "tenstorrent"\nmesh = "P150"')
+    lock = read_lock(bundle / "bundle.lock")
+    assert lock.find("numpy").version == "1.26"
+    assert lock.find("vllm").requires == ("tool", "numpy")
+    result = install(bundle, env)
+    assert (bundle / f"venv/{SITE}/vllm-0.1+empty.dist-info").is_dir(), result.stderr
+    assert "--wheel" in succeeds(result).stderr
+
+
+def test_an_older_glibc_is_refused():
+    lock = read_lock(CATALOG / "smollm2.lock")
+    with pytest.raises(Failure, match=r"needs Linux on x86_64 with glibc 2\.99"):
+        require_platform(replace(lock, request=replace(lock.request, glibc="2.99")))
+
+
+def test_pruning_the_store_leaves_bundles_and_other_files_alone(build, env, tmp_path):
+    bundle = build("--install")
+    (tmp_path / "store/mine.txt").write_text("mine")
+    assert json.loads(ttbundle("cache", "prune", "--json", env=env).stdout)["packages"] == 0
+    assert json.loads(ttbundle("cache", "prune", "--all", "--json", env=env).stdout)["packages"] == 10
+    assert json.loads(ttbundle("cache", "info", "--json", env=env).stdout)["bytes"] == 0
+    assert (tmp_path / "store/mine.txt").exists()
+    assert tool_says(bundle) == "original"
