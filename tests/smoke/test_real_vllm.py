@@ -53,7 +53,7 @@ def test_detach_status_smoke_and_stop_leave_nothing_and_against_tells_altered_te
         assert KEY not in done.stdout + done.stderr
         run = json.loads(done.stdout)
         assert done.returncode == (run["state"] != "passed")
-        print(done.stderr, run["figures"])
+        print(done.stderr)  # With -s, this shows the agreement that the docs quote.
         return run, {result["name"]: result["state"] for result in run["results"]}
 
     try:
@@ -68,7 +68,7 @@ def test_detach_status_smoke_and_stop_leave_nothing_and_against_tells_altered_te
 
         succeeds(ttbundle("build", spec, "-o", copy))
         run, states = smoke(copy, "--against", cpu_bundle, "--tier", "full")
-        assert states == dict.fromkeys(("capital", "count", "json", "_speed", "_against"), "passed")
+        assert states == dict.fromkeys(("capital", "opposite", "json", "_speed", "_against"), "passed")
 
         zero(model / "model.safetensors", "model.layers.15.mlp.down_proj.weight")
         succeeds(ttbundle("build", spec, "-o", copy))

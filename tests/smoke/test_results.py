@@ -119,7 +119,8 @@ print(connection.getresponse().read().decode())"""
     site.entries(GOOD, {"name": "look", "command": [sys.executable, "-Sc", fetch]})
     assert site.smoke("--watch-port", port) == 0
     seen = json.loads(site.found["look"]["output"])
-    assert (seen["state"], seen["phase"], seen["results"][0]["name"]) == ("running", "running look", "good")
+    assert (seen["state"], seen["phase"]) == ("running", "running the test look")
+    assert [result["name"] for result in seen["results"]] == ["good"]
     assert "engine is up" in seen["log"]
     with pytest.raises(ConnectionRefusedError):
         get(port, "/")

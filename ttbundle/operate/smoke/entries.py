@@ -15,7 +15,7 @@ _CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength"
 _TIMEOUT = {"timeout": 300}
 _BUILT_IN: tuple[dict[str, object], ...] = (
     {"name": "capital", "prompt": "What is the capital of France?", "expect": "Paris"},
-    {"name": "count", "prompt": "Count from 1 to 10: 1, 2, 3, 4,", "expect": r"(?i)\b(5|five)\b"},
+    {"name": "opposite", "prompt": "What is the opposite of hot? Be brief.", "expect": "(?i)cold|cool"},
     {
         "name": "json",
         "tier": "full",

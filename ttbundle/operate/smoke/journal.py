@@ -52,7 +52,7 @@ class Journal:
         self.run = replace(self.run, **changes)
 
     def test(self, name: str, work: Callable[[], Outcome]) -> None:
-        self.phase, started = f"running {name}", time.monotonic()
+        self.phase, started = f"running the test {name}", time.monotonic()
         try:
             outcome = work()
         except Failure as failure:

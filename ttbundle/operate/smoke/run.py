@@ -141,7 +141,7 @@ def _reference(
     try:
         other = servers.other_of(request.against, bundle, environ)
         with _reference_server(other, journal) as server:
-            name = other.client.url if isinstance(other, Model) else str(other.bundle.root)
+            name = f"{other.name} at {other.client.url}" if isinstance(other, Model) else request.against
             journal.enter(f"taking greedy tokens from {name}")
             continuations = agreement.generator(server.model)(agreement.PROMPTS, agreement.TOKENS)
         return _Reference(name, continuations, None if server.started_here else server.model.client)

@@ -125,7 +125,7 @@ def _when_ready(bundle: Bundle, port: int, journal: Journal) -> Status:
     progress = Progress()
 
     def watch(status: Status) -> None:
-        journal.phase = f"{bundle.plan.name}: {progress_line(status, ())}"
+        journal.phase = f"{bundle.plan.name} is {progress_line(status, ())}"
         progress.show(journal.clean(progress_line(status, control.log_tail(status, 1))))
 
     return control.wait_until_ready(bundle, port, watch)
