@@ -37,7 +37,7 @@ def test_an_install_works_from_anywhere_and_then_does_nothing(build, env, mirror
     (tmp_path / "uv.toml").write_text("not toml")
     (tmp_path / "json.py").write_text("raise SystemExit('the caller\\'s file ran')")
     stray = {"PYTHONPATH": str(tmp_path), "PYTHONHOME": "/nowhere", "UV_OVERRIDE": "/nowhere", "CDPATH": "/"}
-    assert "Fetching 7 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
+    assert "Fetching 8 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
     assert tool_says(bundle) == "original"
     assert list((bundle / TOOL).parent.glob("__pycache__/__init__.*.pyc"))
     assert not (bundle / "venv/include").exists()
@@ -204,7 +204,7 @@ def test_pruning_the_store_leaves_bundles_and_other_files_alone(build, env, tmp_
     bundle = build("--install")
     (tmp_path / "store/mine.txt").write_text("mine")
     assert json.loads(ttbundle("cache", "prune", "--json", env=env).stdout)["packages"] == 0
-    assert json.loads(ttbundle("cache", "prune", "--all", "--json", env=env).stdout)["packages"] == 10
+    assert json.loads(ttbundle("cache", "prune", "--all", "--json", env=env).stdout)["packages"] == 11
     assert json.loads(ttbundle("cache", "info", "--json", env=env).stdout)["bytes"] == 0
     assert (tmp_path / "store/mine.txt").exists()
     assert tool_says(bundle) == "original"

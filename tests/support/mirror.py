@@ -110,7 +110,17 @@ class Mirror:
     def _fill(self):
         python = {"bin/python3": _INTERPRETER, "bin/python": Path("python3"), "include/Python.h": ""}
         self._add_conda("python", f"{PYTHON}.1", python)
-        for name in ("ca-certificates", "libgcc", "libstdcxx", "libzlib"):
+        for name in (
+            "ca-certificates",
+            "libgcc",
+            "libstdcxx",
+            "libzlib",
+            "libnuma",
+            "gmp",
+            "isl",
+            "mpc",
+            "mpfr",
+        ):
             self._add_conda(name, "1", {f"lib/{name}.so": name})
         self._add_conda("numpy", "9", {f"{SITE}/numpy.py": "VERSION = 'conda'"}, ["python"])
         for name, module, build in (("pytorch", "torch", "cpu_generic_0"), ("torchvision",) * 2 + ("cpu_0",)):

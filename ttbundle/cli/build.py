@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli, echo_json, json_option
+from ttbundle.cli.common import cli, complete_spec, echo_json, json_option, spec_argument
 
 _output = click.option(
     "-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]"
@@ -24,7 +24,7 @@ _wheels = click.option(
 
 
 @cli.command()
-@click.argument("spec")
+@spec_argument
 @click.option("--upgrade", is_flag=True, help="Take the newest packages and commits that the spec allows.")
 @json_option
 def lock(spec: str, upgrade: bool, as_json: bool) -> None:
@@ -44,7 +44,7 @@ def lock(spec: str, upgrade: bool, as_json: bool) -> None:
 
 
 @cli.command()
-@click.argument("spec")
+@spec_argument
 @_output
 @_wheels
 @click.option("--install", "then_install", is_flag=True, help="Install its packages too.")
@@ -75,7 +75,7 @@ def build(
 
 
 @cli.command(context_settings={"ignore_unknown_options": True})
-@click.argument("source", metavar="SPEC|BUNDLE")
+@click.argument("source", metavar="SPEC|BUNDLE", shell_complete=complete_spec)
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @_wheels
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")

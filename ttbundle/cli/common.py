@@ -22,6 +22,20 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 bundle_argument = click.argument("bundle", type=click.Path(file_okay=False, path_type=Path))
 
 
+def complete_spec(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """Catalog names, and the specs and folders that could follow."""
+    import glob
+
+    from ttbundle.spec.catalog import catalog
+
+    paths = glob.glob(f"{glob.escape(typed)}*")  # noqa: PTH207 - keeps the spelling that was typed
+    near = [path for path in paths if path.endswith(".toml") or Path(path).is_dir()]
+    return sorted({*near, *(name for name in catalog() if name.startswith(typed))})
+
+
+spec_argument = click.argument("spec", shell_complete=complete_spec)
+
+
 def echo_json(value: object) -> None:
     import json
 

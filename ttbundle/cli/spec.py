@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli, echo_json, json_option
+from ttbundle.cli.common import cli, echo_json, json_option, spec_argument
 from ttbundle.runtime.errors import BadUsage
 
 
@@ -29,7 +29,7 @@ def list_catalog(as_json: bool) -> None:
 
 
 @cli.command()
-@click.argument("spec")
+@spec_argument
 @json_option
 def check(spec: str, as_json: bool) -> int:
     """Report all that is wrong with SPEC. Needs no network."""
