@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from support.bundles import run, succeeds, ttbundle
 
 pytestmark = pytest.mark.stack
 
+GLIBC = re.compile(r"(ld-linux-x86-64|lib(c|dl|m|mvec|pthread|resolv|rt|util|nss_\w+))\.so")
 # Root's part: a network with only loopback. The rest is as the user "nobody".
 ISOLATE = """
 import fcntl, os, socket, struct, sys
@@ -25,11 +27,15 @@ set -e
 "$1/run.sh" --detach >&2
 trap '"$1/run.sh" --stop >&2' EXIT
 "$1/venv/bin/python" -I -B -c '
-import json, urllib.request as u
+import contextlib, json, pathlib, re, sys, urllib.request as u
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 chat = json.dumps({"messages": messages, "max_tokens": 12, "temperature": 0}).encode()
 request = u.Request("http://127.0.0.1:8000/v1/chat/completions", chat, {"content-type": "application/json"})
-print(u.urlopen(request, timeout=600).read().decode())'
+print(u.urlopen(request, timeout=600).read().decode())
+for maps in pathlib.Path("/proc").glob("[0-9]*/maps"):
+    with contextlib.suppress(OSError):
+        if f"{sys.prefix}/lib/libtorch" in (text := maps.read_text()):
+            print(*re.findall(r"/.*[.]so.*", text), sep="\\n")'
 """
 COMPILED_AGAIN = """
 import sys
@@ -79,7 +85,11 @@ def test_after_plain_tar_it_answers_read_only_as_another_user_with_no_python_or_
         bundle,
     ]
     served = succeeds(subprocess.run(command, env=env, cwd=host, capture_output=True, text=True, timeout=900))
-    assert "Paris" in json.loads(served.stdout)["choices"][0]["message"]["content"]
+    answer, *libraries = served.stdout.splitlines()
+    assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]
+    # This host has libraries that a minimal one lacks, so see that none of them was used.
+    from_host = {Path(path).name for path in libraries if not path.startswith(str(host))}
+    assert libraries and {name for name in from_host if not GLIBC.match(name)} == set()
     assert not list(state.glob("model-dir*"))
     assert succeeds(run(python, "-IB", "-c", COMPILED_AGAIN, bundle / ".ttbundle")).stdout == "[]\n"
     assert json.loads(succeeds(ttbundle("verify", bundle, "--json")).stdout)["digest"] == packed["digest"]

@@ -5,14 +5,18 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 import zstandard
-from support.bundles import clean_env, run, succeeds, ttbundle
-from support.small import LONG, SITE, TAG, flip, put, snapshot
+from support.bundles import clean_env, offline_env, run, succeeds, ttbundle
+from support.hub import tiny_model
+from support.small import LONG, SITE, TAG, flip, put, small_bundle, snapshot
 
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, MANIFEST, Entry, Manifest
@@ -97,6 +101,24 @@ def test_weights_go_in_only_when_asked_and_are_fetched_if_need_be(bundle, packed
     assert "model-dir/config.json" in members(tmp_path / "my bundle.tar.zst")
 
 
+def test_the_drafter_comes_along_from_a_separate_state_and_needs_no_network(hub, home, env, packed, tmp_path):
+    hub.add("org/with-mtp", tiny_model(mtp=True))
+    hub.add("org/drafter", tiny_model(fill=2))
+    spec = """
+        name = "drafted"
+        weights.repo = "org/with-mtp"
+        target = {kind = "tenstorrent", mesh = "P150x2", config.sample_on_device_mode = "decode_only"}
+        serve.max_num_seqs = 4
+        drafter.weights = "org/drafter"
+    """
+    folder = small_bundle(tmp_path / "drafted", spec, home / "store")
+    archive = packed(folder, env | {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}, weights=True)
+    there = extracted(archive, tmp_path / "x")
+    assert not list(folder.glob("*-dir*")) and len(list(there.glob("drafter-dir-*"))) == 1
+    prepared = run(there / "prepare_model_dir.py", env=offline_env(TTBUNDLE_STATE_DIR=tmp_path / "new"))
+    assert succeeds(prepared).stdout == f"{there}/model-dir\n"
+
+
 def test_local_shards_are_stored_once_and_nothing_else_is_shared(local, packed, tmp_path):
     archive = packed(local, weights=True)
     shards = {f"model-dir/{path.name}" for path in local.glob("weights/*.safetensors")}
@@ -147,17 +169,14 @@ def test_a_file_of_over_eight_gigabytes_has_its_size_in_its_header():
 
 
 def test_warm_caches_are_those_of_finished_boots_and_are_found_at_the_other_end(make, spec, packed, tmp_path):
-    from ttbundle.runtime.launcher import prepare_launch
-    from ttbundle.runtime.targets.tenstorrent.caches import Cache
-
     def cache_of(folder, environ):
         _, plan = prepare_launch(open_bundle(folder, environ), environ)
-        return Cache(type(folder)(plan.env["TT_CACHE_PATH"]).parent)
+        return Cache(Path(plan.env["TT_CACHE_PATH"]).parent)
 
     folder = make(tmp_path / "tt", spec.replace('"cpu"', '"tenstorrent"\nmesh = "P150"'))
     environ = {"TT_CACHE_PATH": str(tmp_path / "elsewhere"), "TTBUNDLE_HOST_ROOT": str(tmp_path / "host")}
     cache = cache_of(folder, environ)
-    for name in ("tensors/whole", "tensors/cut", "tensors/unlisted", "kernels/k.elf", "kernels/build.log"):
+    for name in ("tensors/whole", "tensors/cut", "tensors/unlisted", "kernels/.k", "kernels/build.log"):
         put(cache.folder / name, "1234")
     cache.update(tensors={"whole": 4, "cut": 9})
     Cache(cache.folder.with_name("of-other-weights")).update(booted=True)
@@ -167,11 +186,11 @@ def test_warm_caches_are_those_of_finished_boots_and_are_found_at_the_other_end(
     there = extracted(packed(folder, environ, weights=True, warm=True), tmp_path / "x")
     found = cache_of(there, {"TTBUNDLE_HOST_ROOT": environ["TTBUNDLE_HOST_ROOT"]})
     assert list((there / ".tt_cache").iterdir()) == [found.folder] and found.record()["booted"]
-    assert set(snapshot(found.folder)) == {"cache.json", "tensors/whole", "kernels/k.elf"}
+    assert set(snapshot(found.folder)) == {"cache.json", "tensors/whole", "kernels/.k"}
 
 
 def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_again(make, tmp_path):
-    length, model = 400_000_000, tmp_path / "model"
+    length, model = 300_000_000, tmp_path / "model"
     put(model / "config.json", '{"architectures": ["LlamaForCausalLM"]}')
     header = json.dumps({"w": {"dtype": "U8", "shape": [length], "data_offsets": [0, length]}}).encode()
     noise = os.urandom(length // 100)
@@ -184,7 +203,7 @@ def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_ag
     script = 'set -o pipefail; "$@" pack big --weights -o - 2>pack | "$@" unpack - -o there 2>unpack'
     command = [sys.executable, "-c", peak, sys.executable, "-m", "ttbundle"]
     succeeds(run("bash", "-c", script, "-", *command, cwd=tmp_path, env=clean_env()))
-    assert all(int((tmp_path / name).read_text().split()[-1]) < 200_000 for name in ("pack", "unpack"))
+    assert all(int((tmp_path / name).read_text().split()[-1]) < 150_000 for name in ("pack", "unpack"))
     there = open_bundle(tmp_path / "there", {})
     assert locate(there, there.plan.profile("default"), {}).ready
     assert there.plan == open_bundle(folder, {}).plan

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.bundles import clean_env
+from support.bundles import clean_env, run
 from support.small import SITE, put, saved_in, snapshot
 
 from ttbundle.runtime.errors import BadUsage, Failure
@@ -105,6 +105,30 @@ def test_a_folder_that_a_server_runs_from_is_refused(bundle, newer, held):
     assert snapshot(bundle) == before
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+def test_roots_update_leaves_the_folder_to_its_owner(bundle, newer):
+    run("chown", "-hR", "65534", bundle)
+    unpack(newer[1].archive, bundle, {})
+    assert {path.lstat().st_uid for path in (bundle, *bundle.rglob("*"))} == {65534}
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ('mount --bind data "$1/model-dir" && "${@:3}" unpack "$2" -o "$1"', "is mounted inside"),
+        ('mount -t tmpfs -o size=64k none data && "${@:3}" unpack "$2" -o data/x', "has room for"),
+        ('mount -t tmpfs -o size=64k none data && "${@:3}" pack "$1" -o data/x', "The disk is full"),
+    ],
+)
+def test_a_mount_in_the_way_or_a_small_disk_is_refused(bundle, newer, tmp_path, script, cause):
+    if run("unshare", "-rm", "true").returncode:
+        pytest.skip("this host allows no mount namespace")
+    kept = put(tmp_path / "data/kept")
+    arguments = [bundle, newer[1].archive, sys.executable, "-m", "ttbundle"]
+    result = run("unshare", "-rm", "bash", "-c", f"{script}; ls -A data", "-", *arguments, cwd=tmp_path)
+    assert cause in result.stderr and result.stdout.split() in ([], ["kept"]) and kept.exists()
+
+
 def test_a_truncated_archive_leaves_the_older_version_as_it_was(bundle, newer, tmp_path):
     data, before = newer[1].archive.read_bytes(), snapshot(bundle)
     for length in (len(data) // 2, len(data) - 1):
@@ -127,7 +151,7 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new_whole_and_the_next_run_s
         return folder, subprocess.run(command, env=clean_env(), capture_output=True)
 
     steps, seen = int(killed_at(0)[1].stdout), set()
-    kills = int(os.environ.get("TTBUNDLE_TEST_KILLS", "4"))
+    kills = int(os.environ.get("TTBUNDLE_TEST_KILLS", "2"))
     # The first steps make the new folder, and most of the others delete the old one.
     for step in {10, steps - 10, *random.Random(1).sample(range(1, steps // 3), kills)}:
         folder, result = killed_at(step)

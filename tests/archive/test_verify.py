@@ -151,6 +151,13 @@ def test_weights_in_a_separate_state_are_checked(bundle, tmp_path):
     assert named(bundle, {"TTBUNDLE_STATE_DIR": str(state)}) == {f"{state}/model-dir/config.json": "changed"}
 
 
+def test_packages_from_another_lock_do_not_pass(bundle, env, monkeypatch):
+    monkeypatch.setattr("ttbundle.packages.install.prove", lambda *_: None)
+    put(bundle / "venv/.ttbundle/installed.json", '{"format": 1, "lock": "another"}')
+    assert named(bundle) == {"venv/.ttbundle/installed.json": "changed"}
+    assert verify(bundle, env, repair=True).exit_code == 0
+
+
 def test_a_folder_that_is_no_bundle_is_refused(tmp_path):
     with pytest.raises(BadUsage, match="is not a bundle"):
         verify(tmp_path, {}, repair=True)

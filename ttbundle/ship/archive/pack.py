@@ -60,12 +60,10 @@ def pack(
         if bundle.plan.weights.files and not weights:
             say("No other host can fetch this bundle's weights. Add --weights, unless that host has them.")
         chosen = select(findings, bundle, environ, weights=weights, warm=warm)
-        shipped = {Path(source).parent for path, source in chosen.sources.items() if path[:5] != "venv/"}
-        kept = [each for each in findings.problems if each.part != "weights" or each.folder in shipped]
-        digest = replace(findings, problems=kept).digest
+        digest = replace(findings, problems=chosen.edits).digest
         manifest = Manifest(bundle.plan.name, digest, list(checked(chosen.in_order())))
         written = write_archive(manifest, chosen.sources, checked_at, target)
-    edits = [each.shown(root) for each in kept]
+    edits = [each.shown(root) for each in chosen.edits]
     return Packed(output, digest, len(manifest.entries), manifest.size, written, edits)
 
 
@@ -88,7 +86,7 @@ def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
         lines += [f"  and {len(problems) - _NAMED} more"] if len(problems) > _NAMED else []
         choice = ", or pack them as they are with --keep-edits" if usable else ""
         raise Failure(
-            "\n".join([f"{findings.root} fails verification:", *lines]),
+            "\n".join([f"{findings.root} fails verification:", *lines, *findings.notes]),
             f"Restore them with `ttbundle verify --repair`{choice}.",
         )
     if not (bundle and usable):
@@ -117,8 +115,11 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
     with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Failure(f"another pack is writing {output}", "Wait for it, or name another file.") from None
+            ours = os.path.samestat(os.fstat(file.fileno()), partial.stat())
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        if not ours:
+            raise Failure(f"another pack is writing {output}", "Wait for it, or name another file.")
         try:
             file.truncate(0)
             yield file

@@ -29,10 +29,9 @@ from ttbundle.ship.verify.check import SFPI
 from ttbundle.ship.verify.findings import Findings, Problem
 
 _MODEL_INFO = ".cache/vllm/modelinfos"
-_PRIVATE = re.compile(
-    r"(^|/)(\.[^/]*|nohup\.out|(\w+[_-])?tokens?(\.txt)?)(/|$)|\.(log(\.\d+)?|tmp|pem|key|env)$"
-)
-"""Among files that no record lists, those that may be secrets, logs or half-written."""
+_LITTER = re.compile(r"(\.log(\.\d+)?|\.tmp|nohup\.out)$")
+_SECRET = re.compile(r"(^|/)(\.|(\w+[_-])?tokens?(\.txt)?$)|\.(pem|key|env)$")
+"""Among the files that a user added: .env, .git/ and the like."""
 
 
 @dataclass
@@ -40,6 +39,7 @@ class Selection:
     entries: dict[str, Entry] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     """Where each file lies now."""
+    edits: list[Problem] = field(default_factory=list)
 
     def add(self, path: str, source: Path, sha256: str = "", *, program: bool | None = None) -> None:
         status = source.stat()
@@ -50,15 +50,18 @@ class Selection:
         for name, entry in walk(folder):
             if entry.is_symlink():
                 self.entries[f"{path}/{name}"] = Entry(LINK, f"{path}/{name}", 0, os.readlink(entry))  # noqa: PTH115
-            elif entry.is_file() and not _PRIVATE.search(name):
+            elif entry.is_file() and not _LITTER.search(name):
                 self.add(f"{path}/{name}", folder / name)
 
     def keep_edit(self, prefix: str, problem: Problem) -> None:
         path = prefix + problem.name
         self.entries.pop(path, None)
-        if problem.kind == "extra" and _PRIVATE.search(problem.name.removeprefix(".ttbundle/")):
+        name = problem.name.removeprefix(".ttbundle/")
+        if problem.kind == "extra" and (_SECRET.search(name) or _LITTER.search(name)):
             say(f"Leaving out {path}, which may be a secret or a log")
-        elif problem.path.is_file() and not problem.path.is_symlink():
+            return
+        self.edits.append(problem)
+        if problem.path.is_file() and not problem.path.is_symlink():
             self.add(path, problem.path, problem.found or "")
         elif problem.path.is_symlink():
             self.entries[path] = Entry(LINK, path, 0, str(problem.path.readlink()))

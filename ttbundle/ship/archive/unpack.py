@@ -60,14 +60,13 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
                 saved = update.replace(folder, new) if updated else []
                 if not updated:
                     _land(new, folder)
-    if not environ.get("TTBUNDLE_STATE_DIR"):
+    if not environ.get("TTBUNDLE_STATE_DIR") and folder.stat().st_uid == os.geteuid():
         _remember_weights(folder, known)
     return Unpacked(folder, manifest.digest, len(manifest.entries), manifest.size, updated, saved)
 
 
 def _holds_older(folder: Path, name: str) -> bool:
-    if os.path.ismount(folder):
-        raise BadUsage(f"{folder} is a mount point, so it cannot be replaced", f"Use -o {folder / name}.")
+    update.require_no_mounts(folder)
     if is_bundle(folder) or (folder / RECIPE_FILES).is_file():
         found = name
         with suppress(Failure, FileNotFoundError):
@@ -87,7 +86,7 @@ def _holds_older(folder: Path, name: str) -> bool:
 def _land(new: Path, folder: Path) -> None:
     """A rename takes an empty folder's place, and fails if something has arrived in it."""
     if folder.exists():
-        update.copy_access(folder, new)
+        update.hand_over(folder, new)
     new.rename(folder)
 
 
@@ -99,16 +98,23 @@ def _workshop(folder: Path) -> Iterator[Path]:
     work = folder.with_name(f".{folder.name}.unpack")
     descriptor = _take(work)
     new, set_aside = work / "new", work / "new.old"
+    os.umask(umask := os.umask(0o022))
     try:
         if set_aside.exists() and not folder.exists():
             set_aside.rename(folder)  # `swap_in` was killed on a disk that has no exchange.
         _discard(new)
         new.mkdir()
+        os.umask(0o022)  # As after an install, the bundle's own folder decides who gets in.
         yield new
     finally:
+        os.umask(umask)
         if folder.exists() or not set_aside.exists():
-            _discard(work)
+            _discard(new)
+            _discard(set_aside)
+            (work / "lock").unlink()
         os.close(descriptor)
+        with suppress(OSError):  # The next unpack may have moved in already.
+            work.rmdir()
 
 
 def _take(work: Path) -> int:
@@ -130,14 +136,12 @@ def _take(work: Path) -> int:
 
 
 def _discard(folder: Path) -> None:
-    """The lock is in there, and goes last."""
-    for part in (*folder.glob("new*"), folder):
-        try:
-            remove_tree(part)
-        except PermissionError:
-            for parent, _, _ in os.walk(part):  # An older version may have had read-only folders.
-                Path(parent).chmod(0o700)
-            remove_tree(part)
+    try:
+        remove_tree(folder)
+    except PermissionError:
+        for parent, _, _ in os.walk(folder):  # An older version may have had read-only folders.
+            Path(parent).chmod(0o700)
+        remove_tree(folder)
 
 
 def _require_room(manifest: Manifest, folder: Path) -> None:

@@ -5,8 +5,8 @@ The state is hard-linked into the new folder before the two change places, so ea
 
 from __future__ import annotations
 
-import errno
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +16,7 @@ from ttbundle.packages.install import not_serving
 from ttbundle.packages.tree import walk
 from ttbundle.recipe import writer
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import locked, remove_tree, swap_in
 from ttbundle.runtime.report import say
 from ttbundle.runtime.saved import save_aside
@@ -25,12 +25,13 @@ from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.weights import notes
 from ttbundle.runtime.weights.folders import DRAFTER_DIR, MODEL_DIR
 from ttbundle.runtime.weights.landing import unused
+from ttbundle.ship.archive.manifest import MANIFEST
 from ttbundle.ship.verify.bytecode import is_cached
 from ttbundle.ship.verify.check import RECIPE_FOLDERS, SFPI, check
 from ttbundle.ship.verify.findings import Findings, content_of
 
 WEIGHTS = (LOCAL_WEIGHTS, MODEL_DIR, DRAFTER_DIR)
-_LEFTOVERS = (".ttbundle.new", ".venv.new", "__pycache__")
+_LEFTOVERS = (".ttbundle.new", ".venv.new", "__pycache__", MANIFEST)
 _REMADE = (".cache", ".hf")
 """Where both have a file in these, the old one is nobody's edit."""
 
@@ -71,8 +72,8 @@ def replace(old: Path, new: Path) -> list[Path]:
         edits += _clashes(old, new, "", dropped)
         differing = [name for name in edits if content_of(old / name) not in (None, content_of(new / name))]
         saved = save_aside(old, differing, old)
+        hand_over(old, new)
         _carry(old, new, "", dropped)
-        copy_access(old, new)
         swap_in(new, old)
     return saved
 
@@ -123,8 +124,6 @@ def _clashes(old: Path, new: Path, prefix: str, dropped: Collection[str]) -> Ite
 def _carry(old: Path, new: Path, prefix: str, dropped: Collection[str]) -> None:
     for path in old.iterdir():
         name, target = prefix + path.name, new / path.name
-        if os.path.ismount(path):
-            raise _mounted(path)
         if name in dropped:
             continue
         if _is_folder(path):
@@ -132,7 +131,7 @@ def _carry(old: Path, new: Path, prefix: str, dropped: Collection[str]) -> None:
                 target.mkdir()
             if _is_folder(target):
                 _carry(path, target, f"{name}/", dropped)
-                copy_access(path, target)
+                _copy_access(path, target)
         elif path.is_symlink() and path.is_dir() and _is_folder(target):
             # Nothing is written outside the folder, and these are only caches.
             say(f"Keeping your link {path}, and leaving out what the archive has for it")
@@ -145,21 +144,33 @@ def _carry(old: Path, new: Path, prefix: str, dropped: Collection[str]) -> None:
 def _link(path: Path, target: Path) -> None:
     try:
         os.link(path, target, follow_symlinks=False)
-    except OSError as error:
-        if error.errno == errno.EXDEV:
-            raise _mounted(path) from None
+    except OSError:
         shutil.copy2(path, target, follow_symlinks=False)  # Another user's file, or a disk without links.
 
 
-def _mounted(path: Path) -> Failure:
-    return Failure(
-        f"{path} is mounted inside the bundle, and cannot follow it to a new folder",
-        "Unmount it first. TTBUNDLE_STATE_DIR keeps the state on another disk.",
-    )
+def require_no_mounts(folder: Path) -> None:
+    """A mount would leave with the old folder, and be emptied with it."""
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split(b" ")[4])
+        if (path := Path(os.fsdecode(point))) == folder:
+            raise BadUsage(f"{folder} is a mount point, so it cannot be replaced", "Name a folder inside it.")
+        if path.is_relative_to(folder):
+            raise Failure(
+                f"{path} is mounted inside {folder}, and cannot follow it to a new folder",
+                "Unmount it first. TTBUNDLE_STATE_DIR keeps the state on another disk.",
+            )
 
 
-def copy_access(old: Path, new: Path) -> None:
-    """Root may be updating a folder that a service's user writes to, or that is private."""
+def hand_over(old: Path, new: Path) -> None:
+    """Root may be unpacking for a service's user, who has to write to the caches that came along."""
+    status = old.stat()
+    if os.geteuid() == 0 and status.st_uid:
+        for path in new.rglob("*"):
+            os.lchown(path, status.st_uid, status.st_gid)
+    _copy_access(old, new)
+
+
+def _copy_access(old: Path, new: Path) -> None:
     status = old.stat()
     with suppress(PermissionError):
         os.chown(new, status.st_uid, status.st_gid)

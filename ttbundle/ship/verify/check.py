@@ -60,8 +60,9 @@ def check(
         problems += [*edits, *_check_weights(bundle, weights, hashing)]
     if packages is None and not edits:
         notes.append("The packages are not installed.")
-    elif not edits and not bundle.installed:
-        notes.append("The packages were installed from another lock: run install.sh.")
+    elif packages and not bundle.installed and bundle.python.exists():
+        problems.append(Problem.at("packages", _kind_of(bundle.venv / STAMP), bundle.venv, STAMP))
+        notes.append("The packages were not installed from this lock: run install.sh.")
     if not weights:
         notes.append("The weights are not fetched.")
     findings = Findings(root, bundle, recipe, packages, weights, problems, bytecode, notes)
@@ -99,7 +100,7 @@ def _strays(root: Path, recipe: Mapping[str, str]) -> list[str]:
 def _modules(folder: Path, prefix: str, skipped: tuple[str, ...] = ()) -> Iterator[str]:
     for path in sorted(folder.iterdir()):
         if path.is_symlink() or not path.is_dir():
-            if path.name.endswith(_IMPORTABLE):
+            if path.name.endswith(_IMPORTABLE) or (path.is_dir() and (path / "__init__.py").exists()):
                 yield prefix + path.name
         elif path.name.isidentifier() and path.name not in skipped and os.access(path, os.R_OK | os.X_OK):
             is_environment = any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle"))

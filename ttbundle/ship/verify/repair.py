@@ -10,7 +10,7 @@ from pathlib import Path
 from ttbundle.packages import install
 from ttbundle.packages.contents import CONTENTS
 from ttbundle.recipe import writer
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, PLAN, Bundle
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, PLAN, STAMP, Bundle
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.files import write_atomic
 from ttbundle.runtime.saved import save_aside
@@ -90,6 +90,9 @@ class Repair:
                 f"without {venv / CONTENTS}, your edits cannot be told from the packages' own files",
                 f"Move {venv} away, and run install.sh.",
             )
+        if any(each.name == STAMP for each in problems):
+            install.install(bundle.root, self.environ, venv)
+            return
         names = [*(each.name for each in problems), *findings.bytecode]
         recorded = [name for name in names if name in record.files or name in record.links]
         with install.not_serving(venv):
