@@ -59,6 +59,7 @@ def test_plain_tar_and_unpack_give_back_the_bundle(bundle, packed, tmp_path):
 
 def test_an_archive_says_nothing_of_its_host_and_is_the_same_from_any(bundle, original, packed):
     first = packed(original, weights=True).read_bytes()
+    shutil.rmtree(bundle / ".ttbundle/ttbundle/__pycache__")
     archive = packed(bundle, weights=True)
     assert archive.read_bytes() == first
     assert bytes(original.parent) not in plain(archive)

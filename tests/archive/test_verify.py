@@ -2,6 +2,7 @@ import json
 import marshal
 import os
 import shutil
+import sys
 
 import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
@@ -119,6 +120,14 @@ def test_bytecode_that_is_not_its_sources_is_named_and_mended(bundle, env, name)
     assert named(bundle) == {name: "changed"}
     assert verify(bundle, env, repair=True).exit_code == 0
     assert b"ANSWER = 0" not in (bundle / name).read_bytes()
+
+
+def test_a_host_that_cannot_run_the_bundles_python_still_verifies_the_rest(bundle):
+    if run("unshare", "-rm", "true").returncode:
+        pytest.skip("this host allows no mount namespace")
+    script = 'mount --bind -o noexec "$1" "$1" && "$2" -m ttbundle verify "$1"'
+    result = succeeds(run("unshare", "-rm", "bash", "-c", script, "-", bundle, sys.executable))
+    assert "bytecode was not checked" in result.stdout
 
 
 def test_an_edit_that_python_compiled_again_is_one_edit(bundle, original, env):

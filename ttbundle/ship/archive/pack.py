@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from ttbundle.packages.install import compile_launcher
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.report import say
@@ -57,6 +58,8 @@ def pack(
         checked_at = time.time_ns() - _CLOCK_SLACK
         findings = check(root, environ, every_shard=weights)
         bundle = _accepted(findings, keep_edits)
+        if not findings.problems:
+            compile_launcher(bundle)  # A rebuild drops some, and the other end may be read-only.
         if bundle.plan.weights.files and not weights:
             say("No other host can fetch this bundle's weights. Add --weights, unless that host has them.")
         chosen = select(findings, bundle, environ, weights=weights, warm=warm)

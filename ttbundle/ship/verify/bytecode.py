@@ -40,6 +40,16 @@ def is_loaded(name: str, python: str) -> bool:
     return bytecode_name(source_of(name), python) == name
 
 
+def can_run(bundle: Bundle) -> bool:
+    """A bundle may be checked on its way through a host that it could not serve on."""
+    try:
+        return (
+            subprocess.run([bundle.python, "-I", "-S", "-B", "-c", ""], capture_output=True).returncode == 0
+        )
+    except OSError:
+        return False
+
+
 def unfaithful(bundle: Bundle, folder: Path, names: Collection[str]) -> list[str]:
     """Those of `names` that would run something other than their source."""
     waiting, wrong = sorted(names), []

@@ -19,7 +19,7 @@ from ttbundle.runtime.report import Progress
 from ttbundle.runtime.weights.edits import files_in, survey
 from ttbundle.runtime.weights.folders import DRAFTER_DIR, MODEL_DIR, prepared_folders
 from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
-from ttbundle.ship.verify.bytecode import is_cached, is_loaded, source_of, unfaithful
+from ttbundle.ship.verify.bytecode import can_run, is_cached, is_loaded, source_of, unfaithful
 from ttbundle.ship.verify.findings import Findings, Kind, Part, Problem, content_of
 
 RECIPE_FOLDERS = (".ttbundle", "vllm_models", WHEELS)
@@ -144,6 +144,9 @@ def _with_unrecorded_bytecode(findings: Findings, bundle: Bundle, run_python: bo
     site = bundle.lock.site_packages
     sound = all(each.name.startswith(site) for each in problems if each.part == "packages")
     if run_python and sound and findings.packages and bundle.installed:
+        if not can_run(bundle):
+            note = "The launcher's bytecode was not checked: the bundle's Python does not run on this host."
+            return replace(findings, problems=problems, notes=[*findings.notes, note])
         intact = findings.recipe.keys() - {each.name for each in findings.of("recipe")}
         own = [
             name for name in _in_recipe_folders(root) if is_loaded(name, python) and source_of(name) in intact
