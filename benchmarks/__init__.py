@@ -1,0 +1,1 @@
+"""ttbundle against today's way, in turn on one machine. docs/performance.md describes the method."""

@@ -1,0 +1,71 @@
+"""python -m benchmarks"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.bench import Bench
+from benchmarks.results import Results
+from benchmarks.rows import ROWS, select
+from benchmarks.stages import run_stages
+from ttbundle.runtime.errors import BadUsage, exit_code_of
+from ttbundle.runtime.report import say
+
+_PLUGIN = "TTBUNDLE_TEST_PLUGIN_WHEEL"
+_MARK = ".ttbundle-benchmarks"
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="Run ttbundle and today's way in turn, and print medians and ratios.",
+        epilog=f"Rows: {', '.join(row.name for row in ROWS)}.",
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", default=[], metavar="ROW", help="rows, or their first words: install, scale")
+    add("--runs", type=int, metavar="N", help="runs of every row (default: 3, and 1 of the slowest)")
+    add("--minutes", type=float, default=math.inf, help="leave out the repeats that would end later")
+    add("--work", type=Path, metavar="DIR", help="keep the installs here, and reuse them next time")
+    add("--output", type=Path, metavar="DIR", help="for results.json and results.md (default: --work, or .)")
+    args = parser.parse_args()
+    if unknown := [word for word in args.only if not select([word])]:
+        parser.error(f"no row is called {unknown[0]}; --help lists them")
+    if args.runs is not None and args.runs < 1:
+        parser.error("--runs must be at least 1")
+    return args
+
+
+def _claim(work: Path) -> None:
+    """Stages delete and overwrite whatever has their names in it."""
+    work.mkdir(parents=True, exist_ok=True)
+    if any(work.iterdir()) and not (work / _MARK).exists():
+        raise BadUsage(f"{work} holds files that are not the benchmark's", "Give --work a new folder.")
+    (work / _MARK).touch()
+
+
+def main() -> int:
+    args = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a server is stopped too.
+    plugin = Path(os.environ[_PLUGIN]).resolve(strict=True) if os.environ.get(_PLUGIN) else None
+    results = Results(select(args.only) or ROWS, args.output or args.work or Path())
+    if not plugin:
+        why = f"skipped: tenstorrent/vllm-tt-plugin is on no package index, so name its wheel in {_PLUGIN}"
+        results.notes |= {row.name: why for row in results.rows if row.needs_plugin}
+    with tempfile.TemporaryDirectory() as temporary:
+        work = (args.work or Path(temporary)).resolve()
+        _claim(work)
+        results.save()
+        try:
+            return 0 if run_stages(Bench(work, plugin, results), args.runs, args.minutes * 60) else 1
+        finally:
+            print(results.markdown(), end="", flush=True)
+            say(f"Every sample is in {results.folder / 'results.json'}")
+
+
+sys.exit(exit_code_of(main))

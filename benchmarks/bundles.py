@@ -1,0 +1,103 @@
+"""ttbundle's side: a catalog bundle, run through its commands."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.processes import TTBUNDLE, Sample, free_port, run
+from benchmarks.rows import OURS
+from benchmarks.servers import Command
+from ttbundle.packages.store import Store
+from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.files import remove_tree
+from ttbundle.spec.catalog import CATALOG
+
+
+@dataclass(frozen=True)
+class Ours:
+    work: Path
+    model: str
+    store: Path
+    mock_mesh: bool = False
+    plugin: Path | None = None
+    name = OURS
+
+    @property
+    def folder(self) -> Path:
+        return self.work / self.model
+
+    @property
+    def venv(self) -> Path:
+        return self.folder / "venv"
+
+    @property
+    def caches(self) -> list[Path]:
+        return [self.store]
+
+    @property
+    def cached(self) -> bool:
+        lock, store = self.bundle.lock, Store(self.store)
+        return all(store.unpacked(package, lock.request.python).tree() for package in lock.packages)
+
+    @property
+    def spec(self) -> Path:
+        return self.work / f"{self.model}-spec/spec.toml"
+
+    @property
+    def adapter(self) -> Path:
+        return self.spec.with_name("adapter")
+
+    @property
+    def bundle(self) -> Bundle:
+        return open_bundle(self.folder, {})
+
+    @property
+    def has_served(self) -> bool:
+        return (self.folder / ".run").exists()
+
+    @property
+    def env(self) -> dict[str, object]:
+        # The baseline installs no SFPI, and the mock mesh needs none.
+        return {"TTBUNDLE_CACHE_DIR": self.store, "TTBUNDLE_SFPI_SOURCE": f"http://127.0.0.1:{free_port()}"}
+
+    def ttbundle(self, *args: object) -> Sample:
+        return run(TTBUNDLE, *args, env=self.env)
+
+    def build(self, *options: str) -> Sample:
+        wheels: Sequence[object] = ("--wheel", self.plugin) if self.plugin else ()
+        return self.ttbundle("build", self.spec, "-o", self.folder, *wheels, *options)
+
+    def write_recipe(self) -> None:
+        """From the catalog's spec, by way of a copy that a row may edit."""
+        remove_tree(self.spec.parent)
+        self.spec.parent.mkdir(parents=True)
+        text = f'extends = "{self.model}"\nname = "{self.model}"\n'
+        if self.mock_mesh:
+            shutil.copytree(CATALOG.with_name("vllm_models") / self.model, self.adapter)
+            text += '[adapter]\ncode = "adapter"\n'
+        self.spec.write_text(text)
+        self.build()
+
+    def prepared(self) -> Ours:
+        """Bring it up to date: built, installed, with its weights."""
+        self.write_recipe()
+        self.install()
+        run(self.folder / "prepare_model_dir.py", env=self.env)
+        return self
+
+    def uninstall(self) -> None:
+        """Leave the recipe and the weights."""
+        for name in ("venv", ".cache", ".tt_cache", ".run"):
+            remove_tree(self.folder / name)
+        for bytecode in list((self.folder / ".ttbundle").rglob("__pycache__")):
+            remove_tree(bytecode)
+
+    def install(self) -> Sample:
+        return run(self.folder / "install.sh", env=self.env)
+
+    def command(self) -> Command:
+        options = ["--mock-mesh"] if self.mock_mesh else []
+        return Command([self.folder / "run.sh", *options], self.env, self.work)

@@ -1,0 +1,65 @@
+"""Short commands against `python -c pass`, under the interpreter that each of them runs on."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from benchmarks.bench import Bench
+from benchmarks.bundles import Ours
+from benchmarks.processes import TTBUNDLE, Sample, environment, family, run, settle
+from benchmarks.rows import BASELINE, OURS
+from benchmarks.servers import serving
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.files import remove_tree
+
+_REPEATS = 7
+
+
+def commands(bench: Bench) -> None:
+    def build() -> Sample:
+        remove_tree(bench.scratch / "qwen36")
+        return run(TTBUNDLE, "build", "qwen36", env={"TTBUNDLE_CACHE_DIR": bench.scratch}, cwd=bench.scratch)
+
+    for name, measure in (("build", build), ("help", lambda: run(TTBUNDLE, "--help"))):
+        if bench.results.wants(name):
+            _compare(bench, name, measure, Path(sys.executable))
+
+
+def launcher(bench: Bench) -> None:
+    for name in ("launcher-cpu", "launcher-mesh"):
+        if bench.results.wants(name):
+            ours = (bench.cpu if name == "launcher-cpu" else bench.tenstorrent).prepared()
+            command = ours.command()
+            printing = [*map(str, command.argv), "--print-json"]
+            plan = subprocess.run(printing, env=environment(command.env), capture_output=True, check=True)
+            program = "\0".join(json.loads(plan.stdout)["argv"][:3]).encode()
+            _compare(bench, name, partial(_launch, ours, program), ours.bundle.python)
+
+
+def _compare(bench: Bench, name: str, measure: Callable[[], Sample], python: Path) -> None:
+    # Without -B it would write into a bundle's venv/.
+    nothing = partial(run, python, "-B", "-c", "pass")
+    settle()
+    measure()
+    nothing()
+    for _ in range(_REPEATS):
+        bench.results.add(name, OURS, measure())
+        bench.results.add(name, BASELINE, nothing())
+
+
+def _launch(ours: Ours, program: bytes) -> Sample:
+    with serving(ours.command()) as server:
+        while server.process.poll() is None:
+            for folder in family(server.process.pid):
+                with suppress(OSError):
+                    if (folder / "cmdline").read_bytes().startswith(program):
+                        return Sample(time.perf_counter() - server.started)
+            time.sleep(0.001)
+        raise Failure("run.sh ended before it started vLLM")
