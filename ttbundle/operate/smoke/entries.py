@@ -23,7 +23,7 @@ _BUILT_IN: tuple[dict[str, object], ...] = (
         "json_schema": _CITY | {"additionalProperties": False},
     },
 )
-_TOOL = {
+_TOOL: dict[str, object] = {
     "name": "tool",
     "tier": "full",
     "prompt": "What is the weather in Paris now? Use the tool.",
