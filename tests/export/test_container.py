@@ -62,7 +62,6 @@ def test_the_packages_layers_come_before_anything_that_an_edit_changes(qwen36, t
     (tmp_path / "sfpi").mkdir()
     _, _, final = containerfile(replace(qwen36, root=tmp_path), [], "base").text.rpartition("\nFROM ")
     assert [step.split()[0] for step in steps(final, "COPY")] == ["venv/", "sfpi/", "--from=recipe"]
-    assert final.index("libmpc3") < final.index("COPY venv/")
     assert steps(final, "USER") == ["10001:10001"]
     assert steps(final, "VOLUME") == ["/state"]
     assert "TTBUNDLE_STATE_DIR=/state" in steps(final, "ENV")[0]

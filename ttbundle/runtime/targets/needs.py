@@ -21,5 +21,3 @@ class Needs:
     """The `devices` of a Kubernetes ResourceClaim."""
     folders: Sequence[str]
     """What an install puts into the bundle besides venv/."""
-    libraries: Sequence[str]
-    """The Debian packages that those folders' programs link to."""

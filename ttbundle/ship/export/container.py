@@ -68,7 +68,6 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         "",
         "# In order of change: the system, the packages, then the launcher and the author's code.",
         "FROM ${BASE}",
-        *_libraries(needs.libraries if needs else ()),
         f"RUN install -d -o {UID} -g 0 -m 770 {STATE}",
         *(f"COPY {name}/ {ROOT}/{name}/" for name in installed),
         f"COPY --from=recipe /recipe/ {ROOT}/",
@@ -83,11 +82,6 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         f"ENTRYPOINT {json.dumps([RUN_SH, *service.args])}",
     ]
     return Export("\n".join(lines) + "\n", [*service.not_installed, *mount_notes(service)])
-
-
-def _libraries(packages: Sequence[str]) -> list[str]:
-    install = f"apt-get install -y --no-install-recommends {' '.join(packages)}"
-    return [f"RUN apt-get update && {install} && rm -r /var/lib/apt/lists/*"] if packages else []
 
 
 def _run_options(service: Service) -> list[str]:

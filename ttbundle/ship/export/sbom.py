@@ -17,7 +17,7 @@ from ttbundle.runtime.lock import Package
 from ttbundle.runtime.plan import HubRef, Plan
 from ttbundle.runtime.recipe_files import read_recipe_files
 from ttbundle.ship.export.service import Export
-from ttbundle.spec.draft import _hub_licence
+from ttbundle.spec.draft import hub_licence
 
 _NOT_STATED = "not stated"
 _ROOT = "bundle"
@@ -30,7 +30,7 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
     roles = _roles(plan)
     licences = {ref: plan.weights.license if ref == plan.weights.hub else None for ref in roles}
     if ask_hub:
-        licences = {ref: known or _hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
+        licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
     components = [
         *_local_weights(plan),
         *(_model(ref, roles[ref], licences[ref]) for ref in roles),

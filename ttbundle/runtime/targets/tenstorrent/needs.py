@@ -52,7 +52,6 @@ def needs(launch: Launch) -> Needs | None:
         after=("tenstorrent-hugepages.service", r"dev-hugepages\x2d1G.mount"),
         claim=_claim(mesh, cards),
         folders=("sfpi",),
-        libraries=("libexpat1", "libgmp10", "libisl23", "libmpc3", "libmpfr6"),
     )
 
 
