@@ -91,6 +91,21 @@ def test_a_folder_becomes_a_valid_spec_with_its_own_wheels_and_code(imported, tm
     assert code == {"model.py", "helper.py", "ops/__init__.py", "ops/kernel.cpp"}
 
 
+@pytest.mark.parametrize(
+    ("export", "is_listed"),
+    [
+        ('HF_MODEL="${HF_MODEL:-org/weights}"', False),
+        ('HF_MODEL="${HF_MODEL:-org/fine-tune}"', True),
+        ('MODEL_WEIGHTS_DIR="$HERE/model-dir"', True),
+    ],
+)
+def test_weights_that_the_chips_load_in_place_of_the_model_are_not_dropped_silently(
+    imported, export, is_listed
+):
+    left = imported(more=script(f"export {export}")).not_carried_over
+    assert any("check [weights]" in line for line in left) == is_listed
+
+
 def test_an_edited_script_outranks_the_manifest_and_gives_the_catalogs_settings(imported):
     wanted = to_plan(load_spec("qwen36").spec, {}).profiles["default"]
     env = wanted.env | {

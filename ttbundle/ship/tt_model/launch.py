@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ttbundle.recipe.tt_model import CAPABILITIES, RESOURCES
 from ttbundle.runtime.owned import owned_variable
+from ttbundle.runtime.vllm_args import last_value
 from ttbundle.ship.tt_model.manifest import Manifest
 
 _EXPORT = re.compile(r"^([ \t]*)export[ \t]+(\w+)=(.*)$", re.MULTILINE)
@@ -19,6 +20,7 @@ _COMMAND = re.compile(r'^CMD=\((.*?) "\$@"\)', re.MULTILINE | re.DOTALL)
 _SERVER = "vllm.entrypoints.openai.api_server"
 _STOCK = ("TT_VLLM_BUILTIN_MODELS", "HF_MODEL", "TT_METAL_VISIBLE_DEVICES")
 """What every generated script sets to a plain value, and our launcher sets for itself."""
+_LOADED = ("HF_MODEL", "MODEL_WEIGHTS_DIR")
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,15 @@ def read_launch(manifest: Manifest, script: str) -> Launch:
     if _SERVER not in words:
         left = ["run.sh: not in tt-model's form, so only the manifest was read"] if script else []
         return Launch(manifest.env, _manifest_args(manifest), left)
-    env, left, seen = {}, [], set()
+    args = words[words.index(_SERVER) + 1 :]
+    env, left, seen, model = {}, [], set(), last_value(args, "--model")
     for indent, name, rest in _EXPORT.findall(script):
         seen.add(name)
         value = next(iter(_words(rest)), "")
         value = re.sub(rf"^\$\{{{name}:?-(.*)\}}$", r"\1", value)
         computed = bool(indent or re.search(r"[$`]", value))
+        if name in _LOADED and value not in (model, "$HF_MODEL"):
+            left.append(f"variable {name}: the chips load what it names, and not --model; check [weights]")
         if owned_variable(name) and (computed or name in _STOCK):
             continue
         if computed:
@@ -53,7 +58,7 @@ def read_launch(manifest: Manifest, script: str) -> Launch:
     ]
     if re.search(r"^[^#\n]*(CMD\+=|\bunset\s|\bsource\s)", script, re.MULTILINE):
         left.append("run.sh: its lines with CMD+=, unset or source")
-    return Launch(env, words[words.index(_SERVER) + 1 :], left)
+    return Launch(env, args, left)
 
 
 def _words(line: str) -> list[str]:
