@@ -33,13 +33,15 @@ def make_bundle(tmp_path):
     """qwen36, changed by some TOML, around a few files that stand for ttnn and the model's package."""
     numbers = itertools.count()
 
-    def make(toml="", *, at=None, installed=True, ttnn="a", plugin=True, **plan):
+    def make(
+        toml="", *, at=None, installed=True, ttnn="a", plugin=True, packages=(), requirements=(), **plan
+    ):
         root = tmp_path / (at or f"bundle{next(numbers)}")
         spec = put(tmp_path / "spec.toml", f'extends = "qwen36"\nname = "qwen36"\n{toml}')
         names = ["ttnn", *["vllm-tt-plugin"] * plugin]
         lock = Lock(
-            Request("3.12", "2.34", (), "vllm==0.26.0", True),
-            [Package(name, "0", "local", f"{name}.whl", ttnn * 64) for name in names],
+            Request("3.12", "2.34", (), "vllm==0.26.0", True, requirements),
+            [*(Package(name, "0", "local", f"{name}.whl", ttnn * 64) for name in names), *packages],
         )
         write_atomic(root / PLAN, replace(to_plan(load_spec(str(spec)).spec, {}), **plan).to_bytes())
         write_atomic(root / LOCK, lock.to_bytes())

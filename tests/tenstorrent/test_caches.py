@@ -12,6 +12,7 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.launcher import prepare_launch
 from ttbundle.runtime.layout import lay_out, make_private
+from ttbundle.runtime.lock import Package
 from ttbundle.runtime.targets.tenstorrent import TARGET
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
@@ -118,6 +119,52 @@ def test_an_edit_by_hand_meets_no_stale_cache_and_undoing_it_finds_the_old(make_
         os.utime(put(file, text), ns=times)
         with boot(bundle.root) as (paths, _):
             assert is_warm(paths) == (text == "bits = 8")
+
+
+def test_a_large_file_patched_in_place_changes_the_key(make_bundle, key_of, warm):
+    bundle = make_bundle()
+    library = put(bundle.site_packages / "ttnn/build/lib/_ttnncpp.so", "a" * 5_000_000)
+    before = warm(bundle.root)["TT_CACHE_PATH"].parent.name
+    assert key_of(bundle) == before
+    put(library, "a" * 4_999_999 + "b")
+    assert key_of(bundle) != before
+
+
+@pytest.mark.parametrize("way", ["link", "editable", "root", "wheel"])
+def test_an_edit_changes_the_key_wherever_the_server_finds_the_code(make_bundle, key_of, tmp_path, way):
+    bundle = make_bundle(packages=[Package("my-ops", "1", "local", "my_ops.whl", "c" * 64)])
+    site, file = bundle.site_packages, tmp_path / "checkout/models/b.py"
+    if way == "link":
+        (site / "models/demos").symlink_to(put(file, "").parent)
+        (file.parent / "loop").symlink_to(file.parent)
+        (file.parent / "dangling").symlink_to("nowhere")
+    elif way == "editable":
+        put(site / "checkout.pth", f"import os\n{tmp_path}/checkout\n")
+    elif way == "root":
+        file = bundle.root / "models/b.py"
+    else:
+        put(site / "my_ops-1.dist-info/RECORD", "ops/b.py,,\n../../../bin/ops,,\n")
+        file = site / "ops/b.py"
+    put(file, "bits = 8")
+    before = key_of(bundle)
+    put(file, "bits = 16")
+    assert key_of(bundle) != before
+
+
+def test_of_the_packages_from_an_index_only_those_asked_for_are_in_the_key(make_bundle, key_of):
+    def key(**hashes):
+        packages = [Package(name, "1", "index", "a.whl", digit * 64) for name, digit in hashes.items()]
+        return key_of(make_bundle(packages=packages, requirements=["Kernels[fast]>=1"]))
+
+    assert key(kernels="1", tqdm="1") == key(kernels="1", tqdm="2") != key(kernels="2", tqdm="2")
+
+
+def test_an_authors_own_model_gets_a_cache_for_each_batch_size_and_context_length(make_bundle, key_of):
+    bundle = make_bundle('[adapter]\nmain_class = "mine:Model"')
+    arguments = [(), ("--max-num-seqs", "4"), ("--max-num-seqs", "2"), ("--max-model-len", "4K")]
+    first, same, *others = (key_of(bundle, *each) for each in arguments)
+    assert first == same
+    assert len({first, *others}) == 3
 
 
 def test_after_a_move_ttnn_sees_warm_caches_at_the_same_paths(make_bundle, warm, boot, tmp_path):

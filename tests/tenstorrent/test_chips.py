@@ -97,6 +97,10 @@ def test_positions_count_only_the_devices_that_a_container_was_given(tmp_path):
         (["p150a", "p150b", "p300c"], "P150x2", None, (2, 3)),
         (["p300c", "p150a"], "P150", None, (2,)),
         (["p150a", "p100a", "p150b"], "P150x2", None, (0, 2)),
+        (["p100a", "p100a", "p150a", "p150a"], "P150x2", None, (2, 3)),
+        (["p100a", "p150a"], "P150", None, (1,)),
+        (["p150a", "p100a"], "P100", None, (1,)),
+        (["p100a"], "P150", None, (0,)),
         (["n300", "n300"], "N300", "1", (1, 1)),
         (["n300"], "N150", None, (0,)),
         (["n300"] * 4, "T3K", None, (0, 0, 1, 1, 2, 2, 3, 3)),
@@ -154,6 +158,13 @@ def test_a_monitor_does_not_make_chips_busy(tmp_path):
         monitor.stdout.readline()
         cards.opened_by(0, monitor.pid)
         assert visible(cards, "P150x2") == cards.addresses(0, 1)
+
+
+def test_another_ttnn_that_only_glances_at_the_chips_does_not_take_them(tmp_path, monkeypatch):
+    cards = Cards(tmp_path, "p300c")
+    cards.opened_by(0, os.getpid())
+    monkeypatch.setattr(boards.time, "sleep", lambda seconds: seconds and cards.opened_by(0))
+    assert visible(cards, "P150x2") == cards.addresses(0, 1)
 
 
 def test_waiting_gets_the_chips_once_they_are_free(tmp_path):

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -38,6 +40,8 @@ def test_a_healthy_host_passes(cards, environ, cheap_failures):
         (["p300c"], {"driver": "1.34"}, "driver", "tt-kmd"),
         (["p300c"], {"firmware": "18.4.0.0"}, "firmware", "tt-flash"),
         (["p300c"], {"firmware": "80.17.0.0"}, "firmware", "tt-flash"),
+        (["p300c"], {"firmware": "255.255.255.255"}, "firmware", "tt-smi -r"),
+        (["p100a", "p100a"], {}, "chips", "can be linked"),
         (["p300c"], {"iommu": "identity"}, "hugepages", "tenstorrent-tools"),
     ],
 )
@@ -72,6 +76,16 @@ def test_busy_chips_fail_at_once_unless_the_start_may_wait(cards, cheap_failures
     cards.opened_by(3, 1)
     assert "--wait" in cheap_failures()["chips"]
     assert cheap_failures("--wait", "5") == {}
+
+
+def test_an_operator_names_the_monitors_that_cannot_be_recognised(cards, environ, cheap_failures):
+    for position in range(4):
+        cards.opened_by(position, 0, os.getpid())
+    assert "TTBUNDLE_MONITORS" in cheap_failures()["chips"]
+    environ["TTBUNDLE_MONITORS"] = "0"
+    assert "container" not in cheap_failures()["chips"]
+    environ["TTBUNDLE_MONITORS"] = f"0, {Path('/proc/self/comm').read_text()}"
+    assert cheap_failures() == {}
 
 
 def test_a_server_is_pinned_to_its_cards_numa_node(cards, make_bundle, environ):
@@ -118,7 +132,7 @@ def test_doctor_reports_as_json_and_exits_with_3_for_no_card(make_bundle, enviro
     [
         ("Out of Memory: Not enough space to allocate 9 B DRAM buffer across 8 banks", "--max-model-len"),
         ("sfpi not found at /a/runtime/sfpi or /opt/tenstorrent/sfpi", "install.sh"),
-        ("Insufficient NumHugepages: 0 should be at least NumMMIODevices: 2", "tenstorrent-tools"),
+        ("open_hugepage_file failed", "tenstorrent-tools"),
         ("Graph specified in MGD could not fit in the discovered physical topology.", "cables"),
         ('  File "/v/vllm_tt_plugin/worker.py", line 9, in f\n    a.b\nAttributeError: b', "packages.vllm"),
     ],
@@ -127,8 +141,9 @@ def test_a_known_death_has_its_remedy(log, remedy):
     assert remedy in diagnose(log.splitlines(), 1, TARGET.known_failures).hint
 
 
-def test_the_models_own_error_is_not_blamed_on_the_plugin():
+def test_the_models_own_error_is_not_blamed_on_the_plugin_or_on_a_warning():
     log = [
+        "Insufficient NumHugepages: 2 should be at least NumMMIODevices: 4, bumping to 1.",
         '  File "/v/vllm_tt_plugin/loader.py", line 9',
         '  File "/v/models/a.py", line 1',
         "TypeError: mine",

@@ -104,4 +104,4 @@ def test_an_sfpi_that_lacks_a_library_is_refused_before_the_boot(bundle, environ
     put(bundle.root / "sfpi/7.89.0" / COMPILER, f"#!/bin/sh\necho '{complaint}' >&2; exit 1").chmod(0o755)
     [refusal] = verdict(bundle, environ)
     assert "libisl.so.23" in refusal
-    assert "apt install" in refusal
+    assert "--repair" in refusal

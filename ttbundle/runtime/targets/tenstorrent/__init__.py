@@ -44,9 +44,11 @@ class Tenstorrent:
         return claim(launch, waiting)
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
+        from ttbundle.runtime.targets.tenstorrent.model_code import code_digest
         from ttbundle.runtime.targets.tenstorrent.sfpi import ensure
 
         ensure(bundle, environ)
+        code_digest(bundle, remember=True)
 
     def needs(self, launch: Launch) -> Needs | None:
         from ttbundle.runtime.targets.tenstorrent.needs import needs

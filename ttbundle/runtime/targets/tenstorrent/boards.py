@@ -16,12 +16,15 @@ from pathlib import Path
 
 from ttbundle.runtime.errors import NoDevices
 from ttbundle.runtime.targets.tenstorrent.chips import choose
-from ttbundle.runtime.targets.tenstorrent.host import Device, Host
+from ttbundle.runtime.targets.tenstorrent.host import MONITORS, Device, Host
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
 _MONITORS = re.compile(r"tt[-_](smi|top|telemetry)")
 """These keep every chip open, only to read its sensors."""
-POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+_GLANCE_SECONDS = 0.1
+_NAME_LENGTH = 15
+"""The kernel keeps no more of a program's name."""
 
 
 def pick(host: Host, mesh: Mesh, candidates: Sequence[Device]) -> list[Device]:
@@ -55,7 +58,7 @@ def hold(
                     raise
                 if error.message != told:
                     waiting(told := error.message)
-                time.sleep(POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
         yield chosen
 
 
@@ -74,14 +77,17 @@ def confirm(host: Host, chosen: Collection[Device], pids: Collection[int]) -> No
 
 
 def _pick(host: Host, mesh: Mesh, candidates: Sequence[Device]) -> list[Device]:
-    taken = _busy(host)
-    if chosen := choose(mesh, [device for device in candidates if device not in taken]):
-        return chosen
+    # While any ttnn starts, it opens every device of the host for an instant, to read its address.
+    for pause in (0, _GLANCE_SECONDS):
+        time.sleep(pause)
+        taken = _busy(host)
+        if chosen := choose(mesh, [device for device in candidates if device not in taken]):
+            return chosen
     held = "".join(f"\n  {device} is held by {taken[device]}" for device in candidates if device in taken)
-    raise NoDevices(
-        f"too few chips are free for the mesh {mesh.name}:{held}",
-        "Stop one of them, or queue for the chips with --wait SECONDS.",
-    )
+    hint = "Stop one of them, or queue for the chips with --wait SECONDS."
+    if not any(_lockers(host.pci_dir(device)) for device in candidates):
+        hint += f"\nIf one only reads the sensors, put its name or pid in {MONITORS}."
+    raise NoDevices(f"too few chips are free for the mesh {mesh.name}:{held}", hint)
 
 
 def _busy(host: Host) -> dict[Device, str]:
@@ -89,7 +95,7 @@ def _busy(host: Host) -> dict[Device, str]:
     holders: dict[str, set[int]] = {}
     for device in devices:
         pids = _lockers(host.pci_dir(device)) or {
-            pid for pid in host.openers(device) or () if not _is_monitor(pid)
+            pid for pid in host.openers(device) or () if not _is_monitor(host, pid)
         }
         holders.setdefault(device.board, set()).update(pids)
     return {
@@ -122,10 +128,16 @@ def _lockers(folder: Path) -> set[int]:
     return set(map(int, re.findall(line, Path("/proc/locks").read_text()))) or {0}
 
 
-def _is_monitor(pid: int) -> bool:
+def _is_monitor(host: Host, pid: int) -> bool:
+    name = _name_of(pid)
+    named = {monitor[:_NAME_LENGTH] for monitor in host.monitors}
+    return bool(_MONITORS.match(name) or named & {name, str(pid)})
+
+
+def _name_of(pid: int) -> str:
     with suppress(OSError):
-        return bool(_MONITORS.match(Path(f"/proc/{pid}/comm").read_text(errors="replace")))
-    return False
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return ""
 
 
 def _describe(pid: int) -> str:
@@ -135,12 +147,11 @@ def _describe(pid: int) -> str:
     process = Path(f"/proc/{pid}")
     try:
         words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-        name = (process / "comm").read_text(errors="replace").strip()
         user = str(process.stat().st_uid)
     except OSError:
-        return f"process {pid}" if pid else "a process in another container"
+        return f"process {pid}" if pid else "a process in another container (pid 0)"
     with suppress(KeyError):
         user = pwd.getpwuid(int(user)).pw_name
     shim = "/.ttbundle/main.py"
-    name = next((word.removesuffix(shim) for word in words if word.endswith(shim)), name)
+    name = next((word.removesuffix(shim) for word in words if word.endswith(shim)), _name_of(pid))
     return f"{name if name.isprintable() else repr(name)} (pid {pid}, user {user})"

@@ -20,11 +20,13 @@ from ttbundle.runtime.targets.tenstorrent.settings import Settings, settle
 # UMD refuses anything older.
 _OLDEST_DRIVER = "2.0.0"
 _OLDEST_FIRMWARE = {WORMHOLE: "18.3.0", BLACKHOLE: "18.5.0"}
+_NO_ANSWER = "255.255.255.255"
+"""A read from a hung PCI device gives all ones."""
 _PLUGIN = "vllm-tt-plugin"
 
 
 def for_launch(launch: Launch) -> list[Finding]:
-    settings, host = settle(launch), Host(launch.host_root)
+    settings, host = settle(launch), Host.of(launch)
     if launch.mock_mesh:
         return [plugin(launch.bundle)]
     if not (devices := host.devices()):
@@ -91,6 +93,8 @@ def _driver(host: Host, devices: Sequence[Device]) -> Finding:
 
 def _firmware(devices: Sequence[Device]) -> Finding:
     for device in devices:
+        if device.firmware == _NO_ANSWER:
+            return Finding.failed("firmware", NoDevices(f"{device} does not answer", RESET_HINT))
         if _older(device.firmware, oldest := _OLDEST_FIRMWARE.get(device.arch, "")):
             message = f"{device} has firmware {device.firmware}, and ttnn needs {oldest}"
             return Finding.failed("firmware", NoDevices(message, "Update it with `tt-flash`."))
@@ -100,7 +104,7 @@ def _firmware(devices: Sequence[Device]) -> Finding:
 def _older(version: str, oldest: str) -> bool:
     found, wanted = ([int(part) for part in re.findall(r"[0-9]+", text)] for text in (version, oldest))
     # Firmware from before the present numbering starts with 80.
-    return bool(found) and (found[0] >= 80 or [*found, 0, 0] < wanted)
+    return any(found) and (found[0] >= 80 or [*found, 0, 0] < wanted)
 
 
 def _host_memory(host: Host, devices: Sequence[Device]) -> Finding:
@@ -129,7 +133,10 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
         return []
     if folder := sfpi.find(bundle, ttnn, host):
         if complaint := sfpi.missing_library(bundle, folder):
-            hint = "Install its libraries: `apt install libmpc3 libisl23`, or `dnf install libmpc isl`."
+            hint = (
+                "`ttbundle verify BUNDLE --repair` restores the libraries in venv/lib. If it wants a newer "
+                "glibc, delete sfpi/ and run ./install.sh here, to get the build for this distribution."
+            )
             return [Finding.failed("SFPI", Failure(f"the SFPI at {folder} does not run: {complaint}", hint))]
         return [Finding("SFPI", str(folder))]
     if (release := sfpi.wanted(ttnn)) is None:

@@ -12,6 +12,8 @@ from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 _POSITION = re.compile(r"[0-9]{1,4}")
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _ASIC_ID = re.compile(r"(?:0x|(?:/dev/tenstorrent/by-id/)?(?:wormhole|blackhole)-)?([0-9a-f]{16})")
+_SMALL = "p100"
+"""It has less memory than any other Blackhole card, and no link to another chip."""
 _FORMS = "Give positions (0,1), PCI addresses (0000:01:00.0) or ASIC ids, or unset it to take free chips."
 
 
@@ -57,10 +59,16 @@ def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
         # A card that does not say what it is may well be like the others.
         family = device.family or next((other.family for other in devices if other.family), "")
         families.setdefault(family, {}).setdefault(device.board, []).append(device)
-    options = [boards for family in families.values() if (boards := _fill(mesh, list(family.values())))]
+    if mesh.chips > 1:
+        families.pop(_SMALL, None)
+    options = [
+        ((name == _SMALL) != (mesh.name.lower() == _SMALL), len(boards), sum(map(count, boards)), boards)
+        for name, family in families.items()
+        if (boards := _fill(mesh, list(family.values())))
+    ]
     if not options:
         return None
-    boards = min(options, key=lambda boards: (len(boards), sum(map(count, boards))))
+    boards = min(options, key=lambda option: option[:-1])[-1]
     chosen: list[Device] = []
     for board in boards:
         for device in board:
@@ -102,6 +110,6 @@ def as_written(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
 
 def too_few(mesh: Mesh, but: str) -> NoDevices:
     return NoDevices(
-        f"the mesh {mesh.name} needs {mesh.chips} chips of one kind of card, but {but}",
+        f"the mesh {mesh.name} needs {mesh.chips} chips of one kind of card that can be linked, but {but}",
         "Grant more chips, or set MESH_DEVICE to a smaller mesh if the model runs on one.",
     )

@@ -41,7 +41,7 @@ def describe(
     ]
     if launch.mock_mesh:
         parts.append(_mock(settings, chosen, ttnn, cache, alias))
-    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, Host(launch.host_root))):
+    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, Host.of(launch))):
         parts.append(TargetPlan(links={alias / "root/runtime/sfpi": toolchain}))
     return TargetPlan(
         env={name: value for part in parts for name, value in part.env.items()},

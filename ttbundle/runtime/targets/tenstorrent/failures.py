@@ -35,7 +35,7 @@ KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
         ),
     ),
     (
-        r"no huge page mount found|Insufficient NumHugepages|open_hugepage_file failed",
+        r"no huge page mount found|open_hugepage_file failed",
         NoDevices("ttnn could not get its hugepages", HUGEPAGES_HINT),
     ),
     (

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from ttbundle.runtime.targets.base import Launch
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 
 _VENDOR = "0x1e52"
@@ -14,6 +16,7 @@ _ARCHES = {"0x401e": WORMHOLE, "0xb140": BLACKHOLE}
 _CARDS = {"0x0014": "n300", "0x0018": "n150", "0x0044": "p300b", "0x0045": "p300a", "0x0046": "p300c"}
 """By PCI subsystem id, for firmware that does not report its card."""
 HUGEPAGES = "/dev/hugepages-1G"
+MONITORS = "TTBUNDLE_MONITORS"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class Device:
 @dataclass(frozen=True)
 class Host:
     root: Path = Path("/")
+    monitors: Collection[str] = ()
+    """The operator's own, by name or pid: processes that keep chips open without using them."""
+
+    @classmethod
+    def of(cls, launch: Launch) -> Host:
+        return cls(launch.host_root, launch.environ.get(MONITORS, "").replace(",", " ").split())
 
     @property
     def class_dir(self) -> Path:

@@ -1,4 +1,4 @@
-"""Finding ttnn and the model's code in a bundle, without importing them."""
+"""Finding packages in a bundle, without importing them."""
 
 from __future__ import annotations
 

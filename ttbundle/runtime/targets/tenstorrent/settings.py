@@ -16,6 +16,7 @@ from ttbundle.runtime.vllm_args import ADDITIONAL_CONFIG, additional_config, las
 
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
 """ttnn ignores the second by now, but whoever sets only that one still means those chips."""
+SIZES = ("max_num_seqs", "max_model_len")
 _REPLICAS = "--data-parallel-size"
 _SHAPING_FLAGS = (_REPLICAS, "--dtype", "--hf-overrides", "--quantization")
 _SHORT_FLAGS = {"-dp": _REPLICAS, "-q": "--quantization"}
@@ -49,7 +50,7 @@ def settle(launch: Launch) -> Settings:
         # Without the drafter, the model can sample on the device only on larger meshes.
         config.pop(DEVICE_SAMPLING, None)
     serve = dict(profile.serve)
-    for key in ("max_num_seqs", "max_model_len"):
+    for key in SIZES:
         if value := last_value(args, f"--{key.replace('_', '-')}"):
             serve[key] = _number(value)
     config_args = [ADDITIONAL_CONFIG, json.dumps({"tt": config})] if config else []

@@ -100,7 +100,7 @@ def version_of(folder: Path) -> str | None:
 
 
 def missing_library(bundle: Bundle, folder: Path) -> str | None:
-    """The loader's complaint, if any. SFPI is linked to GMP, MPFR, MPC and ISL, which not every host has."""
+    """The loader's complaint, if any. It takes GMP, MPFR, MPC and ISL from the bundle."""
     output = _output(folder, ["-E", "-x", "c++", os.devnull], {"LD_LIBRARY_PATH": str(bundle.venv / "lib")})
     complaint = re.search(r"error while loading shared libraries: .*|version `\S+' not found", output)
     return complaint[0] if complaint else None

@@ -7,6 +7,7 @@ import os
 import shutil
 import ssl
 import tarfile
+import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,6 +39,10 @@ def install(bundle: Bundle, release: sfpi.Release, host: Host, environ: Mapping[
                 (work / "sfpi").rename(target)
             finally:
                 remove_tree(work)
+    except urllib.error.HTTPError as error:
+        return f"its source answered {error.code}"
+    except urllib.error.URLError as error:
+        return f"its source is out of reach ({error.reason})"
     except (Failure, OSError, ValueError, http.client.HTTPException, tarfile.TarError) as error:
         return str(error)
     return None

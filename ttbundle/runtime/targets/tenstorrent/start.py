@@ -17,14 +17,14 @@ from ttbundle.runtime.targets.tenstorrent.settings import Settings, settle
 
 def plan(launch: Launch) -> TargetPlan:
     settings = settle(launch)
-    chosen = _mock_chips(settings) if launch.mock_mesh else _likely_chips(Host(launch.host_root), settings)
+    chosen = _mock_chips(settings) if launch.mock_mesh else _likely_chips(Host.of(launch), settings)
     cache = caches.Cache(caches.base_of(launch) / cache_key(launch, settings))
     return describe(launch, settings, chosen, cache, aliases.peek(launch, cache))
 
 
 @contextmanager
 def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
-    settings, host = settle(launch), Host(launch.host_root)
+    settings, host = settle(launch), Host.of(launch)
     cache = caches.Cache(caches.base_of(launch) / cache_key(launch, settings, remember=True))
     about = f"{launch.bundle.plan.name}, profile {launch.profile.name}, {settings.mesh.name}"
     with ExitStack() as held:
@@ -50,7 +50,7 @@ def hold_chips(launch: Launch, settings: Settings, waiting: Callable[[str], None
     if launch.mock_mesh:
         yield _mock_chips(settings)
         return
-    host = Host(launch.host_root)
+    host = Host.of(launch)
     if not (devices := host.devices()):
         raise placement.no_cards(host)
     with boards.hold(
