@@ -13,7 +13,8 @@ from support.bundles import run, succeeds, ttbundle
 
 pytestmark = pytest.mark.stack
 
-GLIBC = re.compile(r"(ld-linux-x86-64|lib(c|dl|m|mvec|pthread|resolv|rt|util|nss_\w+))\.so")
+# glibc, and what Pillow takes only if it is there.
+ALLOWED = re.compile(r"(ld-linux-x86-64|lib(c|dl|m|mvec|pthread|resolv|rt|util|nss_\w+|fribidi))\.so")
 # Root's part: a network with only loopback. The rest is as the user "nobody".
 ISOLATE = """
 import fcntl, os, socket, struct, sys
@@ -39,11 +40,11 @@ for maps in pathlib.Path("/proc").glob("[0-9]*/maps"):
 """
 COMPILED_AGAIN = """
 import sys
-compiled = []
-sys.addaudithook(lambda event, args: event == "compile" and compiled.append(str(args[1])))
+from importlib.machinery import SourceFileLoader as Loader
+original = Loader.source_to_code
+Loader.source_to_code = lambda self, data, path: print(path) or original(self, data, path)
 sys.path.insert(0, sys.argv[1])
 import asyncio, fastapi, numpy, ttbundle.runtime.launcher
-print([name for name in compiled if name.endswith(".py")])
 """
 
 
@@ -89,7 +90,7 @@ def test_after_plain_tar_it_answers_read_only_as_another_user_with_no_python_or_
     assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]
     # This host has libraries that a minimal one lacks, so see that none of them was used.
     from_host = {Path(path).name for path in libraries if not path.startswith(str(host))}
-    assert libraries and {name for name in from_host if not GLIBC.match(name)} == set()
+    assert libraries and {name for name in from_host if not ALLOWED.match(name)} == set()
     assert not list(state.glob("model-dir*"))
-    assert succeeds(run(python, "-IB", "-c", COMPILED_AGAIN, bundle / ".ttbundle")).stdout == "[]\n"
+    assert succeeds(run(python, "-IB", "-c", COMPILED_AGAIN, bundle / ".ttbundle")).stdout == ""
     assert json.loads(succeeds(ttbundle("verify", bundle, "--json")).stdout)["digest"] == packed["digest"]
