@@ -78,7 +78,8 @@ def test_a_moved_folder_answers_paris_with_no_network_and_an_empty_home(cpu_bund
 @pytest.fixture(scope="class")
 def server(cpu_bundle, make_host, tmp_path_factory):
     host = make_host(cpu_bundle, tmp_path_factory.mktemp("keyed"))
-    started = host.run("--detach", "--port", host.port, "--dtype", "float32", VLLM_API_KEY=KEY)
+    no_compiler = ("--env", "CXX=/no/such/compiler")
+    started = host.run("--detach", "--port", host.port, "--dtype", "float32", *no_compiler, VLLM_API_KEY=KEY)
     assert started.returncode == 0, started.stderr
     yield host
     host.clear_up()
@@ -132,6 +133,13 @@ class TestWithAKey:
 
         with ThreadPoolExecutor(16) as pool:
             assert sum("Paris" in answer for answer in pool.map(ask, range(200))) == 200
+
+    def test_logprobs_and_sampling_need_no_compiler(self, server):
+        client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY, max_retries=0)
+        answer = client.completions.create(
+            model="smollm2", prompt="Hello", max_tokens=1, logprobs=2, top_p=0.9
+        )
+        assert len(answer.choices[0].logprobs.top_logprobs[0]) >= 2
 
     def test_vllm_was_imported_once_and_the_key_was_not_logged(self, server):
         log = server.run("--logs").stdout

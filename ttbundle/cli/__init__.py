@@ -5,6 +5,8 @@ They import that function inside the command, so that `--help` loads nothing but
 
 from __future__ import annotations
 
+import gc
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -29,4 +31,10 @@ def _run() -> int | None:
 
 
 def main() -> None:
-    sys.exit(exit_code_of(_run))
+    # Importing makes many objects and next to no garbage.
+    gc.set_threshold(100_000)
+    # pydantic would search every installed package for plugins, and let them see each spec.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    code = exit_code_of(_run)
+    gc.freeze()  # Collecting it all at exit takes a tenth of a build's time.
+    sys.exit(code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from ttbundle.runtime.files import digest_of, write_atomic
 from ttbundle.runtime.launch_plan import LaunchPlan, exposure_for, launch_of, plan_launch
 from ttbundle.runtime.layout import lay_out, make_private
 from ttbundle.runtime.options import parse_options
+from ttbundle.runtime.processes import signal_on_parent_death
 from ttbundle.runtime.recipe_files import read_recipe_files
 from ttbundle.runtime.report import say
 from ttbundle.runtime.targets import target_for
@@ -83,6 +85,7 @@ def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
                 capture_output=True,
                 errors="replace",
                 timeout=_SECONDS,
+                preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
             )
         except subprocess.TimeoutExpired:
             raise Failure(

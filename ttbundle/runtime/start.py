@@ -7,14 +7,15 @@ import os
 import socket
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime import keeper, status
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import BadUsage, Failure, exit_code_of, from_os_error
 from ttbundle.runtime.exposure import Exposure, claim_port
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.files import lock_folder, remove_tree
 from ttbundle.runtime.launch_plan import exposure_for, launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.layout import lay_out, make_private, seed_caches
 from ttbundle.runtime.logs import Log
@@ -95,11 +96,10 @@ def _open_record(bundle: Bundle, first: Status) -> Record:
 
 def _hold_shared(folder: Path) -> None:
     """Until this process ends. The installer leaves such a folder alone, and so does systemd-tmpfiles."""
-    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+    lock_folder(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
-@dataclass(frozen=True)
-class _Server:
+class _Server(NamedTuple):
     launch: Launch
     options: Options
     exposure: Exposure

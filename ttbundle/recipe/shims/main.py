@@ -1,5 +1,6 @@
 """Where this bundle's scripts enter the launcher and the installer beside it."""
 
+import gc
 import sys
 
 if sys.version_info < (3, 10):  # noqa: UP036 - this is the host's Python, which may be any
@@ -17,6 +18,7 @@ COMMANDS = {
 }
 
 if __name__ == "__main__":
+    gc.set_threshold(100000)  # Importing makes many objects and next to no garbage.
     here = Path(__file__).resolve().parent
     sys.path.insert(0, str(here))
     from ttbundle.runtime.errors import exit_code_of

@@ -13,6 +13,8 @@ ENGINE_MODULES = "TTBUNDLE_ENGINE_MODULES"
 """What the engine's process imports while it waits, separated by commas."""
 PARSE_ONLY = "TTBUNDLE_PARSE_ONLY"
 """If set, check the arguments with vLLM's parser and exit."""
+NO_COMPILER = "TORCHDYNAMO_DISABLE"
+"""While this is 1, torch.compile leaves a function as it is."""
 
 SHUTDOWN_SECONDS = 50
 """How long vLLM gives its engine to finish the requests under way and close the chips."""

@@ -8,11 +8,14 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from ttbundle.runtime.processes import signal_on_parent_death
 from ttbundle.runtime.server import ENGINE_MODULES, LISTENER, PARSE_ONLY
-from ttbundle.runtime.server.spare import keep_spare, open_descriptors
+from ttbundle.runtime.server.copies import open_descriptors
+from ttbundle.runtime.server.shortcuts import importing_vllm, shortcuts
+from ttbundle.runtime.server.spare import keep_spare
 
 
 def main() -> None:
@@ -23,14 +26,15 @@ def main() -> None:
         listener.set_inheritable(False)
     inherited = open_descriptors()
 
-    # Importing makes millions of objects and next to no garbage.
-    gc.disable()
-    from vllm.entrypoints.cli import serve
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    with shortcuts(), importing_vllm():
+        from vllm.entrypoints.cli import serve
+        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    gc.freeze()
-    gc.enable()
+        # The API server, the engine and the inspection of the model would each import this.
+        with suppress(ImportError):
+            import_module("vllm.model_executor.model_loader")
+
     # Left frozen, ttnn's objects would each be reported as a leak, and bury the end of the log.
     atexit.register(gc.unfreeze)
     cli_env_setup()

@@ -15,7 +15,8 @@ from importlib import import_module
 from pathlib import Path
 
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.server import PARSE_ONLY
+from ttbundle.runtime.server import NO_COMPILER, PARSE_ONLY
+from ttbundle.runtime.server.shortcuts import shortcuts
 
 
 @contextmanager
@@ -47,14 +48,15 @@ def _parse(profile: str, args: Sequence[str]) -> None:
 def main() -> None:
     gc.disable()
     task, verdict = json.load(sys.stdin), None
-    os.environ[PARSE_ONLY] = "1"
+    os.environ.update({PARSE_ONLY: "1", NO_COMPILER: "1"})
     try:
-        if task["check"]:
-            module, _, function = task["check"].partition(":")
-            getattr(import_module(module), function)(task["adapter"])
-        if task["profiles"]:
-            with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
-                from vllm.entrypoints.cli import serve  # noqa: F401
+        with shortcuts():
+            if task["check"]:
+                module, _, function = task["check"].partition(":")
+                getattr(import_module(module), function)(task["adapter"])
+            if task["profiles"]:
+                with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
+                    from vllm.entrypoints.cli import serve  # noqa: F401
         # Profiles that differ only in their variables have the same arguments.
         for args, profile in {tuple(args): name for name, args in reversed(task["profiles"].items())}.items():
             _parse(profile, args)

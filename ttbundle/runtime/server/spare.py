@@ -8,7 +8,6 @@ might differ from one, "spawn" goes ahead as usual.
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import json
 import os
@@ -19,63 +18,34 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import util
-from pathlib import Path
 from typing import NoReturn
 
 from ttbundle.runtime.processes import signal_on_parent_death
 from ttbundle.runtime.report import say
+from ttbundle.runtime.server.copies import NoCopy, discard, fork, open_descriptors
+from ttbundle.runtime.server.shortcuts import importing_vllm
 
 _SPAWNED = "--multiprocessing-fork"
 _READ_AT_START = ("LD_", "OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "PYTHON", "TT_", "TTNN_")
 _MOST_DESCRIPTORS = 253
 
 
-def open_descriptors() -> dict[int, str]:
-    found = {}
-    for entry in list(Path("/proc/self/fd").iterdir()):
-        with suppress(FileNotFoundError):
-            found[int(entry.name)] = str(entry.readlink())
-    return found
-
-
 def keep_spare(modules: Iterable[str], inherited: Collection[int], listener: socket.socket | None) -> None:
     """Fork the spare if that is safe. It imports `modules` while it waits, and never returns."""
-    if reason := _held(inherited):
-        say(f"The engine will import vLLM again: {reason}.")
-        return
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    pid = os.fork()
-    if pid == 0:
-        ours.close()
-        if listener:
-            listener.close()
-        _wait_for_work(theirs, modules)
-    # Counted after the fork, since libraries such as OpenBLAS stop their threads for it.
-    threads = len(list(Path("/proc/self/task").iterdir()))
-    theirs.close()
-    if threads > 1:
-        say(f"The engine will import vLLM again: its imports left {threads} threads running.")
-        _discard(pid)
-        return
+    with theirs:
+        try:
+            pid = fork([*inherited, ours.fileno(), theirs.fileno()])
+        except NoCopy as reason:
+            ours.close()
+            say(f"The engine will import vLLM again: {reason}.")
+            return
+        if pid == 0:
+            ours.close()
+            if listener:
+                listener.close()
+            _wait_for_work(theirs, modules)
     _divert_spawn(pid, ours)
-
-
-def _held(inherited: Collection[int]) -> str | None:
-    """What the imports took hold of that two processes cannot share."""
-    for descriptor, name in open_descriptors().items():
-        if descriptor not in inherited and name not in (os.devnull, "/dev/urandom"):
-            read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if not (read_only and Path(name).is_file()):
-                return f"its imports opened {name}"
-    started = ctypes.c_int(0)
-    if ask := getattr(ctypes.CDLL(None), "MPI_Initialized", None):
-        ask(ctypes.byref(started))
-    return "its imports started MPI" if started.value else None
-
-
-def _discard(pid: int) -> None:
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
 
 
 def _read_at_start(environ: Mapping[str, str]) -> dict[str, str]:
@@ -97,7 +67,7 @@ def _divert_spawn(pid: int, channel: socket.socket) -> None:
                 if channel.recv(1):
                     return pid
         say("The engine will import vLLM again: it needs other start-up settings than the API server.")
-        _discard(pid)
+        discard(pid)
         return spawn(path, args, passfds)
 
     util.spawnv_passfds = spawn_or_hand_over  # type: ignore[assignment]
@@ -107,7 +77,7 @@ def _wait_for_work(channel: socket.socket, modules: Iterable[str]) -> NoReturn:
     signal_on_parent_death(signal.SIGTERM)
     for module in filter(None, modules):
         # If the engine needs it, the engine will meet this error again, and report it.
-        with suppress(Exception):
+        with suppress(Exception), importing_vllm():
             import_module(module)
     message, received, _, _ = socket.recv_fds(channel, 1 << 20, _MOST_DESCRIPTORS)
     if not message:

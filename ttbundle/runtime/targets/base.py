@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -44,19 +44,18 @@ class Launch:
     """As `weights_id`, for the drafter."""
 
 
-@dataclass(frozen=True)
-class TargetPlan:
+class TargetPlan(NamedTuple):
     """A target's share of the launch plan."""
 
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     args: Sequence[str] = ()
     """vLLM arguments, placed before the spec's."""
     preload: Sequence[str] = ()
     """Goes into LD_PRELOAD, together with the operator's own."""
     directories: Sequence[Path] = ()
-    links: Mapping[Path, Path] = field(default_factory=dict)
+    links: Mapping[Path, Path] = {}
     """Alias -> what it points to. Made, like `directories`, before the server starts."""
-    files: Mapping[Path, str] = field(default_factory=dict)
+    files: Mapping[Path, str] = {}
     """Generated text, written then too. One that starts with "#!" is made executable."""
     engine_modules: Sequence[str] = ()
     """Modules that the engine's process may import ahead of time. They must open no device."""
@@ -79,8 +78,7 @@ class Finding:
         return cls(subject, failure.message, failure)
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     """Hardware and caches that are held for one server's life."""
 
     plan: TargetPlan

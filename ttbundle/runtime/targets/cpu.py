@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.server import NO_COMPILER
 from ttbundle.runtime.targets.base import Claim, Finding, Launch, Proof, TargetPlan
-from ttbundle.runtime.vllm_args import last_value
+from ttbundle.runtime.vllm_args import last_value, split_options
 
 _BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 
@@ -39,6 +40,9 @@ class Cpu:
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Compiling the model needs a C++ compiler, which a bundle does not have.
         args = ["--enforce-eager"]
+        if not any(option.flag == "--no-enforce-eager" for option in split_options(launch.vllm_args)):
+            # Even then the sampler compiles, on the first request for logprobs.
+            env[NO_COMPILER] = "1"
         if last_value(launch.vllm_args, "--max-model-len") is None:
             args += ["--max-model-len", "auto"]
         return TargetPlan(
