@@ -1,6 +1,9 @@
 import pytest
 from support.bundles import succeeds, ttbundle
+from support.hub import LocalHub
 from support.mirror import tiny_spec
+
+from ttbundle.runtime.lock import read_lock
 
 
 @pytest.fixture
@@ -18,3 +21,22 @@ def build(env, tmp_path):
         return tmp_path / folder
 
     return build
+
+
+@pytest.fixture
+def lock(env, tmp_path):
+    def lock(*args, **spec):
+        path = tiny_spec(tmp_path / "spec", **spec)
+        succeeds(ttbundle("lock", path, *args, env=env))
+        return read_lock(path.with_suffix(".lock"))
+
+    return lock
+
+
+@pytest.fixture
+def hub(env, tmp_path):
+    with LocalHub() as hub:
+        env.update(
+            {name: value for name, value in hub.env(tmp_path / "hf").items() if name.startswith("HF_")}
+        )
+        yield hub

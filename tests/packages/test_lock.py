@@ -2,32 +2,13 @@ import json
 
 import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle, write_spec
-from support.hub import LocalHub, tiny_model
+from support.hub import tiny_model
 from support.mirror import PYTHON, SITE, make_wheel, tiny_spec
 
 from ttbundle.recipe.locking import request_of
 from ttbundle.runtime.lock import read_lock
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
-
-
-@pytest.fixture
-def lock(env, tmp_path):
-    def lock(*args, **spec):
-        path = tiny_spec(tmp_path / "spec", **spec)
-        succeeds(ttbundle("lock", path, *args, env=env))
-        return read_lock(path.with_suffix(".lock"))
-
-    return lock
-
-
-@pytest.fixture
-def hub(env, tmp_path):
-    with LocalHub() as hub:
-        env.update(
-            {name: value for name, value in hub.env(tmp_path / "hf").items() if name.startswith("HF_")}
-        )
-        yield hub
 
 
 def test_a_lock_holds_hashes_and_no_address_and_each_package_once(lock, mirror, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.bundles import REPO, offline_env, run, succeeds, ttbundle, write_spec
+from support.hub import tiny_model
 from support.mirror import make_wheel
 
 from ttbundle.runtime.bundle import open_bundle
@@ -95,6 +96,40 @@ def test_a_folder_that_is_not_a_bundle_is_never_overwritten(tmp_path):
     result = ttbundle("build", "smollm2", "-o", tmp_path)
     assert (result.returncode, "is not a bundle" in result.stderr) == (2, True)
     assert list(contents(tmp_path)) == ["README.md"]
+
+
+def test_a_read_only_directory_is_named_with_the_way_around(tmp_path):
+    tmp_path.chmod(0o555)
+    plain_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    result = run(*plain_user, sys.executable, "-m", "ttbundle", "serve", "smollm2", "--print", cwd=tmp_path)
+    assert (result.returncode, "is read-only" in result.stderr, "--output" in result.stderr) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_serve_leaves_short_flags_to_vllm_and_builds_nothing_for_a_stray_o(tmp_path):
+    assert "--output" in ttbundle("serve", "smollm2", "-o", "there", "--print", cwd=tmp_path).stderr
+    assert not list(tmp_path.iterdir())
+    words = ["smollm2", "--output", "there", "--print-json", "-tp", "1", "-O3", "-cc.mode=0"]
+    argv = json.loads(succeeds(ttbundle("serve", *words, cwd=tmp_path, env=offline_env())).stdout)["argv"]
+    assert argv[0].startswith(str(tmp_path / "there"))
+    assert "-tp 1 -O3 -cc.mode=0" in " ".join(argv)
+
+
+def test_a_bundle_built_inside_its_adapters_folder_does_not_ship_itself(tmp_path):
+    (tmp_path / "model").mkdir()
+    for name, data in tiny_model().items():
+        (tmp_path / "model" / name).write_bytes(data)
+    spec = write_spec(
+        tmp_path / "adapter", CHILD.replace('"adapter"', '"."') + '[weights]\npath = "../model"'
+    )
+    build(spec, cwd=spec.parent)
+    assert "up to date" in build(spec, cwd=spec.parent).stdout
+
+    (tmp_path / "model/config.json").unlink()
+    assert "has no config.json" in ttbundle("build", spec, cwd=spec.parent).stderr
 
 
 def test_an_update_that_was_cut_short_is_finished_by_whoever_opens_the_bundle(spec, tmp_path):

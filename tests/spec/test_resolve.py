@@ -148,7 +148,8 @@ def test_bundle_toml_gives_the_same_plan_and_the_same_bytes(load, text):
 
 
 def test_bundle_toml_points_into_the_bundle_and_never_at_the_host(load, tmp_path):
-    spec = load(TT + "name = 'm'\nweights.path = '.'\nadapter.code = '.'\npackages.wheels.x = '.'")
+    (tmp_path / "code").mkdir()
+    spec = load(TT + "name = 'm'\nweights.path = '.'\nadapter.code = 'code'\npackages.wheels.x = '.'")
     written = to_toml(spec, {"x": "wheels/x.whl"})
     assert str(tmp_path).encode() not in written
     for folder in ("weights", "vllm_models/m", "wheels/x.whl"):

@@ -60,8 +60,7 @@ def build(
     from ttbundle.recipe.build import build
     from ttbundle.spec.load import load_spec
 
-    loaded = load_spec(spec)
-    built = build(loaded, output or Path(loaded.spec.name), open_store(os.environ), wheels, upgrade=upgrade)
+    built = build(load_spec(spec), output, open_store(os.environ), wheels, upgrade=upgrade)
     if then_install:
         from ttbundle.packages.install import install
 
@@ -76,6 +75,7 @@ def build(
 
 @cli.command(context_settings={"ignore_unknown_options": True})
 @click.argument("source", metavar="SPEC|BUNDLE", shell_complete=complete_spec)
+# No -o: click would find it inside vLLM's -cc.mode.
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @_wheels
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")

@@ -15,13 +15,16 @@ from ttbundle.runtime.errors import BadUsage
 def serve(
     source: str, output: Path | None, wheels: Sequence[Path], args: Sequence[str], environ: Mapping[str, str]
 ) -> None:
+    if "-o" in args:
+        raise BadUsage(
+            "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
+        )
     folder = Path(source)
     if not is_bundle(folder):
         from ttbundle.recipe.build import build
         from ttbundle.spec.load import load_spec
 
-        loaded = load_spec(source)
-        folder = build(loaded, output or Path(loaded.spec.name), open_store(environ), wheels).folder
+        folder = build(load_spec(source), output, open_store(environ), wheels).folder
     elif output or wheels:
         raise BadUsage(
             f"{source} is a bundle already, so --wheel and --output have nothing to build",

@@ -57,7 +57,19 @@ def resolve(sources: Sources, settled: Sequence[Package], preferred: Sequence[Pa
         "--overrides": kept(request.overrides),
         "--excludes": sorted(absent),
     }
-    return _compile(sources, inputs, preferred)
+    packages = _compile(sources, inputs, preferred)
+    named = set(map(name_of, request.requirements))
+    if cuda := [each.name for each in packages if _is_cuda(each) and each.name not in named]:
+        raise BadUsage(
+            f"a requirement or wheel brings in CUDA, which a bundle cannot use: {', '.join(cuda)}",
+            "Choose its CPU build. To install these anyway, name each in packages.requirements.",
+        )
+    return packages
+
+
+def _is_cuda(package: Package) -> bool:
+    """NVIDIA's libraries take gigabytes. Its pure-Python packages are harmless."""
+    return package.name.startswith(("nvidia-", "cuda-")) and not package.file.endswith("-any.whl")
 
 
 def _compile(

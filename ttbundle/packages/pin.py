@@ -22,15 +22,41 @@ if TYPE_CHECKING:
 _HUB_SOURCE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/?(?P<path>.*)")
 
 
-def settle(store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package]) -> Lock:
-    """Pin `request` around `wheels`. It needs the network only for what `previous` does not answer."""
+def settle(
+    store: Store,
+    request: Request,
+    previous: Lock | None,
+    wheels: Sequence[Package],
+    spare: Sequence[Package] = (),
+) -> Lock:
+    """Pin `request` around `wheels`. It needs the network only for what `previous` does not answer.
+
+    A package that `previous` lacks keeps its version in `spare` where it can.
+    """
     local = {package.distribution for package in wheels if package.origin == "local"}
     request = replace(request, hub_wheels={k: v for k, v in request.hub_wheels.items() if k not in local})
-    if previous and _still_holds(previous, request, wheels):
-        names = {package.distribution for package in wheels}
-        others = [each for each in previous.packages if each.distribution not in names]
-        return Lock(request, (*others, *wheels))
+    if previous and still_holds(previous, request, wheels):
+        packages = _with(previous, wheels)
+    else:
+        packages = _resolve(store, request, previous, wheels, spare)
+    return Lock(replace(request, glibc=_glibc(request, wheels)), packages)
 
+
+def _with(lock: Lock, wheels: Sequence[Package]) -> tuple[Package, ...]:
+    names = {package.distribution for package in wheels}
+    return (*(each for each in lock.packages if each.distribution not in names), *wheels)
+
+
+def _glibc(request: Request, wheels: Sequence[Package]) -> str:
+    """The target's oldest glibc, unless a wheel needs a newer one, as vLLM's own CPU wheels do."""
+    tags = (re.findall(r"manylinux_2_(\d+)_x86_64", each.file.rpartition("/")[2]) for each in wheels)
+    minors = [min(map(int, found)) for found in tags if found]
+    return f"2.{max([int(request.glibc.partition('.')[2]), *minors])}"
+
+
+def _resolve(
+    store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package], spare: Sequence[Package]
+) -> tuple[Package, ...]:
     from ttbundle.packages import conda, index, sources, tools
 
     say("Resolving packages")
@@ -43,7 +69,7 @@ def settle(store: Store, request: Request, previous: Lock | None, wheels: Sequen
         tools.require(store, "pinning")
         origin = sources.Sources(store, request, scratch)
         settled = list(wheels)
-        if same("conda", "glibc"):
+        if same("conda"):
             settled += [each for each in old.packages if each.origin == "conda"]
         else:
             settled += conda.solve_conda(origin)
@@ -51,25 +77,36 @@ def settle(store: Store, request: Request, previous: Lock | None, wheels: Sequen
         if "vllm" not in {*request.hub_wheels, *(each.distribution for each in wheels)}:
             reusable = vllm and vllm.origin == "index" and same("vllm", "python")
             settled.append(vllm if vllm and reusable else index.pin_vllm(origin))
-        preferred = [each for each in old.packages if each.origin == "index" and each is not vllm]
-        return Lock(request, (*settled, *index.resolve(origin, settled, preferred)))
+        known = {each.name: each for each in (*spare, *old.packages) if each.origin == "index"}
+        preferred = [each for each in known.values() if each.distribution != "vllm"]
+        return (*settled, *index.resolve(origin, settled, preferred))
 
 
-def _still_holds(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
+def asks_the_same(one: Request, other: Request) -> bool:
+    """Whether two requests differ only by what their wheels decide."""
+    return replace(one, hub_wheels=other.hub_wheels, glibc=other.glibc) == other
+
+
+def still_holds(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
     """Whether `wheels` can take their places in `previous` with no new resolution."""
-    if replace(previous.request, hub_wheels={}) != replace(request, hub_wheels={}):
-        return False
     names = {package.distribution for package in wheels}
-    elsewhere = {each.distribution for each in previous.packages if each.origin in ("hub", "local")}
-    if {*elsewhere, *previous.unpinned} - names != request.hub_wheels.keys() - names or elsewhere - names:
+    unpinned = request.hub_wheels.keys() - names
+    if (
+        not asks_the_same(previous.request, request)
+        or previous.unpinned.keys() - names != unpinned
+        or any(package.distribution not in names for package in previous.wheels)
+    ):
         return False
-    if any(previous.find(name) for name in request.hub_wheels.keys() - names):
-        return False
-    versions = {each.distribution: each.version for each in (*previous.packages, *wheels)}
-    pinned = {each.sha256 for each in previous.packages}
-    ignored = {*request.excludes, *request.hub_wheels, *ON_NO_INDEX, *map(name_of, request.overrides)}
-    needs = [text for each in wheels if each.sha256 not in pinned for text in each.requires]
-    return all(_met(text, versions, request.python) for text in needs if name_of(text) not in ignored)
+    pinned = {package.sha256 for package in previous.packages}
+    new = [package for package in wheels if package.sha256 not in pinned]
+    packages, changed = _with(previous, wheels), {package.distribution for package in new}
+    # What the new wheels need, and what is needed of them.
+    demands = [*request.constraints, *(text for package in packages for text in package.requires)]
+    needs = [text for package in new for text in package.requires]
+    needs += [text for text in demands if name_of(text) in changed]
+    versions = {package.distribution: package.version for package in packages}
+    waived = {*request.excludes, *unpinned, *ON_NO_INDEX, *map(name_of, request.overrides)} - names
+    return all(_met(text, versions, request.python) for text in needs if name_of(text) not in waived)
 
 
 def _met(text: str, versions: Mapping[str | None, str], python: str) -> bool:

@@ -15,6 +15,9 @@ from ttbundle.runtime.errors import BadUsage
 from ttbundle.runtime.files import sha256_file
 from ttbundle.runtime.lock import Package, Request
 
+_NEWEST_GLIBC = 40
+"""The last manylinux_2_N that uv can install for."""
+
 
 def requirements_in(metadata: bytes) -> list[str]:
     texts = BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
@@ -61,7 +64,7 @@ def choose(name: str, files: Iterable[str], place: str, request: Request) -> str
             f"{place} holds no wheel of {name}",
             f"Mend packages.wheels.{name}, or supply it with --wheel FILE.",
         )
-    fitting = [file for file in found if _rank(file, request) is not None]
+    fitting = [file for file in found if fits(file, request)]
     if len({tuple(file.rpartition("/")[2].split("-")[:-3]) for file in fitting}) > 1:
         raise BadUsage(
             f"{place} holds several versions of {name}: {', '.join(fitting)}",
@@ -76,10 +79,14 @@ def best_wheel(files: Sequence[str], request: Request) -> str:
     if not ranks:
         raise BadUsage(
             f"{', '.join(files)} will not run on Python {request.python}, "
-            f"on Linux x86_64 with glibc {request.glibc}",
+            f"on Linux x86_64 with glibc up to 2.{_NEWEST_GLIBC}",
             "Use a wheel built for that platform, or change packages.python.",
         )
     return min(ranks, key=ranks.__getitem__)
+
+
+def fits(file: str, request: Request) -> bool:
+    return _rank(file, request) is not None
 
 
 def _rank(file: str, request: Request) -> int | None:
@@ -96,10 +103,17 @@ def _tag_order(python: str, glibc: str) -> dict[str, int]:
     from packaging.tags import compatible_tags, cpython_tags
 
     version, interpreter = tuple(map(int, python.split("."))), f"cp{python.replace('.', '')}"
-    platforms = [f"manylinux_2_{minor}_x86_64" for minor in range(int(glibc.split(".")[1]), 4, -1)]
-    platforms += [f"{name}_x86_64" for name in ("manylinux2014", "manylinux2010", "manylinux1", "linux")]
-    tags = [
-        *cpython_tags(version, [interpreter], platforms),
-        *compatible_tags(version, interpreter, platforms),
-    ]
+    oldest = int(glibc.split(".")[1])
+    fitting = [f"manylinux_2_{minor}_x86_64" for minor in range(oldest, 4, -1)]
+    fitting += [f"{name}_x86_64" for name in ("manylinux2014", "manylinux2010", "manylinux1", "linux")]
+    # A last resort, since such a wheel raises what the bundle asks of its host.
+    newer = [[f"manylinux_2_{minor}_x86_64"] for minor in range(oldest + 1, _NEWEST_GLIBC + 1)]
+    tags = dict.fromkeys(
+        tag
+        for platforms in (fitting, *newer)
+        for tag in (
+            *cpython_tags(version, [interpreter], platforms),
+            *compatible_tags(version, interpreter, platforms),
+        )
+    )
     return {str(tag): rank for rank, tag in enumerate(tags)}

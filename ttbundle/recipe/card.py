@@ -40,7 +40,7 @@ def model_card(plan: Plan, lock: Lock) -> str:
         "Config from": weights.config_from and _link(weights.config_from),
         "Licence of the weights": weights.license or "not stated",
         "Python": lock.request.python,
-        "vLLM": f"`{lock.request.vllm}`",
+        "vLLM": f"`{vllm.name}=={vllm.version}`" if (vllm := lock.find("vllm")) else "not pinned yet",
     }
     notice = licence_notice(plan)
     lines = [

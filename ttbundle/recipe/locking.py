@@ -48,13 +48,22 @@ def own_lock(loaded: LoadedSpec) -> Lock | None:
     return next((read_lock(path) for path in paths if path.exists()), None)
 
 
-def catalog_lock(request: Request) -> Lock | None:
-    """The catalog's lock that is nearest to a request: its versions are known to work together."""
-    locks = [read_lock(path) for path in sorted(CATALOG.glob("*.lock"))]
-    alike = [lock for lock in locks if lock.request.vllm_from_sdist == request.vllm_from_sdist]
-    return max(
-        alike, key=lambda lock: (lock.request == request, lock.request.vllm == request.vllm), default=None
-    )
+def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
+    """The spec's lock, or else the nearest of its parent's and the catalog's, which are known to work."""
+
+    def alike(lock: Lock | None) -> bool:
+        return lock is not None and lock.request.vllm_from_sdist == request.vllm_from_sdist
+
+    own = own_lock(loaded)
+    if alike(own) and loaded.lineage[0].with_suffix(".lock").exists():
+        return own
+
+    def nearness(lock: Lock) -> tuple[bool, ...]:
+        same = pin.asks_the_same(lock.request, request)
+        return same, lock is own, lock.request == request, lock.request.vllm == request.vllm
+
+    locks = [own, *map(read_lock, sorted(CATALOG.glob("*.lock")))]
+    return max((lock for lock in locks if lock and alike(lock)), key=nearness, default=None)
 
 
 def local_wheels(
@@ -91,27 +100,39 @@ def pin_revisions(spec: Spec, earlier: Sequence[Lock]) -> dict[str, str]:
 
 def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
     """Write the lock beside the spec. A catalog spec is copied to the current directory with it."""
-    spec, source = loaded.spec, loaded.lineage[0]
-    if loaded.in_catalog and source.parent != Path.cwd():
+    if folder := loaded.bundle:
+        raise BadUsage(
+            f"the lock in {folder} is part of that bundle, and only `build` changes it",
+            f"Lock the spec that it came from, or a new one that extends {loaded.lineage[0]}.",
+        )
+    if loaded.in_catalog and loaded.lineage[0].parent != Path.cwd():
         loaded = _copy_out(loaded)
-        source = loaded.lineage[0]
+    spec = loaded.spec
     request, own = request_of(spec), own_lock(loaded)
     earlier = [own] if own and not upgrade else []
-    wheels, pins = list(local_wheels(spec, request)), pin.hub_pins(earlier, request)
-    if names := [name for name in request.hub_wheels if name not in pins]:
-        reached, failures = pin.reach_hub(store, request, names)
-        wheels += reached
-        if failures and not isinstance(failure := pin.out_of_reach(request, failures), NeedsNetwork):
-            raise failure
-        if failures and own and not own.unpinned.keys() >= failures.keys() and pin.hub_pins([own], request):
-            raise failure  # An upgrade must not lose the pins that the lock has.
-    previous = None if upgrade else own or catalog_lock(request)
-    lock = pin.settle(store, request, previous, [*wheels, *pins.values()])
+    wheels = [*local_wheels(spec, request), *_hub_wheels(store, request, own, upgrade=upgrade)]
+    lock = pin.settle(store, request, None if upgrade else starting_lock(loaded, request), wheels)
     lock = replace(lock, revisions=pin_revisions(spec, earlier))
-    path = source.with_suffix(".lock")
+    path = loaded.lineage[0].with_suffix(".lock")
     write_atomic(path, lock.to_bytes())
     say_unpinned(lock)
     return Locked(path, lock, changes_between(own, lock) if own else [])
+
+
+def _hub_wheels(store: Store, request: Request, own: Lock | None, *, upgrade: bool) -> list[Package]:
+    """Pin each `hf://` source. One that is out of reach stays unpinned, unless that would lose a pin."""
+    kept = pin.hub_pins([own] if own and not upgrade else [], request)
+    if not (names := [name for name in request.hub_wheels if name not in kept]):
+        return list(kept.values())
+    reached, failures = pin.reach_hub(store, request, names)
+    had = {package.distribution for package in own.wheels} if own else set()
+    if fatal := {
+        name: why for name, why in failures.items() if name in had or not isinstance(why, NeedsNetwork)
+    }:
+        raise pin.out_of_reach(request, fatal)
+    if failures:
+        say(pin.out_of_reach(request, failures).message)
+    return [*kept.values(), *reached]
 
 
 def _copy_out(loaded: LoadedSpec) -> LoadedSpec:

@@ -59,5 +59,5 @@ def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, P
                     f"{path} is not a file, or is a link to nothing", "Remove it, or mend the link."
                 )
             yield entry.name, path
-        elif not any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle")):
+        elif not any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle", ".ttbundle.new")):
             yield from ((f"{entry.name}/{name}", file) for name, file in _code_in(path, (*above, real)))

@@ -76,6 +76,16 @@ class Lock:
         return next((package for package in self.packages if package.distribution == name), None)
 
     @property
+    def wheels(self) -> list[Package]:
+        """The packages that come from no index."""
+        return [package for package in self.packages if package.origin in ("hub", "local")]
+
+    @property
+    def lineage(self) -> str:
+        """The digest of the lock that this one started from, which may be its own."""
+        return self.based_on or self.digest
+
+    @property
     def unpinned(self) -> dict[str, str]:
         """The wheel sources that nothing has reached yet."""
         return {name: source for name, source in self.request.hub_wheels.items() if not self.find(name)}

@@ -11,8 +11,11 @@ from pathlib import Path
 
 import tomli
 
+from ttbundle.packages.names import provided_by
+from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.errors import BadUsage
 from ttbundle.spec.catalog import CATALOG, catalog
+from ttbundle.spec.host_files import with_files
 from ttbundle.spec.inherit import inherited
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.resolve import dump_toml
@@ -24,6 +27,7 @@ from ttbundle.spec.values import SECRET_TEXT, WrittenFloat, is_remote, normalise
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
 MAX_LINEAGE = 8
+_BUNDLE_SPEC = "bundle.toml"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class LoadedSpec:
     lineage: tuple[Path, ...]
     """This file first, then what it extends."""
     in_catalog: bool
+
+    @property
+    def bundle(self) -> Path | None:
+        """The bundle whose own bundle.toml this is."""
+        path = self.lineage[0]
+        return Path(_shown(path.parent)) if path.name == _BUNDLE_SPEC and is_bundle(path.parent) else None
 
 
 def load_spec(ref: str) -> LoadedSpec:
@@ -50,7 +60,9 @@ def load_spec(ref: str) -> LoadedSpec:
         found = unset_problems(layer.get("unset", ()), data, ("unset",))
         problems += [replace(problem, file=_shown(path)) for problem in found]
         data = inherited(data, layer)
+    data, unshipped = with_files(data, lambda key: _origin(key, data, layers).parent)
     spec, faults = checked(data)
+    faults += [each for each in unshipped if each.key not in {fault.key for fault in faults}]
     faults += _missing_paths(data, {fault.key for fault in faults})
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
@@ -62,14 +74,16 @@ def load_spec(ref: str) -> LoadedSpec:
 
 
 def _find(ref: str, folder: Path) -> Path:
-    # A folder does not count: `build qwen36` leaves one of that very name.
+    # The catalog comes before a folder: `build qwen36` leaves one of that very name.
     path = folder / os.path.expanduser(ref)  # noqa: PTH111 - Path raises for an unknown user
     if os.path.isfile(path):  # noqa: PTH113 - Path raises for a name that is too long
         return path.resolve()
     if ref in catalog():
         return catalog()[ref]
+    if os.path.isfile(path / _BUNDLE_SPEC):  # noqa: PTH113
+        return (path / _BUNDLE_SPEC).resolve()
     if os.path.isdir(path):  # noqa: PTH112
-        raise ValueError("is a folder; name a TOML file, such as a bundle's bundle.toml")
+        raise ValueError("is a folder, and not a bundle; name a TOML file")
     nearby = [each.name for each in folder.glob("*.toml")]
     raise ValueError(f"is neither a file nor in the catalog{near_miss(ref, [*catalog(), *nearby])}")
 
@@ -125,7 +139,8 @@ def _lookalike(error: ValueError) -> str:
 def _normalise(layer: Table, folder: Path) -> None:
     """Settle what must mean the same in every file before one is laid over another."""
     if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
-        layer["packages"]["wheels"] = {normalised(name): source for name, source in wheels.items()}
+        named = {normalised(name): source for name, source in wheels.items()}
+        layer["packages"]["wheels"] = {provided_by(name) or name: source for name, source in named.items()}
     for name in ("kind", "arch"):
         if isinstance(text := at(layer, ("target", name)), str):
             layer["target"][name] = text.lower()

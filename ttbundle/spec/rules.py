@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, time
+from os.path import normpath
+from pathlib import PurePath
 
 from pydantic import ValidationError
 
@@ -94,6 +96,9 @@ def _rule_problems(spec: Spec) -> Iterator[Problem]:
         yield Problem(("weights", "revision"), "applies to weights.repo only")
     if weights.revision and "@" in (weights.repo or ""):
         yield Problem(("weights", "revision"), "differs from the one in weights.repo; keep one")
+    code = spec.adapter and spec.adapter.code
+    if code and weights.path and PurePath(normpath(weights.path)).is_relative_to(normpath(code)):
+        yield Problem(("adapter", "code"), "holds the weights too; give the code a folder of its own")
     if DEFAULT_PROFILE in spec.profiles:
         yield Problem(("profiles", DEFAULT_PROFILE), "is the name of the spec's own settings; choose another")
     written = spec.written()

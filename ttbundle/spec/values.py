@@ -8,14 +8,13 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from ttbundle.packages.names import ON_NO_INDEX, provided_by
 from ttbundle.runtime.errors import BadUsage
 from ttbundle.runtime.owned import owned_variable
 from ttbundle.runtime.plan import HubRef
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.tables import walk
 
-WHEEL_ONLY = ("vllm-tt-plugin", "tt-metal-models", "tt-model")
-"""On no index, so whatever an index offered under these names would be a stranger's."""
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
 SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$", re.IGNORECASE)
 SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30}|://[^/\s@]+@|[?&](\w{0,16}token|api_?key|sig|signature)=")
@@ -117,10 +116,10 @@ def requirement(text: str) -> str:
         name = normalised(Requirement(text).name)
     except (InvalidRequirement, RecursionError):
         raise ValueError('must be a requirement such as "transformers==5.17.0"') from None
-    if name in WHEEL_ONLY:
+    if name in ON_NO_INDEX:
         raise ValueError(f"asks for {name}, which is on no index; give its wheel under [packages.wheels]")
-    if name in ("vllm", "torch"):
-        raise ValueError(f"asks for {name}; set its version with packages.{name}")
+    if (key := provided_by(name) or name) in ("vllm", "torch"):
+        raise ValueError(f"asks for {name}; set its version with packages.{key}")
     return text.strip()
 
 
