@@ -26,10 +26,16 @@ def step(problem: str, hint: str) -> Iterator[None]:
     except Failure:
         raise
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
-        ours = "/.ttbundle/" in frames[-1].filename
-        place = "" if ours else f" ({frames[-1].filename}, line {frames[-1].lineno})"
-        raise Failure(f"{problem}: {type(error).__name__}: {error}{place}", hint) from None
+        raise Failure(f"{problem}: {type(error).__name__}: {error}{_place(error)}", hint) from None
+
+
+def _place(error: Exception) -> str:
+    """The author's own line, if there is one. A SyntaxError names its place itself."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
+    last = ([frame for frame in frames if "/vllm_models/" in frame.filename] or frames)[-1]
+    if isinstance(error, SyntaxError) or "/.ttbundle/" in last.filename:
+        return ""
+    return f" ({last.filename}, line {last.lineno})"
 
 
 def _parse(profile: str, args: Sequence[str]) -> None:

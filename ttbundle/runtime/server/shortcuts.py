@@ -11,7 +11,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module, metadata
@@ -49,7 +49,7 @@ def shortcuts() -> Iterator[None]:
         return (sys.path == path and (survey.result() or {}).get("packages")) or list_packages()
 
     metadata.packages_distributions = listed_packages
-    inspect.getmodule = _knowing_frames(inspect.getmodule)  # type: ignore[assignment]
+    inspect.getmodule = _knowing_frames(inspect.getmodule)
     after = {
         _INDEXER: lambda module: _take_index(module, survey),
         "torch._inductor.graph": _amend_compiler,
@@ -84,7 +84,7 @@ def importing_vllm() -> Iterator[None]:
 class _Watcher:
     """Acts on certain modules as soon as they have been imported."""
 
-    def __init__(self, after: dict[str, Callable[[ModuleType], object]]) -> None:
+    def __init__(self, after: Mapping[str, Callable[[ModuleType], object]]) -> None:
         self._after = after
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:

@@ -65,8 +65,7 @@ class TargetPlan(NamedTuple):
     """Said at start-up."""
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """The result of one check of the host."""
 
     subject: str

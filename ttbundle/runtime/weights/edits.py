@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.files import digest_of, sha256_file
 from ttbundle.runtime.report import say, size
@@ -17,8 +17,7 @@ _QUICK = 32 << 20
 """Files up to this size are hashed without ado."""
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     edits: Mapping[str, str]
     """The sha256 of each changed or added file."""
     missing: tuple[str, ...]
@@ -28,8 +27,8 @@ class Survey:
 
 def files_in(folder: Path) -> list[str]:
     """Every file below `folder` but the marker, by its relative path."""
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return sorted(name for path in paths if (name := str(path.relative_to(folder))) != MARKER)
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+    return sorted(name for path in paths if (name := path.removeprefix(f"{folder}/")) != MARKER)
 
 
 def _note(folder: Path, marker: Marker) -> str:

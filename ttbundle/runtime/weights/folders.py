@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.errors import BadUsage
@@ -22,8 +22,7 @@ COMMITS = "commits"
 """The note that maps `repo@branch` to the commit that it last named."""
 
 
-@dataclass(frozen=True)
-class Located:
+class Located(NamedTuple):
     model_dir: Path
     weights_id: str
     """Identifies the content of `model_dir`, the user's edits included. It is final once `ready`."""
@@ -37,8 +36,7 @@ class Located:
     """The commit that is served, or the branch until that is resolved. None for local weights."""
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     source: Source
     folder: Path
     marker: Marker | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.files import digest_of, json_bytes, read_versioned
@@ -15,8 +16,7 @@ MARKER = ".ttbundle-weights.json"
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """All that decides a prepared folder's content. Every revision is a commit."""
 
     origin: HubRef | Mapping[str, str]
@@ -40,8 +40,7 @@ class Entry:
     """Where the file came from. None: from local weights."""
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(NamedTuple):
     identity: str
     files: Mapping[str, Entry]
 
