@@ -104,7 +104,7 @@ def test_a_changed_wheel_of_the_bundles_own_is_refused(build, env, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", ["packages/*/files/**/tool/part7.py", "bytecode/**/part7.*", "*/*/tree.json"]
+    "damage", ["packages/*/files/**/tool/part7.py", "bytecode/**/part7.*", "[pb]*/*/tree.json"]
 )
 def test_a_damaged_store_is_mended_unaided(build, tmp_path, damage):
     shutil.rmtree(build("--install", folder="first"))

@@ -118,18 +118,33 @@ def test_serve_leaves_short_flags_to_vllm_and_builds_nothing_for_a_stray_o(tmp_p
     assert "-tp 1 -O3 -cc.mode=0" in " ".join(argv)
 
 
-def test_a_bundle_built_inside_its_adapters_folder_does_not_ship_itself(tmp_path):
+@pytest.fixture
+def model(tmp_path):
     (tmp_path / "model").mkdir()
     for name, data in tiny_model().items():
         (tmp_path / "model" / name).write_bytes(data)
+    return tmp_path / "model"
+
+
+def test_local_weights_with_no_config_are_refused_before_they_are_copied(model, tmp_path):
+    (model / "config.json").unlink()
+    spec = write_spec(tmp_path, 'name = "m"\nweights.path = "model"')
+    assert "has no config.json" in ttbundle("build", spec, cwd=tmp_path).stderr
+    assert not (tmp_path / "m").exists()
+
+
+def test_local_weights_that_a_rebuild_leaves_unused_are_kept_and_named(model, tmp_path):
+    build(write_spec(tmp_path, 'name = "smollm2"\nweights.path = "model"'), cwd=tmp_path)
+    assert "smollm2/weights holds the weights of an earlier build" in build("smollm2", cwd=tmp_path).stderr
+    assert (tmp_path / "smollm2/weights/config.json").exists()
+
+
+def test_a_bundle_built_inside_its_adapters_folder_does_not_ship_itself(model, tmp_path):
     spec = write_spec(
         tmp_path / "adapter", CHILD.replace('"adapter"', '"."') + '[weights]\npath = "../model"'
     )
     build(spec, cwd=spec.parent)
     assert "up to date" in build(spec, cwd=spec.parent).stdout
-
-    (tmp_path / "model/config.json").unlink()
-    assert "has no config.json" in ttbundle("build", spec, cwd=spec.parent).stderr
 
 
 def test_an_update_that_was_cut_short_is_finished_by_whoever_opens_the_bundle(spec, tmp_path):
@@ -138,7 +153,7 @@ def test_an_update_that_was_cut_short_is_finished_by_whoever_opens_the_bundle(sp
     spec.write_text(CHILD + "[serve]\nmax_num_seqs = 3\n")
     dying = """if True:
         import os, ttbundle.cli, ttbundle.recipe.writer as writer
-        writer.finish_update = lambda root: (root / ".ttbundle/pending").exists() and os._exit(9)
+        writer.apply_pending = lambda root: (root / ".ttbundle/pending").exists() and os._exit(9)
         ttbundle.cli.main()
     """
     assert run(sys.executable, "-c", dying, "build", spec, "-o", bundle).returncode == 9

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,16 @@ def assemble(
         for _ in range(_TRIES):
             remove_tree(target)
             try:
-                with store.filling(lock), workers() as pool:
-                    return _Assembly(store, lock, local, scratch, target, pool).run(bytecode)
+                # On the way out: end the downloads, then the workers, and so the threads that wait for both.
+                with (
+                    store.filling(lock),
+                    ThreadPoolExecutor() as threads,
+                    workers() as pool,
+                    ExitStack() as running,
+                ):
+                    return _Assembly(store, lock, local, scratch, target, threads, pool, running).run(
+                        bytecode
+                    )
             except _Damaged:
                 say("Files in the package store were damaged; replacing them")
     raise Failure(f"files in {store.root} keep changing", "Check that disk, or move TTBUNDLE_CACHE_DIR.")
@@ -48,7 +57,10 @@ class _Assembly:
     local: Path
     scratch: Path
     target: Path
+    threads: Executor
     pool: Executor
+    running: ExitStack
+    downloads: list[Future[None]] = field(default_factory=list)
     trees: dict[Package, Tree] = field(default_factory=dict)
     """Of two packages that hold one path, the first owns it."""
     compiled: dict[Package, Mapping[str, File]] = field(default_factory=dict)
@@ -64,11 +76,10 @@ class _Assembly:
         conda = [package for package in ordered if package.origin == "conda"]
         others = [package for package in ordered if package.origin != "conda"]
         compiling: dict[Package, list[Future[None]]] = {}
-        with ThreadPoolExecutor() as threads:
-            for layer, arrival in [(layer, self._fetch(layer, threads)) for layer in (conda, others)]:
-                arrival()
-                self._place(layer)
-                compiling |= self._bytecode(layer) if bytecode else {}
+        for layer, arrival in [(layer, self._fetch(layer)) for layer in (conda, others)]:
+            arrival()
+            self._place(layer)
+            compiling |= self._bytecode(layer) if bytecode else {}
         self._finish("Compiling bytecode", [task for tasks in compiling.values() for task in tasks])
         keeping = {
             package: self.pool.submit(
@@ -86,7 +97,7 @@ class _Assembly:
             for package, tree in self.trees.items()
         }
 
-    def _fetch(self, packages: Sequence[Package], threads: Executor) -> Callable[[], None]:
+    def _fetch(self, packages: Sequence[Package]) -> Callable[[], None]:
         """Start the downloads, and return what waits for them."""
         missing = [each for each in packages if self.store.unpacked(each, self.python).tree() is None]
         if not missing:
@@ -96,7 +107,8 @@ class _Assembly:
 
         sources = Sources(self.store, self.lock.request, self.scratch / time.monotonic().hex())
         sources.scratch.mkdir()
-        tasks = start_fetching(sources, missing, self.local, threads, self.pool)
+        tasks = start_fetching(sources, missing, self.local, self.threads, self.pool, self.running)
+        self.downloads += tasks
         doing = (
             f"Fetching {len(missing)} {'conda-forge' if missing[0].origin == 'conda' else 'Python'} packages"
         )
@@ -162,6 +174,6 @@ class _Assembly:
         waiting = set(tasks)
         while waiting:
             done, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
-            for task in done:
+            for task in (*done, *filter(Future.done, self.downloads)):  # The other layer's may have failed.
                 task.result()
             self.progress.show(f"{doing}: {min(1, share() if share else 1 - len(waiting) / len(tasks)):.0%}")

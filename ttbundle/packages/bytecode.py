@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from ttbundle.packages.store import Entry
 from ttbundle.packages.tree import File, Tree, make_parents
 from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.processes import signal_on_parent_death
 
 # It is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
 _COMPILE = """
@@ -58,7 +60,13 @@ def bytecode_name(source: str, python: str) -> str:
 
 def compile_bytecode(python: Path, folder: Path, names: Sequence[str]) -> None:
     command = [str(python), "-I", "-S", "-B", "-c", _COMPILE]
-    result = subprocess.run(command, cwd=folder, input=os.fsencode("\0".join(names)), capture_output=True)
+    result = subprocess.run(
+        command,
+        cwd=folder,
+        input=os.fsencode("\0".join(names)),
+        capture_output=True,
+        preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
+    )
     if result.returncode:
         cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Failure(

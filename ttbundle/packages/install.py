@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import argparse
 import fcntl
-import hashlib
 import os
 import platform
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.packages.store import Store, open_store
 from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle, open_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import json_bytes, locked, remove_tree, swap_in, write_atomic
+from ttbundle.runtime.files import json_bytes, lock_folder, locked, remove_tree, swap_in, write_atomic
 from ttbundle.runtime.lock import Lock
 from ttbundle.runtime.proof import prove
-from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
+from ttbundle.runtime.recipe_files import changing, read_recipe_files, replace_file
 from ttbundle.runtime.report import say
 from ttbundle.runtime.targets import target_for
 
@@ -43,21 +42,35 @@ def install(root: Path, environ: Mapping[str, str], venv: Path | None = None) ->
         return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
 
     bundle, store = reopen(), open_store(environ)
-    if not bundle.installed:
+    if bundle.installed:
+        say(f"{bundle.venv} is up to date")
+        clear_leftovers(bundle.venv)
+    else:
         require_platform(bundle.lock)
         _require_room_for_environment(bundle.venv)
-        started = time.monotonic()
-        with locked(_beside(bundle.venv, "lock"), _WAITING):
-            bundle = _pinned(reopen(), store)
-            if not bundle.installed:
-                say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
-                _replace_environment(bundle, store)
-                say(f"Installed in {time.monotonic() - started:.0f} s")
-    else:
-        say(f"{bundle.venv} is up to date")
+        with store.in_use():  # A prune must not take the tools away between pinning and fetching.
+            bundle = _install_newest(reopen, store)
     compile_launcher(bundle)
     target_for(bundle.plan.kind).after_install(bundle, environ)
     prove(bundle, environ, store.proofs)
+    return bundle
+
+
+def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
+    """A rebuild may change the lock at any moment. `unpack` takes both locks, so this holds one at a time."""
+    started, done = time.monotonic(), None
+    while (bundle := reopen()).lock != done:
+        if bundle.lock.unpinned:
+            with changing(bundle.root):
+                _pin(reopen(), store)
+            continue
+        require_platform(bundle.lock)  # A wheel that has just been pinned may need a newer glibc.
+        with locked(_beside(bundle.venv, "lock"), _WAITING):
+            if reopen().lock == bundle.lock and not bundle.installed:
+                say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
+                _replace_environment(bundle, store)
+                say(f"Installed in {time.monotonic() - started:.0f} s")
+        done = bundle.lock
     return bundle
 
 
@@ -78,6 +91,11 @@ def _beside(venv: Path, suffix: str) -> Path:
 
 
 def _require_room_for_environment(venv: Path) -> None:
+    if venv.parent.exists() and not os.access(venv.parent, os.W_OK):
+        raise Failure(
+            f"the packages are not installed, and {venv.parent} is read-only",
+            "Install them elsewhere with `./install.sh FOLDER`, and run with VENV=FOLDER.",
+        )
     if venv.exists() and not (venv / ".ttbundle").is_dir() and (venv.is_file() or any(venv.iterdir())):
         raise BadUsage(
             f"{venv} exists, and install.sh did not make it", "Move it away, or name another folder."
@@ -86,39 +104,38 @@ def _require_room_for_environment(venv: Path) -> None:
         raise BadUsage(f"{venv} is a bundle, not an environment", f"Name a folder such as {venv / 'venv'}.")
 
 
-def _pinned(bundle: Bundle, store: Store) -> Bundle:
+def _pin(bundle: Bundle, store: Store) -> None:
     """Pin the wheel sources that `build` could not reach, for good."""
     lock = bundle.lock
     if not lock.unpinned:
-        return bundle
+        return
     from ttbundle.packages import pin
 
     pins, failures = pin.reach_hub(store, lock.request, lock.unpinned)
     if failures:
         raise pin.out_of_reach(lock.request, failures)
-    wheels = [*pins, *(each for each in lock.packages if each.origin in ("hub", "local"))]
-    settled = pin.settle(store, lock.request, lock, wheels)
-    lock = replace(settled, revisions=lock.revisions, based_on=lock.based_on or lock.digest)
-    digests = read_recipe_files(bundle.root) | {LOCK: hashlib.sha256(lock.to_bytes()).hexdigest()}
-    # In this order a kill between the two leaves the lock unpinned, and the next install writes both again.
-    write_atomic(bundle.root / RECIPE_FILES, recipe_files_bytes(digests))
-    write_atomic(bundle.root / LOCK, lock.to_bytes())
-    return replace(bundle, lock=lock)
+    settled = pin.settle(store, lock.request, lock, [*pins, *lock.wheels])
+    lock = replace(settled, revisions=lock.revisions, based_on=lock.lineage)
+    replace_file(bundle.root, LOCK, lock.to_bytes())
 
 
 def _replace_environment(bundle: Bundle, store: Store) -> None:
     from ttbundle.packages.assemble import assemble
-    from ttbundle.packages.contents import CONTENTS, changes_in, read_contents, write_contents
+    from ttbundle.packages.contents import changes_in, read_contents, write_contents
     from ttbundle.packages.workers import workers
     from ttbundle.runtime.saved import save_aside
 
     venv = bundle.venv
     with _staging(venv) as staging:
-        write_contents(staging, assemble(store, bundle.lock, bundle.root / WHEELS, staging))
+        trees = assemble(store, bundle.lock, bundle.root / WHEELS, staging)
+        write_contents(staging, trees)
         write_atomic(staging / STAMP, json_bytes({"format": STAMP_FORMAT, "lock": bundle.lock.digest}))
-        if (venv / CONTENTS).exists():
+        if venv.exists():
+            # With its record gone, whatever differs from the new environment may be an edit.
+            with suppress(Failure, FileNotFoundError):
+                trees = read_contents(venv)
             with workers() as pool:
-                changes = changes_in(venv, read_contents(venv), pool)
+                changes = changes_in(venv, trees, pool)
             edits = [name for name in (*changes.changed, *changes.extra) if "/__pycache__/" not in name]
             save_aside(venv, edits, venv.parent)
         swap_in(staging, venv)
@@ -157,7 +174,19 @@ def _staging(venv: Path) -> Iterator[Path]:
             yield staging
     finally:
         os.umask(umask)
-        remove_tree(staging)
+        _clear_staging(venv)
+
+
+def clear_leftovers(venv: Path) -> None:
+    """A kill after the last rename leaves gigabytes beside an environment that needs no more work."""
+    if _beside(venv, "new").exists() and os.access(venv.parent, os.W_OK):
+        with locked(_beside(venv, "lock"), _WAITING):
+            _clear_staging(venv)
+
+
+def _clear_staging(venv: Path) -> None:
+    for suffix in ("new.old", "new"):  # `swap_in` uses the first on a disk that has no exchange.
+        remove_tree(_beside(venv, suffix))
 
 
 @contextmanager
@@ -167,12 +196,8 @@ def not_serving(venv: Path) -> Iterator[None]:
         if venv.is_dir():
             descriptor = os.open(venv, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Failure(f"a server is running from {venv}", "Stop it first: ./run.sh --stop") from None
-            except OSError:
-                pass  # NFS cannot lock a folder.
+            if not lock_folder(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                raise Failure(f"a server is running from {venv}", "Stop it first: ./run.sh --stop")
         yield
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from email.parser import HeaderParser
 from pathlib import Path
@@ -91,4 +90,4 @@ def _restate_vllm(info: Path, package: Package) -> Path:
     headers = [("Metadata-Version", metadata["Metadata-Version"]), ("Name", "vllm"), ("Version", version)]
     headers += [("Requires-Dist", text) for text in package.requires]
     (info / "METADATA").write_text("".join(f"{key}: {value}\n" for key, value in headers), encoding="utf-8")
-    return Path(shutil.move(info, info.with_name(f"vllm-{version}.dist-info")))
+    return info.rename(info.with_name(f"vllm-{version}.dist-info"))

@@ -9,8 +9,9 @@ import re
 import tarfile
 import tempfile
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urldefrag, urljoin
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
+_TRIES = 3
 _CONDA_HINT = "Check the network, or name a mirror in CONDA_CHANNEL_ALIAS."
 _INDEX_HINT = "Check the network, or name a mirror in UV_DEFAULT_INDEX."
 
@@ -70,11 +72,14 @@ class Sources:
         client = self.client()
         from rattler.package_streaming import download_and_extract
 
+        async def extract(package: Package) -> tuple[Path, bytes]:
+            folder, url = self.folder() / "files", self.channel().base_url + package.file
+            return folder, (await download_and_extract(client, url, folder))[0]
+
         async def fetch(package: Package, slots: asyncio.Semaphore) -> Path:
             async with slots:
-                folder, url = self.folder() / "files", self.channel().base_url + package.file
-                call = download_and_extract(client, url, folder)
-                sha256, _ = await _reach(call, f"conda-forge's {package.file}", _CONDA_HINT)
+                what = f"conda-forge's {package.file}"
+                folder, sha256 = await _reach(partial(extract, package), what, _CONDA_HINT)
             _check(package, sha256.hex())
             (folder.parent / "arrived").touch()
             return folder
@@ -144,7 +149,9 @@ class Sources:
             pages = [f"{index.rstrip('/')}/{name}/" for index in indexes]
             for page in pages:
                 try:
-                    text = await _reach(download_bytes(client, page), f"the index of {name}", _INDEX_HINT)
+                    text = await _reach(
+                        partial(download_bytes, client, page), f"the index of {name}", _INDEX_HINT
+                    )
                 except NeedsNetwork:
                     if page == pages[-1]:
                         raise
@@ -152,7 +159,7 @@ class Sources:
                 for link in re.findall(r"""href=["']([^"']+)""", text.decode(errors="replace")):
                     url = urldefrag(urljoin(page, html.unescape(link))).url
                     if url.partition("?")[0].endswith(f"/{file}"):
-                        await _reach(download_to_path(client, url, target), file, _INDEX_HINT)
+                        await _reach(partial(download_to_path, client, url, target), file, _INDEX_HINT)
                         return target
             raise Failure(f"the package index has no {file}", "Check packages.vllm in the spec.")
 
@@ -181,12 +188,14 @@ def extract_vllm(archive: Path) -> Path:
     return root
 
 
-async def _reach(call: Awaitable[T], what: str, hint: str) -> T:
+async def _reach(call: Callable[[], Awaitable[T]], what: str, hint: str, tries: int = _TRIES) -> T:
     try:
-        return await call
+        return await call()
     except Exception as error:  # rattler's errors share no base class
         if "No space left on device" in str(error):
             raise Failure(f"the disk filled up while fetching {what}", "Free some space and retry.") from None
+        if tries > 1:  # One dropped connection would cost all the other downloads.
+            return await _reach(call, what, hint, tries - 1)
         cause = re.sub(r"//[^/@\s]+@", "//", str(error))  # An address may hold a password.
         raise NeedsNetwork(f"could not fetch {what}: {cause}", hint) from None
 

@@ -57,7 +57,7 @@ class Entry:
 
     def discard(self, scratch: Path) -> None:
         with suppress(FileNotFoundError):
-            self.folder.rename(tempfile.mkdtemp(dir=scratch))
+            self.folder.rename(scratch / os.urandom(8).hex())
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,17 @@ class Store:
     def in_use(self) -> Iterator[Path]:
         """Keep `prune` away, and lend a scratch folder on the store's disk."""
         with ExitStack() as stack:
-            stack.enter_context(locked(self.root / "use.lock", "Waiting for a prune to end", shared=True))
-            with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
-                self._sweep()
-                scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
-                stack.enter_context(locked(scratch / "owner", ""))
+            try:
+                stack.enter_context(locked(self.root / "use.lock", "Waiting for a prune to end", shared=True))
+                with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
+                    self._sweep()
+                    scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
+                    stack.enter_context(locked(scratch / "owner", ""))
+            except OSError as error:
+                raise Failure(
+                    f"cannot write to the package store {self.root}: {error.strerror}",
+                    "Set TTBUNDLE_CACHE_DIR to a folder that you can write to, with a few gigabytes free.",
+                ) from None
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             yield scratch
 
@@ -111,7 +117,8 @@ class Store:
 
 
 def open_store(environ: Mapping[str, str]) -> Store:
-    caches = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    # Path.home() raises for a container's user who has no home. Only using the store may fail.
+    caches = environ.get("XDG_CACHE_HOME") or Path("/", os.path.expanduser("~"), ".cache")  # noqa: PTH111
     return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())
 
 

@@ -4,37 +4,75 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
+from typing import Any, TypeVar
 
 from ttbundle.packages.tree import File
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.processes import signal_on_parent_death
+from ttbundle.runtime.processes import send, signal_on_parent_death
 
+T = TypeVar("T")
+_STOP = signal.SIGUSR1
 _MOST_WORKERS = 16
 _COST_OF_A_FILE = 20_000
 """Opening a file takes about as long as handling this many of its bytes."""
 
 
+class _Pool(ProcessPoolExecutor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
+        return super().submit(_stoppable, fn, *args, **options)
+
+
 @contextmanager
 def workers() -> Iterator[ProcessPoolExecutor]:
-    count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    pool = ProcessPoolExecutor(count, get_context("fork"), _start_worker)
+    """Leaving it by an error or Ctrl-C stops the tasks that are running, too."""
+    count, others = min(len(os.sched_getaffinity(0)), _MOST_WORKERS), active_children()
+    pool = _Pool(count, get_context("fork"), _start_worker, (os.getpid(),))
     try:
-        pool.submit(int).result()  # Fork now, before this process starts threads or holds more locks.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, _STOP})  # The workers inherit it.
+        try:
+            pool.submit(int)  # Fork now, before this process starts threads or holds more locks.
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield pool
     except BrokenProcessPool:
         raise Failure("a worker process was killed, perhaps for lack of memory", "Run it again.") from None
+    except BaseException:
+        # Not SIGKILL: the pool would wait for ever for the rest of a result.
+        send([child.pid for child in active_children() if child.pid and child not in others], _STOP)
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def end_with(parent: int) -> None:
+    """An orphan would hold its parent's locks, or write where the next run is clearing up."""
     signal_on_parent_death(signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _start_worker(parent: int) -> None:
+    end_with(parent)
+    signal.signal(_STOP, _stop)
+
+
+def _stoppable(task: Callable[..., T], /, *args: Any, **options: Any) -> T:
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {_STOP})
+        return task(*args, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
+
+
+def _stop(*_: object) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
+    signal.raise_signal(_STOP)  # It waits for the next task.
+    raise CancelledError
 
 
 def batches(files: Mapping[str, File], cost: int = 40_000_000) -> Iterator[dict[str, File]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
@@ -13,12 +12,15 @@ from pathlib import Path
 from ttbundle.packages.tree import walk
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import copy_hashed, json_bytes, remove_tree, sha256_file, swap_in
+from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, swap_in
 from ttbundle.runtime.recipe_files import (
     CHANGES,
     PENDING,
     RECIPE_FILES,
-    finish_update,
+    STAGING,
+    apply_pending,
+    changes_bytes,
+    changing,
     read_recipe_files,
     recipe_files_bytes,
 )
@@ -26,7 +28,6 @@ from ttbundle.runtime.saved import save_aside
 
 Files = Mapping[str, bytes | Path]
 _OURS = ".ttbundle/"
-_STAGING = ".ttbundle.new"
 PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
 
 
@@ -46,27 +47,26 @@ def land(files: Files, folder: Path) -> Landed:
 def opened(folder: Path) -> Iterator[None]:
     """Make or take a bundle's folder, for one writer at a time."""
     new = not folder.exists()
-    # A first build that was killed leaves its staging folder, which marks the folder as ours.
-    ours = is_bundle(folder) or (folder / _STAGING).exists() or (folder / RECIPE_FILES).exists()
-    if not new and not ours and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadUsage(
-            f"{folder} exists and is not a bundle", "Move it away, or name another folder with -o."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        finish_update(folder)
-        (folder / _STAGING).mkdir(exist_ok=True)
-        yield
-    except BaseException:
-        if new and not is_bundle(folder):
-            remove_tree(folder)
-        raise
-    finally:
-        if is_bundle(folder):
-            remove_tree(folder / _STAGING)
-        os.close(descriptor)
+    refusal = BadUsage(
+        f"{folder} exists and is not a bundle", "Move it away, or name another folder with --output."
+    )
+    if not new and not folder.is_dir():
+        raise refusal
+    with changing(folder):
+        # A first build that was killed leaves its staging folder, which marks the folder as ours.
+        ours = is_bundle(folder) or (folder / STAGING).exists() or (folder / RECIPE_FILES).exists()
+        if not ours and any(folder.iterdir()):
+            raise refusal
+        try:
+            (folder / STAGING).mkdir(exist_ok=True)
+            yield
+        except BaseException:
+            if new and not is_bundle(folder):
+                remove_tree(folder)
+            raise
+        finally:
+            if is_bundle(folder):
+                remove_tree(folder / STAGING)
 
 
 def update(files: Files, folder: Path) -> Landed:
@@ -84,15 +84,15 @@ def update(files: Files, folder: Path) -> Landed:
     )
     if written or removed or recorded != wanted:
         changed = {name: files[name] for name in written}
-        _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, folder)
+        _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, present, folder)
     for name in set(PROGRAMS) & wanted.keys():
         if not os.access(folder / name, os.X_OK):
             (folder / name).chmod(0o755)
     return Landed(written, removed, saved)
 
 
-def _commit(changed: Files, removed: list[str], folder: Path) -> None:
-    staging, gone = folder / _STAGING, {*changed, *removed}
+def _commit(changed: Files, removed: list[str], present: Mapping[str, str], folder: Path) -> None:
+    staging, gone = folder / STAGING, {*changed, *removed}
     remove_tree(staging / _OURS)
     for name, entry in walk(folder / _OURS, _OURS):
         source = name.replace("/__pycache__/", "/").partition(".cpython-")[0] + ".py"
@@ -101,8 +101,8 @@ def _commit(changed: Files, removed: list[str], folder: Path) -> None:
             os.link(entry.path, staging / name, follow_symlinks=False)
     outside = [name for name in changed if not name.startswith(_OURS)]
     places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
-    changes = {"replace": outside, "remove": [name for name in removed if not name.startswith(_OURS)]}
-    for name, content in {**changed, f"{PENDING}/{CHANGES}": json_bytes(changes)}.items():
+    changes = changes_bytes(outside, [name for name in removed if not name.startswith(_OURS)], present)
+    for name, content in {**changed, f"{PENDING}/{CHANGES}": changes}.items():
         path = _make_parents(staging, places.get(name, name))
         if isinstance(content, Path):
             copy_hashed(content, path)
@@ -110,7 +110,7 @@ def _commit(changed: Files, removed: list[str], folder: Path) -> None:
             path.write_bytes(content)
         path.chmod(0o755 if name in PROGRAMS else 0o644)
     swap_in(staging / _OURS, folder / _OURS)
-    finish_update(folder)
+    apply_pending(folder)
 
 
 def _make_parents(root: Path, name: str) -> Path:

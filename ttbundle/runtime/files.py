@@ -94,9 +94,9 @@ def read_versioned(path: Path, version: int, remedy: str) -> dict[str, Any]:
 
 def remove_tree(path: Path) -> None:
     """Remove a folder, file or link, if there is one."""
-    import shutil
-
     if path.is_dir() and not path.is_symlink():
+        import shutil
+
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -123,6 +123,15 @@ def swap_in(new: Path, target: Path) -> None:
     old.rename(new)
 
 
+def lock_folder(descriptor: int, kind: int) -> bool:
+    """False if the lock is taken. Some network disks cannot lock a folder, and must still be usable."""
+    try:
+        fcntl.flock(descriptor, kind)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 @contextmanager
 def locked(path: Path, waiting: str, *, shared: bool = False) -> Iterator[None]:
     """Hold a lock file, saying `waiting` if it is taken. The kernel frees it when the process dies."""
@@ -134,4 +143,8 @@ def locked(path: Path, waiting: str, *, shared: bool = False) -> Iterator[None]:
         except BlockingIOError:
             say(waiting)
             fcntl.flock(file, kind)
+        except OSError as error:
+            raise Failure(
+                f"cannot lock {path}: {error.strerror}", "Use a local disk, or mount this one with locks."
+            ) from None
         yield

@@ -12,9 +12,8 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ttbundle.runtime.errors import Failure, NeedsNetwork
@@ -32,8 +31,7 @@ class NotOnHub(Failure):
     """The repo, revision or file does not exist, as far as this login can see."""
 
 
-@dataclass(frozen=True)
-class HubFile:
+class HubFile(NamedTuple):
     path: str
     size: int
     sha256: str | None

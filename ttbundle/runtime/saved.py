@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +24,8 @@ def save_aside(folder: Path, names: Iterable[str], home: Path) -> list[Path]:
         try:
             os.link(source, aside / shown, follow_symlinks=False)  # A shard can be gigabytes.
         except OSError:
+            import shutil  # A start imports this module, and shutil is slow to import.
+
             shutil.copy2(source, aside / shown, follow_symlinks=False)
         if len(saved) < _NAMED:
             say(f"Saved your {shown} as {aside / shown}")

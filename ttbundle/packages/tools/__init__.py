@@ -12,7 +12,8 @@ from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
 
-from ttbundle.packages.store import Store
+from ttbundle.packages.store import Entry, Store
+from ttbundle.packages.tree import differing
 from ttbundle.runtime.errors import Failure, NeedsNetwork
 from ttbundle.runtime.files import locked, remove_tree, sha256_file
 from ttbundle.runtime.processes import signal_on_parent_death
@@ -34,19 +35,22 @@ def require(store: Store, group: str) -> None:
     if all(find_spec(module) for module in _MODULES[group]):
         return
     pins = Path(__file__).with_name(f"{group}.txt")
-    folder = store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:16]}"
+    entry = Entry(store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:20]}")
     with locked(store.tools / f"{group}.lock", "Waiting for another install to fetch its tools"):
-        if not folder.is_dir():
+        if (tree := entry.tree()) is None or differing(entry.files, tree.files):
             staging = store.tools / f"{group}.new"
             remove_tree(staging)
-            arguments = ["--target", str(staging), "--require-hashes", "--no-deps", "--only-binary", ":all:"]
+            remove_tree(entry.folder)
+            arguments = ["--target", str(staging / "files"), "--require-hashes", "--no-deps"]
+            arguments += ["--only-binary", ":all:", "-r", str(pins)]
             if group == "uv":
                 say("Fetching the installer's tools")
-                _first_install(store, [*arguments, "-r", str(pins)])
+                _first_install(store, arguments)
             else:
-                uv(store, "install", *arguments, "--no-cache", "-r", str(pins))
-            staging.rename(folder)
-    sys.path.append(str(folder))
+                uv(store, "install", *arguments, "--no-cache")
+            entry.land(staging)
+    entry.mark_used()
+    sys.path.append(str(entry.files))
     invalidate_caches()
 
 

@@ -18,6 +18,7 @@ from ttbundle.recipe import writer
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import locked, remove_tree, swap_in
+from ttbundle.runtime.recipe_files import STAGING
 from ttbundle.runtime.report import say
 from ttbundle.runtime.saved import save_aside
 from ttbundle.runtime.status import all_statuses
@@ -31,7 +32,7 @@ from ttbundle.ship.verify.check import RECIPE_FOLDERS, SFPI, check
 from ttbundle.ship.verify.findings import Findings, content_of
 
 WEIGHTS = (LOCAL_WEIGHTS, MODEL_DIR, DRAFTER_DIR)
-_LEFTOVERS = (".ttbundle.new", ".venv.new", "__pycache__", MANIFEST)
+_LEFTOVERS = (STAGING, ".venv.new", "__pycache__", MANIFEST)
 _REMADE = (".cache", ".hf")
 """Where both have a file in these, the old one is nobody's edit."""
 

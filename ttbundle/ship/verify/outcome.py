@@ -59,6 +59,10 @@ class Outcome:
 
 def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome:
     findings = check(folder, environ)
+    if repair and findings.bundle:
+        from ttbundle.packages.install import clear_leftovers
+
+        clear_leftovers(findings.bundle.venv)
     if not (repair and findings.problems):
         return Outcome(findings)
     from ttbundle.ship.verify.repair import Repair
