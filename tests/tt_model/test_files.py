@@ -18,6 +18,7 @@ LOCK = Lock(
     Request(python="3.12", glibc="2.34", conda=(), vllm="vllm==0.26.0", vllm_from_sdist=True),
     [
         Package("ttnn", "0.81.1", "index", "ttnn.whl", "0"),
+        Package("vllm", "0.26.1", "hub", "vllm.whl", "2"),
         Package("vllm-tt-plugin", "0.1.0", "local", WHEEL, "1"),
     ],
 )
@@ -34,6 +35,7 @@ def test_the_manifest_has_what_tt_model_requires():
     ]
     assert required == ["6", "qwen36", "0.81.1", "blackhole", 2]
     assert set(manifest["producer"]) == {"tt_kernel_version", "created_at"}
+    assert manifest["deps"]["vllm"]["version"] == "0.26.1"
     assert manifest["deps"]["wheels"] == [f"wheels/{WHEEL}"]
     assert [each["repo_id"] for each in manifest["auxiliary_weights"]] == ["incoai/Qwen3.8-27B-DFlash2"]
 

@@ -25,7 +25,7 @@ def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
     profile = plan.profile(DEFAULT_PROFILE)
     if not plan.adapter or not profile.mesh:
         return {}
-    chips, ttnn = parse_mesh(profile.mesh).chips, lock.find("ttnn")
+    chips, ttnn, vllm = parse_mesh(profile.mesh).chips, lock.find("ttnn"), lock.find("vllm")
     named = (*RESOURCES, *CAPABILITIES.values())
     rest = replace(profile, serve={key: value for key, value in profile.serve.items() if key not in named})
     wheels = sorted(f"{WHEELS}/{package.file}" for package in lock.packages if package.origin == "local")
@@ -54,7 +54,7 @@ def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
             "requirements": LOCK,
             "wheels": wheels,
             "wheels_dir": WHEELS if wheels else None,
-            "vllm": {"version": lock.request.vllm.partition("==")[2], "target_device": "empty"},
+            "vllm": {"version": vllm.version if vllm else "unknown", "target_device": "empty"},
         },
     }
     metadata = {"arch": plan.adapter.arch, "main_class": plan.adapter.main_class}

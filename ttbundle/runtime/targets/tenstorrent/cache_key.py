@@ -49,8 +49,5 @@ def cache_key(launch: Launch, settings: Settings, *, remember: bool = False) -> 
 def _packages(lock: Lock) -> list[str]:
     """Those asked for by name, as any of them may hold the model's code; not what they brought along."""
     asked = re.findall(r"[\w-]+", re.sub(r"[_.]", "-", " ".join(lock.request.requirements).lower()))
-    return sorted(
-        package.sha256
-        for package in lock.packages
-        if package.name in ("ttnn", *asked) or package.origin in ("hub", "local")
-    )
+    named = [package for package in lock.packages if package.name in ("ttnn", *asked)]
+    return sorted({package.sha256 for package in (*named, *lock.wheels)})

@@ -65,8 +65,8 @@ def _from_wheels(bundle: Bundle, entries: list[str]) -> set[str]:
     """The top-level names that the author's wheels have installed."""
     prefixes = tuple(
         f"{package.name.replace('-', '_')}-"
-        for package in bundle.lock.packages
-        if package.origin in ("hub", "local") and package.name not in _NOT_THE_MODEL
+        for package in bundle.lock.wheels
+        if package.name not in _NOT_THE_MODEL
     )
     names = {
         line.partition(",")[0].partition("/")[0]
