@@ -11,7 +11,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from support.bundles import clean_env, free_port, run, succeeds, ttbundle
+from support.bundles import clean_env, free_port, run, succeeds, ttbundle, write_spec
 from support.stand_in import eventually, run_sh
 
 from ttbundle.runtime.bundle import open_bundle
@@ -34,6 +34,7 @@ import json, sys
 from vllm_tt_plugin.worker import _resolve_mesh_grid
 print("SEEN", json.dumps([_resolve_mesh_grid(*case) for case in json.loads(sys.argv[1])]))
 """
+SFPI_LINKS = ("libgmp.so.10", "libmpfr.so.6", "libmpc.so.3", "libisl.so.23", "libexpat.so.1")
 CHANGES = (
     "mkdir mkdirat rename renameat renameat2 unlink unlinkat rmdir "
     "symlink symlinkat link linkat mknodat truncate creat"
@@ -79,8 +80,8 @@ def seen(done):
 @pytest.fixture
 def state(tmp_path, environ):
     """The shared bundles stay as they are."""
-    environ["TTBUNDLE_STATE_DIR"] = str(tmp_path / "state")
-    return tmp_path / "state"
+    environ["TTBUNDLE_STATE_DIR"] = str(tmp_path / "my state")
+    return tmp_path / "my state"
 
 
 def in_plan(bundle, environ, *args, argv=("--mock-mesh",), prefix=()):
@@ -90,14 +91,38 @@ def in_plan(bundle, environ, *args, argv=("--mock-mesh",), prefix=()):
     return subprocess.run(command, env=plan.env, cwd=plan.cwd, capture_output=True, text=True, timeout=300)
 
 
-def test_ttnn_and_vllm_import_with_the_discovered_preload(tt_bundle, environ, state):
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory, plugin_wheel):
+    """smollm2-tt with the plugin and its weights, moved to a path with a space."""
+    folder = tmp_path_factory.mktemp("smollm2-tt")
+    built = ttbundle("build", "smollm2-tt", "--wheel", plugin_wheel, "--install", "-o", folder / "built")
+    assert built.returncode == 0, built.stderr
+    succeeds(run(folder / "built/prepare_model_dir.py"))
+    yield (folder / "built").rename(folder / "my model")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def installed(request):
+    """One install serves all these tests: the one with the plugin, where its wheel is at hand."""
+    return request.getfixturevalue("moved" if os.environ.get("TTBUNDLE_TEST_PLUGIN_WHEEL") else "tt_bundle")
+
+
+def test_ttnn_and_vllm_import_with_the_discovered_preload(installed, environ, state):
     code = "early = '_ttnncpp' in open('/proc/self/maps').read(); import ttnn, vllm; print('SEEN', early)"
-    assert seen(in_plan(tt_bundle, environ, code, argv=())) == "True"
+    assert seen(in_plan(installed, environ, code, argv=())) == "True"
 
 
-def test_ttnn_sees_exactly_the_granted_chips_and_leaks_nothing(tt_bundle, environ, state, tmp_path):
+def test_a_program_of_the_hosts_finds_sfpis_libraries_in_the_bundle(installed, environ, state):
+    env = prepare_launch(open_bundle(installed, environ), environ, ["--mock-mesh"])[1].env
+    env = {"LD_LIBRARY_PATH": env["LD_LIBRARY_PATH"], "LD_PRELOAD": " ".join(SFPI_LINKS)}
+    mapped = succeeds(run("/bin/cat", "/proc/self/maps", env=env)).stdout
+    assert [name for name in SFPI_LINKS if f"{installed}/venv/lib/{name}" not in mapped] == []
+
+
+def test_ttnn_sees_exactly_the_granted_chips_and_leaks_nothing(installed, environ, state, tmp_path):
     environ |= {"TT_VISIBLE_DEVICES": "3,,2,0", "MESH_DEVICE": "P150x2"}
-    done = in_plan(tt_bundle, environ, OPEN_MESH, "[1, 2]", prefix=traced(tmp_path / "trace"))
+    done = in_plan(installed, environ, OPEN_MESH, "[1, 2]", prefix=traced(tmp_path / "trace"))
     assert seen(done) == "2 0000:03:00.0 0000:04:00.0"
     assert leaks(tmp_path / "trace", state, environ["TTBUNDLE_RUNTIME_DIR"]) == []
 
@@ -114,26 +139,16 @@ def test_the_trace_shows_a_leak_when_there_is_one(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["P150", "(2, 4)"])
-def test_the_mock_takes_the_shape_of_the_mesh(tt_bundle, environ, state, name):
+def test_the_mock_takes_the_shape_of_the_mesh(installed, environ, state, name):
     mesh = parse_mesh(name)
-    done = in_plan(tt_bundle, environ | {"MESH_DEVICE": name}, OPEN_MESH, f"[{mesh.rows}, {mesh.columns}]")
+    done = in_plan(installed, environ | {"MESH_DEVICE": name}, OPEN_MESH, f"[{mesh.rows}, {mesh.columns}]")
     assert seen(done).split()[0] == str(mesh.chips)
 
 
-def test_serving_with_no_plugin_is_refused_naming_wheel(tt_bundle, environ, state):
-    done = run_sh(tt_bundle, "--mock-mesh", **environ)
+def test_serving_with_no_plugin_is_refused_naming_wheel(tmp_path, environ):
+    succeeds(ttbundle("build", "smollm2-tt", "-o", tmp_path / "bundle"))
+    done = run_sh(tmp_path / "bundle", "--mock-mesh", **environ)
     assert (done.returncode, "--wheel" in done.stderr) == (1, True)
-
-
-@pytest.fixture(scope="module")
-def moved(tmp_path_factory, plugin_wheel):
-    """smollm2-tt with the plugin and its weights, moved to a path with a space."""
-    folder = tmp_path_factory.mktemp("smollm2-tt")
-    built = ttbundle("build", "smollm2-tt", "--wheel", plugin_wheel, "--install", "-o", folder / "built")
-    assert built.returncode == 0, built.stderr
-    succeeds(run(folder / "built/prepare_model_dir.py"))
-    yield (folder / "built").rename(folder / "my model")
-    shutil.rmtree(folder)
 
 
 def test_smollm2_tt_answers_on_a_mock_mesh_and_leaks_nothing(moved, environ, state, tmp_path):
@@ -180,3 +195,13 @@ def test_doctor_opens_the_mesh(moved, environ, state):
     done = ttbundle("doctor", moved, "--mock-mesh", env=clean_env(**environ))
     assert done.returncode == 0, done.stdout
     assert "ttnn opened and closed the mock mesh P150x2" in done.stdout
+
+
+def test_a_broken_adapter_fails_the_install_with_its_file_and_line(moved, tmp_path):
+    write_spec(tmp_path / "adapter", "import os\nimport not_there\n", "host_llama.py")
+    spec = write_spec(tmp_path, 'extends = "smollm2-tt"\nname = "smollm2-tt"\n[adapter]\ncode = "adapter"')
+    done = ttbundle("build", spec, "-o", moved, "--install")
+    succeeds(ttbundle("build", "smollm2-tt", "-o", moved))
+    assert done.returncode == 1
+    assert f"'not_there' ({moved}/vllm_models/smollm2-tt/host_llama.py, line 2)" in done.stderr
+    assert "Traceback" not in done.stderr
