@@ -64,6 +64,20 @@ def test_the_bytes_are_the_same_whatever_the_path_user_umask_clock_or_locale(spe
         assert str(private).removesuffix("_").encode() not in written
 
 
+def test_a_secret_beside_the_adapter_is_refused_by_name_and_a_log_is_left_out(spec, tmp_path):
+    secrets = {"hf_token.txt": "x", "prod.env": "x", "login.py": f"KEY = 'hf_{'a' * 34}'"}
+    for name, text in (secrets | {"tokens.txt": "a b", "server.log": "x"}).items():
+        (tmp_path / "adapter" / name).write_text(text)
+    result = ttbundle("build", spec, cwd=tmp_path, env=offline_env())
+    assert (result.returncode, (tmp_path / "mine").exists()) == (2, False)
+    for name in secrets:
+        assert name in result.stderr
+        (tmp_path / "adapter" / name).unlink()
+    build(spec, cwd=tmp_path)
+    shipped = set(contents(tmp_path / "mine/vllm_models/mine"))
+    assert shipped == {"host_llama.py", "tokens.txt", "vllm_metadata.json"}
+
+
 def test_a_rebuild_changes_only_what_differs_and_keeps_the_state(spec, tmp_path):
     bundle = tmp_path / "mine"
     (tmp_path / "adapter/old.py").touch()

@@ -44,6 +44,11 @@ def test_a_path_that_a_move_would_break_is_refused(problems, tmp_path, monkeypat
     assert said in problem
 
 
+def test_a_path_is_reported_beside_other_problems_and_once(problems):
+    found = problems(BASE + 'serve.args = ["--model", "x", "--tokenizer", "./t"]\nenv.LD_PRELOAD = "./x.so"')
+    assert [problem.split()[1] for problem in found] == ["env.LD_PRELOAD", "serve.args", "serve.args"]
+
+
 def test_routes_json_and_system_paths_are_not_taken_for_the_authors_files(load):
     args = ["--root-path", "/v1", "--hf-overrides", '{"a": "b/c"}', "--gpu-memory-utilization", "0.5"]
     assert load(f'{BASE}serve.args = {args}\nenv.SHARED = "/dev/shm"').serve.args == args

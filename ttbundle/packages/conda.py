@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -67,3 +68,6 @@ def _solve(sources: Sources) -> list[RepoDataRecord]:
         raise NeedsNetwork(
             "conda-forge is out of reach", "Check the network, or name a mirror in CONDA_CHANNEL_ALIAS."
         ) from None
+    finally:
+        # rattler's thread is still inside Python just after it answers, and an exit then can crash it.
+        time.sleep(0.1)

@@ -17,8 +17,11 @@ from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.files import sha256_file
 from ttbundle.runtime.lock import Lock, Package, Request, read_lock
 from ttbundle.runtime.report import say
+from ttbundle.runtime.weights.marker import MARKER
+from ttbundle.runtime.weights.selection import require_config
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import pinned, to_plan
+from ttbundle.spec.schema import Spec
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,27 @@ def build(
     _require_writable(folder)
     with writer.opened(folder):
         lock, files = _lock_for(loaded, folder, store, wheels, None if upgrade else _lock_in(folder))
-        spec, digests = pinned(loaded.spec, lock.revisions), {}
-        if spec.weights.path:
-            from ttbundle.runtime.weights.local import copy_local, local_files
-            from ttbundle.runtime.weights.selection import require_config
-
-            if not spec.weights.config_from:
-                require_config(local_files(Path(spec.weights.path)), spec.weights.path)
-            digests = copy_local(Path(spec.weights.path), folder / LOCAL_WEIGHTS)
-        plan = to_plan(spec, digests)
+        spec = pinned(loaded.spec, lock.revisions)
+        plan = to_plan(spec, _local_weights(spec, folder / LOCAL_WEIGHTS))
         landed = writer.update(render(spec, plan, lock, files), folder)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)
     return Built(folder, lock, landed)
+
+
+def _local_weights(spec: Spec, target: Path) -> dict[str, str]:
+    """Copy in the spec's local weights, if it has any, and return each file's sha256."""
+    if not spec.weights.path:
+        if (target / MARKER).exists():  # It may be the only copy, so it stays.
+            say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
+        return {}
+    from ttbundle.runtime.weights.local import copy_local, local_files
+
+    source = Path(spec.weights.path)
+    if not spec.weights.config_from:
+        require_config(local_files(source), source)
+    return copy_local(source, target)
 
 
 def _require_writable(folder: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from ttbundle.runtime.lock import Lock
 from ttbundle.runtime.plan import Plan
 from ttbundle.spec.resolve import to_toml
 from ttbundle.spec.schema import Spec
+from ttbundle.spec.values import HUB_TOKEN, SECRET_FILE
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIMS = Path(__file__).with_name("shims")
-_LITTER = ("__pycache__", ".pyc", ".egg-info", "~")
+_LITTER = ("__pycache__", ".pyc", ".egg-info", "~", ".log", "nohup.out")
+_SECRET_CONTENT = re.compile(rf"{HUB_TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY-----".encode())
+_SEARCHED_BYTES = 1 << 20
 
 
 def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> dict[str, bytes | Path]:
@@ -30,7 +34,13 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     for part in ("runtime", "packages"):
         files |= {f".ttbundle/ttbundle/{part}/{name}": path for name, path in _code_in(_PACKAGE / part)}
     if spec.adapter and spec.adapter.code:
-        files |= {f"vllm_models/{spec.name}/{name}": path for name, path in _code_in(Path(spec.adapter.code))}
+        code = dict(_code_in(Path(spec.adapter.code)))
+        if secrets := [str(path) for path in code.values() if _is_secret(path)]:
+            raise BadUsage(
+                f"adapter.code holds what looks like a secret, and bundles get shared: {', '.join(secrets)}",
+                "Move it out of that folder, or start its name with a dot.",
+            )
+        files |= {f"vllm_models/{spec.name}/{name}": path for name, path in code.items()}
     files |= {f"{WHEELS}/{name}": path for name, path in wheels.items()}
     local = {
         each.distribution or "": f"{WHEELS}/{each.file}" for each in lock.packages if each.origin == "local"
@@ -42,6 +52,11 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
         LOCK: lock.to_bytes(),
         PLAN: plan.to_bytes(),
     }
+
+
+def _is_secret(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(SECRET_FILE.search(path.name) or _SECRET_CONTENT.search(file.read(_SEARCHED_BYTES)))
 
 
 def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:

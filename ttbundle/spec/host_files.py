@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ttbundle.runtime.owned import owned_variable
 from ttbundle.runtime.vllm_args import Option, split_options
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.tables import Key, Table, walk
@@ -24,12 +25,13 @@ def with_files(data: Table, folder_of: Callable[[Key], Path]) -> tuple[Table, li
     data, problems = copy.deepcopy(data), []
     for key, value in list(walk(data)):
         place = key[2:] if key[:1] == ("profiles",) else key
+        is_switch = place[:-1] == ("env",) and not owned_variable(str(key[-1]))
         if place == ("serve", "args") and isinstance(value, list):
             try:
                 _settle_args(value, folder_of(key))
             except ValueError as error:
                 problems.append(Problem(key, str(error)))
-        elif place[:-1] == ("env",) and isinstance(value, str) and _is_authors(value, folder_of(key)):
+        elif is_switch and isinstance(value, str) and _is_authors(value, folder_of(key)):
             problems.append(Problem(key, f"names {value}, {_LOST} with --env"))
     return data, problems
 

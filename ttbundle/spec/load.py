@@ -62,7 +62,7 @@ def load_spec(ref: str) -> LoadedSpec:
         data = inherited(data, layer)
     data, unshipped = with_files(data, lambda key: _origin(key, data, layers).parent)
     spec, faults = checked(data)
-    faults += [each for each in unshipped if each.key not in {fault.key for fault in faults}]
+    faults += unshipped
     faults += _missing_paths(data, {fault.key for fault in faults})
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree, sha256_file, swap_in, write_atomic
+from ttbundle.runtime.files import lock_folder, remove_tree, sha256_file, swap_in, write_atomic
 from ttbundle.runtime.report import size
 from ttbundle.runtime.saved import save_aside
 from ttbundle.runtime.weights.edits import files_in
@@ -24,7 +24,7 @@ def staging_of(folder: Path) -> Path:
 def hold(folder: Path) -> int:
     """Keep `folder` from being changed, for as long as the returned descriptor is open."""
     descriptor = os.open(folder, os.O_RDONLY)
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    lock_folder(descriptor, fcntl.LOCK_SH)
     return descriptor
 
 
@@ -36,15 +36,11 @@ def unused(folder: Path) -> Iterator[None]:
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock_folder(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
             raise Failure(
                 f"{folder} has to change, but a running server is using it",
                 "Stop that server with `./run.sh --stop`, and retry.",
-            ) from None
-        except OSError:
-            pass  # NFS gives no exclusive lock on a folder.
+            )
         yield
     finally:
         os.close(descriptor)
