@@ -1,3 +1,4 @@
+import compileall
 from dataclasses import replace
 
 import pytest
@@ -20,7 +21,9 @@ def qwen36(tmp_path_factory):
 def tiny(tmp_path_factory):
     """Installed, for the CPU, with local weights, at a path that needs every kind of quoting."""
     folder = tmp_path_factory.mktemp("export")
-    return open_bundle(stand_in_bundle(folder).rename(folder / "a b%h $HOME \"c' \\é\n;"), {})
+    root = stand_in_bundle(folder).rename(folder / "a b%h $HOME \"c' \\é\n;")
+    compileall.compile_dir(root / ".ttbundle", quiet=1)
+    return open_bundle(root, {})
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ PREFLIGHT = {"origin": PAGE, "access-control-request-method": "POST"}
         (KEYED, "GET /metrics", {"authorization": "Bearer é"}, 401),
         (KEYED, "GET /metrics", {"authorization": "bearer k", "host": "models.test"}, None),
         (KEYED, "OPTIONS /v1/completions", PREFLIGHT, 403),
+        (KEYED, "OPTIONS /metrics", PREFLIGHT | {"origin": "http://127.0.0.1:8000"}, 401),
         (Rules(key="k", origins=[PAGE]), "OPTIONS /v1/completions", PREFLIGHT, None),
         (Rules(key="k", origins=[PAGE]), "POST /v1/completions", PREFLIGHT, 401),
     ],

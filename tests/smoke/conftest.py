@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import shutil
@@ -85,7 +86,10 @@ class Site:
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
-    return stand_in_bundle(tmp_path_factory.mktemp("template"))
+    bundle = stand_in_bundle(tmp_path_factory.mktemp("template"))
+    # As an install does. Or else each start would compile the launcher again.
+    compileall.compile_dir(bundle / ".ttbundle", quiet=1)
+    return bundle
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ def test_each_kind_of_entry_is_judged_and_no_failure_hides_another(site, serve):
         "prose": ({"prompt": "Paris", "json_schema": {}}, "is not JSON"),
         "nan": ({"prompt": "NaN", "json_schema": {"type": "number"}}, "is not JSON"),
         "dangling": ({"prompt": "{}", "json_schema": {"$ref": "#/$defs/none"}}, "leads nowhere"),
+        "astray": ({"prompt": "{}", "json_schema": CITY | {"$ref": "#/required"}}, "leads nowhere"),
         "uncalled": ({"prompt": "no call", "tool": TOOL}, "did not call weather"),
         "arguments": ({"prompt": "{}", "tool": TOOL}, "'city' is a required property"),
         "value": ({"prompt": '{"city": "Lyon"}', "tool": TOOL, "expect": "Rome"}, "does not match"),

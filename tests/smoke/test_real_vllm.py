@@ -19,8 +19,10 @@ extends = "smollm2"
 unset = ["smoke"]
 weights.path = "model"
 serve.dtype = "float32"
-serve.max_model_len = 2048
+serve.max_model_len = 512
 """
+# A damaged model rambles for long, and with this test it is `_against` alone that fails the run.
+ALTERED = COPY.replace('unset = ["smoke"]', 'smoke = [{ name = "nothing", command = ["true"] }]')
 
 
 def zero(shard, tensor):
@@ -71,9 +73,10 @@ def test_detach_status_smoke_and_stop_leave_nothing_and_against_tells_altered_te
         assert states == dict.fromkeys(("capital", "opposite", "json", "_speed", "_against"), "passed")
 
         zero(model / "model.safetensors", "model.layers.15.mlp.down_proj.weight")
-        succeeds(ttbundle("build", spec, "-o", copy))
+        succeeds(ttbundle("build", write_spec(tmp_path, ALTERED), "-o", copy))
         run, states = smoke(copy, "--against", cpu_bundle)
-        assert states["_against"] == "failed" and run["figures"]["agreement"] < 0.9
+        assert states == {"nothing": "passed", "_speed": "passed", "_against": "failed"}
+        assert run["state"] == "failed" and run["figures"]["agreement"] < 0.9
         assert not (copy / "venv").exists()
         run, _ = smoke(copy, "--url", status["url"], "--model", "smollm2")
         assert "serves other weights" in run["error"]

@@ -58,6 +58,12 @@ def test_the_key_reaches_no_file_and_no_screen(site, serve, capfd):
     assert "********" in site.found["leak"]["output"] and "********" in site.found["echo"]["detail"]
 
 
+def test_a_command_that_prints_its_environment_leaks_no_token(site, serve):
+    site.entries({"name": "env", "command": ["env"]})
+    assert site.smoke("--url", serve().url, HF_TOKEN="hf_s3cret_0123", USE_TOKEN="1") == 0
+    assert {"HF_TOKEN=********", "USE_TOKEN=1"} <= set(site.found["env"]["output"].splitlines())
+
+
 def test_nothing_of_the_last_run_is_there_while_this_one_runs(site, serve):
     url = serve().url
     site.entries(GOOD)

@@ -9,8 +9,10 @@ from support.bundles import free_port, succeeds
 from support.stand_in import eventually, run_sh
 
 from ttbundle.operate.smoke.client import base_url
-from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.bundle import STAMP, open_bundle
 from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.files import write_atomic
+from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
 from ttbundle.runtime.status import folder_of, is_held
 from ttbundle.runtime.weights import locate
 
@@ -27,12 +29,33 @@ def test_a_server_that_smoke_started_is_stopped_and_leaves_nothing(site, runtime
     assert not list(runtime.glob("*/*"))
 
 
-def test_a_running_server_is_used_and_left_running(site):
+def test_a_running_server_is_used_and_left_running_unless_the_bundle_has_changed(site):
     site.entries(GOOD)
+    adapter, stamp = site.bundle / "vllm_models/a/model.py", site.bundle / "venv" / STAMP
+    write_atomic(adapter, b"")
+    listed = read_recipe_files(site.bundle) | {"vllm_models/a/model.py": ""}
+    (site.bundle / RECIPE_FILES).write_bytes(recipe_files_bytes(listed))
     succeeds(run_sh(site.bundle, "--detach", "--no-wait", "--port", 0, **site.env))
     assert site.smoke() == 0
     assert [status.state for status in site.servers] == ["ready"]
     assert site.run["server"]["url"] == site.servers[0].url
+
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"lock": "an older one"}))
+    assert site.smoke() == 1 and "the packages have changed" in site.run["error"]
+    adapter.write_text("raise SystemExit")
+    assert site.smoke() == 1 and "model.py has changed" in site.run["error"]
+    site.entries(GOOD | {"name": "new"})
+    assert site.smoke() == 1 and "plan.json has changed" in site.run["error"]
+    assert site.smoke("--url", site.servers[0].url) == 0
+
+
+def test_a_server_that_was_replaced_during_the_tests_fails_the_run(site):
+    port = free_port()
+    again = '"$0" --stop --force && "$0" --detach --port "$1"'
+    site.entries({"name": "swap", "command": ["sh", "-c", again, str(site.bundle / "run.sh"), str(port)]})
+    assert site.smoke("--port", port) == 1
+    assert set(site.states.values()) == {"passed"} and "ended during the tests" in site.run["error"]
+    assert [status.state for status in site.servers] == ["ready"], "that one is not smoke's to stop"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,12 +20,19 @@ from ttbundle.runtime.supervisor import STOP_SECONDS
 _POLL_SECONDS = 0.05
 
 
+def with_own_python(environ: Mapping[str, str]) -> dict[str, str]:
+    """For run.sh. The host may have no python3 with pip or uv to install with, but this environment does."""
+    folders = [str(Path(sys.executable).parent), environ.get("PATH", os.defpath)]
+    return {**environ, "PATH": os.pathsep.join(filter(None, folders))}
+
+
 def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> Status:
     """`./run.sh --detach ARGS`, without waiting for it to load. `--port 0` takes a free port."""
     import subprocess
 
     command = ["bash", str(bundle.root / "run.sh"), "--detach", "--no-wait", "--json", *args]
-    done = subprocess.run(command, env={**environ, "TT_MODEL_PRINT": ""}, capture_output=True, text=True)
+    env = with_own_python(environ) | {"TT_MODEL_PRINT": ""}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise _failure(done.stderr.strip().removeprefix("error: "), "", done.returncode)
     return Status(**json.loads(done.stdout))
@@ -79,15 +88,25 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
         if now.started_at != status.started_at:
             break  # It has ended, and something has started another.
         if not asked and now.process and identity(now.pid) == now.process:
-            send([now.pid], keeper.AT_ONCE if force else signal.SIGTERM)
-            # Ctrl-Z may have suspended it.
-            send([now.pid], signal.SIGCONT)
+            _ask_to_stop(now, force)
             asked = True
         patience = deadline if asked else deadline - STOP_SECONDS
         if time.monotonic() > patience:
             raise _still_running(status, asked)
         time.sleep(_POLL_SECONDS)
     return find(bundle, status.port)
+
+
+def _ask_to_stop(status: Status, force: bool) -> None:
+    try:
+        send([status.pid], keeper.AT_ONCE if force else signal.SIGTERM)
+        # Ctrl-Z may have suspended it.
+        send([status.pid], signal.SIGCONT)
+    except PermissionError:
+        raise Failure(
+            f"the server on port {status.port} is another user's",
+            "Stop it as that user, or with systemctl if it is a service.",
+        ) from None
 
 
 def _still_running(status: Status, asked: bool) -> Failure:

@@ -41,19 +41,28 @@ def port_in(args: Sequence[str]) -> int | None:
     return None if text is None else int(convert("--port", text, within(0, 65535), "a number up to 65535"))
 
 
+def key_in(environ: Mapping[str, str], name: str = KEY) -> str:
+    # A key read from a file or a Secret often ends in a newline, which no client could send.
+    key = environ.get(name, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadUsage(f"{name} has characters that cannot be sent in a header", "Use printable ASCII.")
+    return key
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"
+
+
 def exposure_of(args: Sequence[str], environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
     """Read vLLM's arguments, and refuse to face a network with no key unless `no_auth` says to."""
     given = last_value(args, "--host")
     host = convert(
         "--host", "127.0.0.1" if given in (None, "localhost") else given or "", address, "an IP address"
     )
-    # A key read from a file or a Secret often ends in a newline, which no client could send.
-    key = environ.get(KEY, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise BadUsage(f"{KEY} has characters that cannot be sent in a header", "Use printable ASCII.")
+    key = key_in(environ)
     if key and no_auth:
         raise BadUsage(f"--no-auth was given, but {KEY} is set", "Drop one of them.")
-    if not (key or no_auth or host.startswith("127.") or host == "::1"):
+    if not (key or no_auth or is_loopback(host)):
         raise BadUsage(
             f"listening on {host} would let anyone on the network use this server",
             f"Set {KEY} in the environment, or give --no-auth if that is what you want.",

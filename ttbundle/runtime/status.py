@@ -98,14 +98,18 @@ def read_status(state: Path, port: int) -> Status | None:
     folder = folder_of(state, port)
     try:
         status = _read(folder)
-        if not status.running or is_held(folder):
-            return status
-        # It may have ended properly between those two looks.
-        again = _read(folder)
+        held = is_held(folder)
+        # Between those two looks it may have ended properly, or a new server may have taken the lock.
+        if _read(folder) != status:
+            return read_status(state, port)
     except FileNotFoundError:
         return None
-    if again != status:
-        return read_status(state, port)
+    except Failure:
+        if is_held(folder):
+            raise
+        return None  # A power cut can leave it empty, which must not hide the other servers.
+    if held or not status.running:
+        return status
     return status._replace(
         state=FAILED,
         detail=f"it vanished while {status.state}: it was killed, or the host restarted",

@@ -22,13 +22,11 @@ from ttbundle.runtime.status import Status, read_status
 
 @contextmanager
 def owned_server(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> Iterator[Status]:
-    # The host may have no python3 with pip or uv to install with, but this environment does.
-    path = os.pathsep.join([str(Path(sys.executable).parent), environ.get("PATH", os.defpath)])
     owner = subprocess.Popen(
         [sys.executable, "-m", __name__, Path.cwd(), bundle.root, *args],
         # `-m` imports from the directory that it starts in, so it starts where this very package is.
         cwd=Path(__file__).parents[3],
-        env={**environ, "PATH": path},
+        env=environ,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

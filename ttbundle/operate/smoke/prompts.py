@@ -8,9 +8,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from jsonschema import Draft202012Validator
-from referencing.exceptions import Unresolvable
-
 from ttbundle.operate.smoke.client import Model, read_json
 from ttbundle.operate.smoke.limits import time_limit
 from ttbundle.operate.smoke.results import Outcome
@@ -91,6 +88,9 @@ def judge(entry: Smoke, answer: Answer) -> Iterator[str]:
 
 
 def _misfits(subject: str, text: str, schema: Mapping[str, Any]) -> Iterator[str]:
+    from jsonschema import Draft202012Validator
+    from referencing.exceptions import Unresolvable
+
     def refuse(word: str) -> NoReturn:
         raise ValueError(f"it holds {word}")
 
@@ -99,7 +99,7 @@ def _misfits(subject: str, text: str, schema: Mapping[str, Any]) -> Iterator[str
             yield f"{subject} does not fit the schema: at {error.json_path}, {error.message}"
     except ValueError as error:
         yield f"{subject} is not JSON: {error}"
-    except (Unresolvable, RecursionError):
+    except (Unresolvable, RecursionError, AttributeError, TypeError):  # Those two: to what is no schema.
         yield "the schema has a $ref that leads nowhere, or the answer is nested too deeply"
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ttbundle.runtime.logs import plain
+from ttbundle.runtime.printing import MASK
 
 FORMAT = 1
 RUNNING, PASSED, FAILED, SKIPPED = "running", "passed", "failed", "skipped"
@@ -71,7 +72,7 @@ def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
     text = re.sub(_UNSAFE, "\ufffd", plain(text.encode(errors="replace")))
     spellings = {spelling for key in keys if key for spelling in (key, json.dumps(key)[1:-1])}
     for spelling in sorted(spellings, key=len, reverse=True):
-        text = text.replace(spelling, "********")
+        text = text.replace(spelling, MASK)
     return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
 
 

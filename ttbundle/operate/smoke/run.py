@@ -22,12 +22,14 @@ from ttbundle.operate.smoke.servers import OTHER_KEY, OtherBundle, Server
 from ttbundle.operate.smoke.watch import watch_page
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.errors import BadUsage, Failure, from_os_error
-from ttbundle.runtime.exposure import KEY
+from ttbundle.runtime.exposure import KEY, key_in
 from ttbundle.runtime.launcher import prepare_launch
 from ttbundle.runtime.options import parse_options
-from ttbundle.runtime.status import read_status
+from ttbundle.runtime.printing import is_secret
+from ttbundle.runtime.status import READY, Status, read_status
 from ttbundle.spec.schema import Smoke
 
+_SHORTEST_SECRET = 8
 _ITSELF = "--against names the server under test, which would agree with itself"
 _ITSELF_HINT = "Name another bundle or server, such as the same weights on the CPU."
 
@@ -63,7 +65,7 @@ class _Reference(NamedTuple):
 
 def smoke(request: Request, environ: Mapping[str, str]) -> Ending:
     home = folder.folder_for(request.bundle, request.output, environ)
-    keys = [environ.get(name, "").strip() for name in (KEY, OTHER_KEY)]
+    keys = _secrets(environ)
     with folder.emptied(home), ExitStack() as page:
         journal, error, code = Journal(home, request.bundle.resolve().name, request.tier, keys), "", 1
         try:
@@ -79,6 +81,15 @@ def smoke(request: Request, environ: Mapping[str, str]) -> Ending:
             error, code = str(failure), failure.exit_code
         run = journal.finish(error)
     return Ending(run, home, 0 if run.state == PASSED else code)
+
+
+def _secrets(environ: Mapping[str, str]) -> list[str]:
+    """A command may print its environment. A short value is a switch, as in USE_TOKEN=1."""
+    return [
+        value.strip()
+        for name, value in environ.items()
+        if name in (KEY, OTHER_KEY) or (is_secret(name) and len(value) >= _SHORTEST_SECRET)
+    ]
 
 
 def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> None:
@@ -97,13 +108,20 @@ def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> Non
         journal.test(SPEED, partial(measure_speed, server.model))
         if reference:
             journal.test(AGAINST, partial(_compare, reference, server, request.min_agreement))
-        now = server.status and read_status(bundle.state, server.status.port)
-        if now and not now.running:
-            raise Failure(f"the server ended during the tests: {now.detail or now.state}", now.hint)
+        if server.status:
+            _require_still_ready(bundle, server.status)
     if all(result.state == SKIPPED or result.name == SPEED for result in journal.run.results):
         raise Failure(
             "nothing ran: every test was skipped", "Add a test that fits this tier and these chips."
         )
+
+
+def _require_still_ready(bundle: Bundle, before: Status) -> None:
+    now = read_status(bundle.state, before.port)
+    if now is None or now.started_at != before.started_at:
+        raise Failure("the server ended during the tests, and another may have taken its port")
+    if now.state != READY:
+        raise Failure(f"the server ended during the tests: {now.detail or now.state}", now.hint)
 
 
 def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -> None:
@@ -128,7 +146,7 @@ def _subject(
     """A URL is checked at once. A bundle starts only when this is entered."""
     if request.url is None:
         return servers.bundle_server(bundle, request.port, request.serve_args, environ, journal)
-    client = Client(base_url("--url", request.url), servers.key_in(environ, KEY))
+    client = Client(base_url("--url", request.url), key_in(environ))
     profile = parse_options((), environ).profile
     return nullcontext(servers.identify(bundle, client, request.model, profile, environ, journal))
 

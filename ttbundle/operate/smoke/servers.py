@@ -12,12 +12,13 @@ from ttbundle.operate.smoke.journal import Journal
 from ttbundle.operate.smoke.limits import time_limit
 from ttbundle.operate.smoke.owner import owned_server
 from ttbundle.runtime import control
-from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.bundle import PLAN, Bundle, open_bundle
 from ttbundle.runtime.display import progress_line
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.exposure import KEY, exposure_of
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.exposure import KEY, key_in
 from ttbundle.runtime.files import digest_of
 from ttbundle.runtime.options import parse_options
+from ttbundle.runtime.recipe_files import read_recipe_files
 from ttbundle.runtime.report import Progress
 from ttbundle.runtime.status import RUN, STOPPING, Status, all_statuses
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
@@ -45,13 +46,6 @@ class Server:
     chips: int = 0
     status: Status | None = None
     started_here: bool = False
-
-
-def key_in(environ: Mapping[str, str], name: str) -> str:
-    try:
-        return exposure_of((), {KEY: environ.get(name, "")}, no_auth=False).key
-    except BadUsage as error:
-        raise BadUsage(error.message.replace(KEY, name), error.hint) from None
 
 
 def _listing(client: Client) -> Listing:
@@ -116,9 +110,31 @@ def bundle_server(
             journal.enter(f"using the server of {bundle.plan.name} on port {status.port}")
         journal.log = Path(status.log)
         status = _when_ready(bundle, status.port, journal)
-        client = Client(status.url, key_in(environ, KEY) if status.needs_key else "", local=True)
+        if not started_here:
+            _require_current(bundle, status, environ)
+        client = Client(status.url, key_in(environ) if status.needs_key else "", local=True)
         server = identify(bundle, client, status.model, status.profile, environ, journal)
         yield replace(server, status=status, started_here=started_here)
+
+
+def _require_current(bundle: Bundle, status: Status, environ: Mapping[str, str]) -> None:
+    """A server goes on running the code and the settings that it started with."""
+    for name in read_recipe_files(bundle.root):
+        if name == PLAN or name.startswith("vllm_models/"):
+            times = (bundle.root / name).stat()
+            # An archive can bring an mtime from the future, and a new link moves the ctime.
+            if min(times.st_mtime, times.st_ctime) > status.started_at:
+                raise _outdated(status, f"{name} has changed")
+    now = open_bundle(bundle.root, environ)  # The start may have installed it, and pinned its lock.
+    if now.python.exists() and not now.installed:
+        raise _outdated(status, "the packages have changed")
+
+
+def _outdated(status: Status, change: str) -> Failure:
+    return Failure(
+        f"{change} since the server on port {status.port} started",
+        f"Stop it and try again. To test it as it is, give --url {status.url}",
+    )
 
 
 def _when_ready(bundle: Bundle, port: int, journal: Journal) -> Status:

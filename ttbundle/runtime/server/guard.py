@@ -53,7 +53,9 @@ def refusal(rules: Rules, method: str, path: str, headers: Mapping[str, str]) ->
     # CORS alone would hide the answer from such a page, but still run a "simple" request or a websocket.
     if foreign and "*" not in rules.origins:
         return Refusal(403, "Forbidden", "Web pages may not call this server. --allowed-origins lets one in.")
-    preflight = method == "OPTIONS" and origin is not None and "access-control-request-method" in headers
+    # A browser sends no key with the question that it asks for a page that was let in.
+    let_in = origin is not None and (origin in rules.origins or "*" in rules.origins)
+    preflight = let_in and method == "OPTIONS" and "access-control-request-method" in headers
     if not rules.key or preflight or (path == "/health" and method in ("GET", "HEAD")):
         return None
     scheme, _, token = headers.get("authorization", "").partition(" ")

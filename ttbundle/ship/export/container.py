@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY
-from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, is_loopback, service_of
+from ttbundle.runtime.exposure import KEY, is_loopback
+from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
 
 ROOT = "/opt/bundle"
 RUN_SH = f"{ROOT}/run.sh"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.environment import BOOT_SECONDS
 from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY, Exposure
+from ttbundle.runtime.exposure import KEY, Exposure, is_loopback
 from ttbundle.runtime.files import digest_of
 from ttbundle.runtime.keeper import BRIEF_GRACE
 from ttbundle.runtime.launch_plan import exposure_for
@@ -90,10 +90,6 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
         needs_key=not (options.no_auth or is_loopback(exposure.host)),
         needs=target_for(bundle.plan.kind).needs(launch),
     )
-
-
-def is_loopback(host: str) -> bool:
-    return host.startswith("127.") or host == "::1"
 
 
 def _label(text: str) -> str:

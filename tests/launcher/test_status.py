@@ -1,0 +1,54 @@
+"""What a record is worth, with no server behind it."""
+
+import os
+import signal
+
+import pytest
+
+from ttbundle.runtime import control, status
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.processes import identity
+from ttbundle.runtime.status import Record, Status, all_statuses, read_status
+
+
+def recorded(state, port, phase, **more):
+    record = Record(state, Status(phase, "tiny", "default", "127.0.0.1", port, "", False, 0, 0))
+    record.update(phase, **more)
+    return record
+
+
+def test_a_record_that_a_power_cut_emptied_hides_no_other_server(tmp_path):
+    cut, live = recorded(tmp_path, 1, "ready"), recorded(tmp_path, 2, "ready")
+    (cut.folder / "status.json").write_bytes(b"")
+    with pytest.raises(Failure, match="is damaged"):
+        all_statuses(tmp_path)
+    cut.let_go()
+    assert [each.port for each in all_statuses(tmp_path)] == [2]
+    live.let_go()
+
+
+def test_a_new_servers_lock_does_not_vouch_for_what_a_crash_left(tmp_path, monkeypatch):
+    recorded(tmp_path, 1, "ready").let_go()
+    new, is_held = [], status.is_held
+
+    def start_just_then(folder):
+        if not new:
+            new.append(recorded(tmp_path, 1, "starting"))
+        return is_held(folder)
+
+    monkeypatch.setattr(status, "is_held", start_just_then)
+    assert read_status(tmp_path, 1).state == "starting"
+    new[0].let_go()
+
+
+def test_stop_says_when_the_server_is_another_users(tiny, tmp_path, monkeypatch):
+    def refuse(pid, number):
+        assert (pid, number) == (os.getpid(), signal.SIGTERM)
+        raise PermissionError
+
+    record = recorded(tmp_path, 1, "ready", pid=os.getpid(), process=identity(os.getpid()))
+    monkeypatch.setattr(os, "kill", refuse)
+    with pytest.raises(Failure, match="another user's"):
+        control.stop(open_bundle(tiny, {"TTBUNDLE_STATE_DIR": str(tmp_path)}))
+    record.let_go()
