@@ -16,7 +16,7 @@ from ttbundle.runtime.server.copies import Errand
 print(Errand(lambda: {work}).result())
 """
 COMPARE = """
-import copy, json, sys
+import copy, json, os, sys
 from importlib import metadata
 from pathlib import Path
 from ttbundle.runtime.server.shortcuts import importing_vllm, shortcuts
@@ -41,7 +41,10 @@ found["same index"] = index(models) == index(models / "../models")
 
 from vllm.model_executor.models import registry
 llama = registry.ModelRegistry.models["LlamaForCausalLM"]
+copies, wait = [], os.waitpid
+os.waitpid = lambda pid, flags: copies.append(pid) or wait(pid, flags)
 info = llama.inspect_model_cls()
+found["copy cleared up"] = bool(copies) and not list(Path("/dev/shm").glob(f"*_{copies[0]}_*"))
 found["inspected anew"] = sys.executable in programs or llama.module_name in sys.modules
 found["same model"] = info == type(info).from_model_cls(llama.load_model_cls())
 

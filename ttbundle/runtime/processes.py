@@ -62,6 +62,11 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def openmp_entry(pid: int) -> Path:
+    """OpenMP makes this in each process, also in a fork, and removes it only at an ordinary exit."""
+    return _SHM / f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}"
+
+
 class Family:
     """This process's descendants, and their entries in /dev/shm."""
 
@@ -78,7 +83,7 @@ class Family:
                 # By inode, as a semaphore is mapped under a temporary name.
                 mapped = re.findall(rb" (\d+) +/dev/shm/", Path(f"/proc/{pid}/maps").read_bytes())
                 inodes.update(map(int, mapped))
-        openmp = {f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in pids}
+        openmp = {openmp_entry(pid).name for pid in pids}
         noted = json.loads(self._notes[: self._notes.find(b"\0", 0)] or "{}")
         theirs = {}
         for entry in _SHM.glob("*"):

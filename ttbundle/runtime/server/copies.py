@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.processes import signal_on_parent_death
+from ttbundle.runtime.processes import openmp_entry, signal_on_parent_death
 
 
 class NoCopy(Exception):
@@ -49,7 +49,14 @@ def fork(shared: Collection[int]) -> int:
 
 def discard(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
+    _reap(pid)
+
+
+def _reap(pid: int) -> int:
+    # Until it is reaped, its pid cannot be another's.
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    openmp_entry(pid).unlink(missing_ok=True)
+    return os.waitpid(pid, 0)[1]
 
 
 class Errand:
@@ -75,7 +82,7 @@ class Errand:
         if self._reader >= 0:
             with os.fdopen(self._reader, "rb") as pipe:
                 self._reader, answer = -1, pipe.read()
-            if self._pid and os.waitpid(self._pid, 0)[1] == 0:
+            if self._pid and _reap(self._pid) == 0:
                 self._answer = answer
 
     def result(self) -> Any:

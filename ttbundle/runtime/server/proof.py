@@ -15,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.processes import openmp_entry
 from ttbundle.runtime.server import NO_COMPILER, PARSE_ONLY
 from ttbundle.runtime.server.shortcuts import shortcuts
 
@@ -69,6 +70,7 @@ def main() -> None:
     except Failure as failure:
         verdict = [failure.message, failure.hint]
     Path("verdict.json").write_text(json.dumps(verdict))
+    openmp_entry(os.getpid()).unlink(missing_ok=True)
     os._exit(0)  # Tearing down torch and ttnn takes seconds.
 
 

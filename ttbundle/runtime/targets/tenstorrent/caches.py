@@ -11,9 +11,8 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.files import (
@@ -38,8 +37,7 @@ _POLL_SECONDS = 0.25
 _SETTLED_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     folder: Path
 
     @property

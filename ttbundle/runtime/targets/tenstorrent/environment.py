@@ -118,7 +118,7 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
         return TargetPlan(env=env, pending=["LD_PRELOAD"])
     # ttnn looks for SFPI under its root. A root made of links gives it one without touching venv/.
     for entry in (*ttnn.iterdir(), *ttnn.glob("runtime/*")):
-        name = entry.relative_to(ttnn).as_posix()
+        name = str(entry).removeprefix(f"{ttnn}/")
         if name not in ("runtime", "runtime/sfpi") and not name.endswith((".py", "__pycache__")):
             links[alias / "root" / name] = entry
     preload = seen / find_ttnncpp(ttnn).relative_to(site)

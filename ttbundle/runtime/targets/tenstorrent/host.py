@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.targets.base import Launch
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
@@ -19,8 +19,7 @@ HUGEPAGES = "/dev/hugepages-1G"
 MONITORS = "TTBUNDLE_MONITORS"
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """One PCI device. An N300 is one device with two chips; a P300 is two devices on one board."""
 
     number: int
@@ -45,8 +44,7 @@ class Device:
         return f"{self.address} ({self.card or self.arch})"
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     root: Path = Path("/")
     monitors: Collection[str] = ()
     """The operator's own, by name or pid: processes that keep chips open without using them."""

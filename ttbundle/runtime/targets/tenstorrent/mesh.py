@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ttbundle.runtime.errors import BadUsage
 
@@ -13,8 +13,7 @@ ARCHES = (BLACKHOLE, WORMHOLE)
 MOST_CHIPS = 32
 
 
-@dataclass(frozen=True)
-class Mesh:
+class Mesh(NamedTuple):
     name: str
     """As the plugin spells it; its lookup is case-sensitive."""
     arch: str | None

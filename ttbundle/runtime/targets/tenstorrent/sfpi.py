@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.report import say
@@ -17,8 +17,7 @@ COMPILER = "compiler/bin/riscv-tt-elf-g++"
 SOURCE = "TTBUNDLE_SFPI_SOURCE"
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(NamedTuple):
     version: str
     build: str
     url: str
