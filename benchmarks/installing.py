@@ -46,10 +46,10 @@ def rebuild(bench: Bench) -> None:
     ours = bench.tenstorrent
     ours.write_recipe()
     install = _warm_install(ours)
-    # Never the same twice, or the store would remember that it has been checked.
+    # The store remembers the code that it has checked, so the edit must be new each time.
     novel = time.time_ns() % 2**31
     for name, path, addition in (
-        ("rebuild-setting", ours.spec, f"[serve]\nseed = {novel}\n"),
+        ("rebuild-setting", ours.spec, f"[serve]\nmax_model_len = {1024 + novel % 1000}\n"),
         ("rebuild-adapter", next(ours.adapter.glob("*.py")), f"EDITED = {novel}\n"),
     ):
         if bench.results.wants(name):
