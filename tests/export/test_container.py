@@ -3,6 +3,7 @@ import re
 import shutil
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from support.bundles import clean_env, free_port, run, succeeds, ttbundle
 from support.stand_in import run_sh
@@ -31,16 +32,19 @@ def lay_out_image(text, context, image):
 
 def test_what_is_copied_serves_and_holds_no_weights_state_or_secret(tiny, tmp_path):
     context = shutil.copytree(tiny.root, tmp_path / "context", symlinks=True)
-    for name in (".hf/token", ".saved/1/a", "model-dir/a", ".tt_cache/a", ".env", "vllm_models/a/.env"):
+    beside = (f"vllm_models/a/{name}" for name in (".env", "hf_token.txt", "tls.KEY", "run.log"))
+    for name in (".hf/token", ".saved/1/a", "model-dir/a", ".tt_cache/a", ".env", *beside):
         (context / name).parent.mkdir(parents=True, exist_ok=True)
         (context / name).write_text("PRIVATE-1234")
     (context / "vllm_models/a/model.py").touch(mode=0o600)
+    (context / "vllm_models/a/tokens.txt").touch()
     port = free_port()
     text = containerfile(open_bundle(context, {}), ["--port", str(port)], "base").text
     root = lay_out_image(text, context, tmp_path / "image")
     assert run("grep", "-rl", "PRIVATE-1234", root).stdout == ""
     assert not list(root.rglob("*.safetensors"))
     assert (root / "vllm_models/a/model.py").stat().st_mode & 0o004
+    assert (root / "vllm_models/a/tokens.txt").exists()
 
     assert "-v BUNDLE/weights:/opt/bundle/weights:ro" in text
     shutil.copytree(context / "weights", root / "weights")
@@ -76,9 +80,14 @@ def test_a_key_in_the_callers_environment_stays_out_of_the_file(qwen36):
     assert "install.sh first" in done.stderr
 
 
+@pytest.fixture(scope="module")
+def plain_lines(tiny):
+    return containerfile(tiny, [], "base").text.splitlines()
+
+
 @settings(max_examples=30)
 @given(args=arguments)
-def test_arguments_stay_text_on_one_line(tiny, args):
+def test_arguments_stay_text_on_one_line(tiny, plain_lines, args):
     *before, last = containerfile(tiny, args, "base").text.splitlines()
-    assert before == containerfile(tiny, [], "base").text.splitlines()[:-1]
+    assert before == plain_lines[:-1]
     assert json.loads(last.removeprefix("ENTRYPOINT "))[3:] == args

@@ -16,7 +16,7 @@ PODS = Pods("registry.example:5000/team/model:1", 1, "200Gi", "8Gi", True)
 
 
 def objects(text):
-    return {each["kind"]: each for each in yaml.safe_load_all(text)}
+    return {each["kind"]: each for each in yaml.load_all(text, yaml.CSafeLoader)}
 
 
 def exported(bundle, *args, **pods):

@@ -15,6 +15,7 @@ from support.bundles import clean_env, mark_installed, ttbundle
 from support.stand_in import stand_in_bundle
 
 from ttbundle.cli.smoke import smoke as command
+from ttbundle.operate.smoke import watch
 from ttbundle.runtime import control
 from ttbundle.runtime.bundle import PLAN, open_bundle
 from ttbundle.runtime.status import all_statuses
@@ -43,6 +44,7 @@ class Site:
     def smoke(self, *args, **env):
         """In this process, which spares the imports. Returns the exit code."""
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(watch, "_LINGER_SECONDS", 0)
             patch.setattr(os, "environ", self.env | env)
             return command.main([str(self.bundle), *map(str, args)], standalone_mode=False)
 

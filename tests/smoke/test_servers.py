@@ -60,6 +60,7 @@ def test_a_server_that_was_replaced_during_the_tests_fails_the_run(site):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_during_the_boot_stops_the_server(site, number):
+    site.entries(GOOD)  # The built-in ones would have it import jsonschema, which takes seconds here.
     process = site.spawn("--", "--env", "STAND_IN=slow")
     (status,) = eventually(lambda: site.servers)
     os.killpg(process.pid, number)

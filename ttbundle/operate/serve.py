@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ttbundle.packages.store import open_store
 from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.control import with_own_python
 from ttbundle.runtime.errors import BadUsage
 
 
@@ -30,6 +30,4 @@ def serve(
             f"{source} is a bundle already, so --wheel and --output have nothing to build",
             "Run `ttbundle build SPEC` with them first.",
         )
-    # The host may have no python3 with pip or uv of its own, but this environment does.
-    path = os.pathsep.join(filter(None, [str(Path(sys.executable).parent), environ.get("PATH", os.defpath)]))
-    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], {**environ, "PATH": path})
+    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))

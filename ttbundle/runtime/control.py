@@ -15,7 +15,6 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.processes import identity, send
 from ttbundle.runtime.status import READY, Status, all_statuses, folder_of, is_held, read_status
-from ttbundle.runtime.supervisor import STOP_SECONDS
 
 _POLL_SECONDS = 0.05
 
@@ -80,6 +79,8 @@ def log_tail(status: Status, lines: int = 50) -> list[str]:
 
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
     """Return once no process of it is left. The supervisor itself turns to killing if it must."""
+    from ttbundle.runtime.supervisor import STOP_SECONDS
+
     status = find(bundle, port)
     folder = folder_of(bundle.state, status.port)
     deadline, asked = time.monotonic() + STOP_SECONDS + 2 * keeper.BRIEF_GRACE, False

@@ -20,6 +20,10 @@ IS_READY = (RUN_SH, "--status")
 """Succeeds once the model has answered, and until its engine dies."""
 _RECIPE = ("run.sh", "install.sh", "prepare_model_dir.py", "bundle.toml", LOCK)
 _ADAPTERS = "vllm_models"
+# `build` puts none of these into a recipe, so they were left there by hand.
+_PRIVATE = (
+    r"\( -name '.*' -o -type f -regextype egrep -iregex '.*([/_-]token(\.txt)?|\.(pem|key|env|log))' \)"
+)
 
 
 def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
@@ -60,11 +64,11 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         f"#   docker run {' '.join(_run_options(service))} {service.name}",
         f"ARG BASE={checked_image(base)}",
         "",
-        "# Hidden files, such as a .env beside the adapter, go no further than this stage.",
+        "# Hidden files, keys and logs that lie beside the adapter go no further than this stage.",
         "FROM ${BASE} AS recipe",
         f"COPY {' '.join(_RECIPE)} /recipe/",
         *(f"COPY {name}/ /recipe/{name}/" for name in code),
-        "RUN find /recipe -mindepth 2 -name '.*' -prune -exec rm -r {} + && chmod -R a+rX,go-w /recipe",
+        f"RUN find /recipe -mindepth 2 {_PRIVATE} -prune -exec rm -r {{}} + && chmod -R a+rX,go-w /recipe",
         "",
         "# In order of change: the system, the packages, then the launcher and the author's code.",
         "FROM ${BASE}",

@@ -24,6 +24,7 @@ from ttbundle.runtime.supervisor import STOP_SECONDS
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.needs import Needs
 from ttbundle.runtime.vllm_args import split_options
+from ttbundle.spec.values import SECRET_TEXT
 
 START_TIMEOUT = 2 * BOOT_SECONDS
 """A first start fetches the weights before its cold boot."""
@@ -65,9 +66,15 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
     options = parse_options(args, {})
     if options.action != "serve":
         raise BadUsage(f"a service only serves, so it cannot take --{options.action}", "Leave that out.")
-    for name in filter(is_secret, options.env):
+    secrets = [
+        f"--env {name}" for name, text in options.env.items() if is_secret(name) or SECRET_TEXT.search(text)
+    ]
+    secrets += [
+        each.flag for each in split_options(options.vllm_args) if any(map(SECRET_TEXT.search, each.values))
+    ]
+    if secrets:
         raise BadUsage(
-            f"--env {name} would write a secret into a file that anyone may read",
+            f"{secrets[0]} would write a secret into a file that anyone may read",
             f"Leave it out. The service reads {KEY} and HF_TOKEN from its environment.",
         )
     # Alone, a vLLM option comes back with its path made absolute, and the launcher's own do not come back.
