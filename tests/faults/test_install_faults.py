@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.bundles import run, succeeds, ttbundle
-from support.faults import can_mount, left_running, started
+from support.faults import can_mount, left_running, on_small_disk, started
 from support.mirror import SITE, make_wheel, tiny_spec
 from support.small import put, saved_in
 
@@ -183,6 +183,16 @@ def test_what_a_power_cut_empties_is_made_again_and_edits_are_kept(at, tmp_path)
     succeeds(run(*at.install, env=at.env))
     assert saved_in(at.bundle) == {f"venv/{SITE}/tool/part1.py": b"mine"}
     assert is_whole(at)
+
+
+def test_a_full_disk_never_leaves_half_a_file_of_bytecode(tmp_path):
+    if not can_mount(tmp_path):
+        pytest.skip("this user cannot mount in a namespace of its own")
+    source = put(tmp_path / "disk/big.py", f"TEXT = {'x' * 20_000!r}")
+    code = "import sys, ttbundle.packages.bytecode as b; b.compile_bytecode(*sys.argv[1:], ['big.py'])"
+    command = [sys.executable, "-B", "-c", code, sys.executable, source.parent]
+    assert "No space left" in on_small_disk(source.parent, 4096, command, None).stderr
+    assert not list(tmp_path.rglob("*.pyc"))
 
 
 def test_damaged_tools_are_never_run(at, tmp_path):

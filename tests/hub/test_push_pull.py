@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.bundles import clean_env, free_port, ttbundle, write_spec
 from support.hub import TOKEN, LocalHub, tiny_model
+from support.mirror import make_wheel
 from support.stand_in import run_sh, stand_in_bundle
 
 from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files
@@ -180,6 +181,23 @@ def test_a_repo_that_is_not_what_was_pushed_changes_nothing(author, changes, mes
     author.edit_on_hub(changes)
     assert message in author.run("pull", REPO, code=1)
     assert contents() == before
+
+
+def test_a_pull_never_replaces_another_model_or_loses_a_wheel(author):
+    author.run("build", "tiny.toml", "--wheel", make_wheel(author.home, "mine", "1.0"))
+    saved = author.run("pull", REPO, "--json")["saved"]
+    assert [Path(path).name for path in saved] == ["mine-1.0-py3-none-any.whl"]
+    spec = author.home / "tiny.toml"
+    spec.write_text(spec.read_text().replace('name = "tiny"', 'name = "other"'))
+    author.run("build", spec)
+    assert "holds other" in author.run("pull", REPO, "-o", "other", code=2)
+
+
+def test_a_push_follows_no_link_even_within_the_bundle(author):
+    (author.bundle / ADAPTER).unlink()
+    (author.bundle / ADAPTER).symlink_to("../../.hf/token")
+    assert "through a link" in author.run("push", author.bundle, REPO, code=1)
+    assert author.hub.uploads == []
 
 
 def test_a_pull_never_overwrites_a_folder_that_is_no_bundle(author):

@@ -15,7 +15,7 @@ from ttbundle.packages.store import Entry, Store
 from ttbundle.packages.tree import File, Tree, copy_files, differing, make_parents
 from ttbundle.packages.workers import batches, workers
 from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.files import flush_disk, remove_tree
 from ttbundle.runtime.lock import Lock, Package
 from ttbundle.runtime.report import Progress, say
 
@@ -79,6 +79,7 @@ class _Assembly:
         for layer, arrival in [(layer, self._fetch(layer)) for layer in (conda, others)]:
             arrival()
             self._place(layer)
+            self.threads.submit(flush_disk, self.target)  # Meanwhile, so that the last flush is short.
             compiling |= self._bytecode(layer) if bytecode else {}
         self._finish("Compiling bytecode", [task for tasks in compiling.values() for task in tasks])
         keeping = {
@@ -113,7 +114,12 @@ class _Assembly:
             f"Fetching {len(missing)} {'conda-forge' if missing[0].origin == 'conda' else 'Python'} packages"
         )
         say(doing)
-        return lambda: self._finish(doing, tasks, lambda: sources.arrived() / len(missing))
+
+        def arrival() -> None:
+            self._finish(doing, tasks, lambda: sources.arrived() / len(missing))
+            self.threads.submit(remove_tree, sources.scratch)  # At the end it would have a core to itself.
+
+        return arrival
 
     def _place(self, packages: Sequence[Package]) -> None:
         taken = {name for tree in self.trees.values() for name in (*tree.files, *tree.links)}

@@ -16,15 +16,23 @@ from ttbundle.runtime.errors import Failure
 from ttbundle.runtime.processes import signal_on_parent_death
 
 # It is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
+# Not py_compile: on a full disk it writes half a file and says nothing. The header is PEP 552's.
 _COMPILE = """
-import gc, os, py_compile, sys, warnings
+import gc, marshal, os, sys, warnings
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 gc.disable()
 warnings.simplefilter("ignore")
 for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
+    with open(name, "rb") as file:
+        source, target = file.read(), cache_from_source(name)
     try:
-        py_compile.compile(name, doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
-    except py_compile.PyCompileError:
-        pass  # Templates and Python 2 files, which nothing imports.
+        code = compile(source, name, "exec", dont_inherit=True)
+    except Exception:
+        continue  # Templates and Python 2 files, which nothing imports.
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with open(temporary := f"{target}.tmp", "wb") as file:  # After a kill, the next run takes it over.
+        file.write(MAGIC_NUMBER + bytes([3, 0, 0, 0]) + source_hash(source) + marshal.dumps(code))
+    os.replace(temporary, target)
 """
 # More than half of all source, of which a server imports nothing, or one model's few files out of hundreds.
 # It still imports, only without ready bytecode.
@@ -59,6 +67,7 @@ def bytecode_name(source: str, python: str) -> str:
 
 
 def compile_bytecode(python: Path, folder: Path, names: Sequence[str]) -> None:
+    """Two calls must not share a name at once."""
     command = [str(python), "-I", "-S", "-B", "-c", _COMPILE]
     result = subprocess.run(
         command,

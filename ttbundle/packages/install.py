@@ -15,7 +15,15 @@ from pathlib import Path
 from ttbundle.packages.store import Store, open_store
 from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle, open_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import json_bytes, lock_folder, locked, remove_tree, swap_in, write_atomic
+from ttbundle.runtime.files import (
+    flush_disk,
+    json_bytes,
+    lock_folder,
+    locked,
+    remove_tree,
+    swap_in,
+    write_atomic,
+)
 from ttbundle.runtime.lock import Lock
 from ttbundle.runtime.proof import prove
 from ttbundle.runtime.recipe_files import changing, read_recipe_files, replace_file
@@ -138,6 +146,7 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
                 changes = changes_in(venv, trees, pool)
             edits = [name for name in (*changes.changed, *changes.extra) if "/__pycache__/" not in name]
             save_aside(venv, edits, venv.parent)
+        flush_disk(staging)  # Or a power cut could leave empty files that count as installed.
         swap_in(staging, venv)
 
 
@@ -211,4 +220,5 @@ def compile_launcher(bundle: Bundle) -> None:
         n for n in sources if n.endswith(".py") and not (bundle.root / bytecode_name(n, python)).exists()
     ]
     if missing and os.access(bundle.root / ".ttbundle", os.W_OK):
-        compile_bytecode(bundle.python, bundle.root, missing)
+        with changing(bundle.root):
+            compile_bytecode(bundle.python, bundle.root, missing)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ttbundle.packages.tree import walk
-from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.bundle import PLAN, WHEELS, is_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, swap_in
+from ttbundle.runtime.plan import read_plan
 from ttbundle.runtime.recipe_files import (
     CHANGES,
     PENDING,
@@ -69,8 +70,18 @@ def opened(folder: Path) -> Iterator[None]:
                 remove_tree(folder / STAGING)
 
 
-def update(files: Files, folder: Path) -> Landed:
-    """Change only what differs, in a folder that is `opened`."""
+def require_name(folder: Path, name: str, source: str) -> None:
+    """What arrives from elsewhere replaces only a version of itself, or a bundle too damaged to tell."""
+    found = name
+    with suppress(Failure, FileNotFoundError):
+        found = read_plan(folder / PLAN).name
+    if found != name:
+        raise BadUsage(f"{folder} holds {found}, and {source} holds {name}", "Name another folder with -o.")
+
+
+def update(files: Files, folder: Path, *, save_wheels: bool = False) -> Landed:
+    """Change only what differs, in a folder that is `opened`. With `save_wheels`, every wheel that goes is
+    saved aside: to a recipe from elsewhere, it may be the only copy of one that --wheel gave."""
     wanted = {name: _sha256(content) for name, content in files.items() if name != RECIPE_FILES}
     try:
         recorded = read_recipe_files(folder)
@@ -79,9 +90,9 @@ def update(files: Files, folder: Path) -> Landed:
     present = {name: sha256_file(folder / name) for name in (*wanted, *recorded) if (folder / name).is_file()}
     written = [name for name in wanted if present.get(name) != wanted[name]]
     removed = [name for name in present if name not in wanted]
-    saved = save_aside(
-        folder, [n for n in (*written, *removed) if present.get(n) not in (None, recorded.get(n))], folder
-    )
+    lost = [name for name in (*written, *removed) if name in present]
+    precious = [n for n in lost if present[n] != recorded.get(n) or (save_wheels and n.startswith(WHEELS))]
+    saved = save_aside(folder, precious, folder)
     if written or removed or recorded != wanted:
         changed = {name: files[name] for name in written}
         _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, present, folder)

@@ -123,6 +123,17 @@ def swap_in(new: Path, target: Path) -> None:
     old.rename(new)
 
 
+def flush_disk(folder: Path) -> None:
+    """Wait until all that was written to this folder's disk would survive a power cut."""
+    import ctypes
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        ctypes.CDLL(None).syncfs(descriptor)  # Its error may be about anybody's file.
+    finally:
+        os.close(descriptor)
+
+
 def lock_folder(descriptor: int, kind: int) -> bool:
     """False if the lock is taken. Some network disks cannot lock a folder, and must still be usable."""
     try:

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ttbundle.recipe import writer
 from ttbundle.runtime.bundle import LOCK, PLAN, is_bundle
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import remove_tree
@@ -68,13 +69,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
 def _holds_older(folder: Path, name: str) -> bool:
     update.require_no_mounts(folder)
     if is_bundle(folder) or (folder / RECIPE_FILES).is_file():
-        found = name
-        with suppress(Failure, FileNotFoundError):
-            found = read_plan(folder / PLAN).name
-        if found != name:
-            raise BadUsage(
-                f"{folder} holds {found}, and the archive holds {name}", "Name another folder with -o."
-            )
+        writer.require_name(folder, name, "the archive")
         return True
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadUsage(

@@ -15,7 +15,7 @@ from pathlib import Path
 from ttbundle.packages.install import not_serving
 from ttbundle.packages.tree import walk
 from ttbundle.recipe import writer
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, WHEELS
 from ttbundle.runtime.errors import BadUsage, Failure
 from ttbundle.runtime.files import locked, remove_tree, swap_in
 from ttbundle.runtime.recipe_files import STAGING
@@ -71,7 +71,12 @@ def replace(old: Path, new: Path) -> list[Path]:
             else:
                 dropped.add(name)
         edits += _clashes(old, new, "", dropped)
-        differing = [name for name in edits if content_of(old / name) not in (None, content_of(new / name))]
+        edits += [name for name, _ in walk(old / WHEELS, f"{WHEELS}/")]  # Perhaps the only copies.
+        differing = [
+            name
+            for name in dict.fromkeys(edits)
+            if content_of(old / name) not in (None, content_of(new / name))
+        ]
         saved = save_aside(old, differing, old)
         hand_over(old, new)
         _carry(old, new, "", dropped)

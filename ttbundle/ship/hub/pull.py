@@ -41,10 +41,10 @@ def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
         )
     with writer.opened(folder), store.in_use() as scratch:
         files = _gather(ref, remote, folder, scratch)
-        read_plan(files[PLAN])
+        writer.require_name(folder, read_plan(files[PLAN]).name, str(ref))
         read_lock(files[LOCK])
         downloaded = sorted(name for name, path in files.items() if path == scratch / name)
-        landed = writer.update(files, folder)
+        landed = writer.update(files, folder, save_wheels=True)
     return Pulled(ref.repo, ref.revision, folder, downloaded, landed.saved)
 
 

@@ -117,8 +117,8 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
     digests = {}
     for name, built in listed.items():
         path = root / name
-        if not path.is_file() or not path.resolve().is_relative_to(root):
-            raise Failure(f"{path} is missing, or is a link out of the bundle", _REBUILD)
+        if not path.is_file() or path.resolve() != path:
+            raise Failure(f"{path} is missing, or is reached through a link", _REBUILD)
         digests[name] = sha256_file(path)
         authors = name == CARD or (name.startswith(ADAPTERS) and path.name != "vllm_metadata.json")
         if digests[name] != built and not authors:
