@@ -36,7 +36,9 @@ def lay_out(plan: LaunchPlan) -> None:
             new.symlink_to(target)
             new.replace(link)
     for path, text in plan.files.items():
-        write_atomic(path, text.encode(), 0o755 if text.startswith("#!") else 0o666)
+        program = text.startswith("#!")
+        if not os.access(path, os.X_OK if program else os.R_OK) or path.read_bytes() != text.encode():
+            write_atomic(path, text.encode(), 0o755 if program else 0o666)
 
 
 def seed_caches(bundle: Bundle) -> None:

@@ -48,7 +48,7 @@ def _key(bundle: Bundle) -> str:
     """All that the proof depends on. The spec's schema has already vouched for numbers and switches."""
     code = {name: sha256 for name, sha256 in read_recipe_files(bundle.root).items() if name.endswith(".py")}
     profiles = [
-        [each.args, each.env, {key: isinstance(value, str) and value for key, value in each.serve.items()}]
+        [each.args, each.env, {key: value for key, value in each.serve.items() if isinstance(value, str)}]
         for each in bundle.plan.profiles.values()
     ]
     return digest_of([bundle.lock.digest, code, str(bundle.plan.adapter), profiles])
