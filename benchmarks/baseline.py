@@ -180,6 +180,7 @@ class Baseline:
         if self.like.mock_mesh:
             server = (self.venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model)
             return Command([*server, *settings], env | self._mock_mesh(), self._state)
+        env["VLLM_TARGET_DEVICE"] = "cpu"  # Under its new name, it cannot tell which build it is.
         # Without these it takes nine tenths of the memory, and compiles the model.
         env |= {"VLLM_CPU_KVCACHE_SPACE": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         return Command(

@@ -48,7 +48,7 @@ class Server:
             if "Paris" not in answer:
                 raise Failure(f"the answer is wrong: {answer}")
             return sample
-        raise Failure("the server gave no answer")
+        raise Failure(f"the server gave no answer (exit code: {self.process.returncode})")
 
     def throughput(self, *, requests: int, at_once: int, tokens: int, stream: bool = False) -> Sample:
         """Tokens a second. It fails unless every request gets all its tokens."""
