@@ -9,7 +9,7 @@ from benchmarks.baseline import tools
 from benchmarks.bench import Bench
 from benchmarks.processes import run, settle
 from benchmarks.rows import BASELINE, OURS
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.files import remove_tree, write_atomic
 
 
 def archive(bench: Bench) -> None:
@@ -25,7 +25,7 @@ def archive(bench: Bench) -> None:
             else:
                 file = Path(scratch, "prefix.tar.gz")
                 run("cp", "--archive", "--link", ours.venv, prefix)
-                (prefix / "conda-meta").mkdir(exist_ok=True)  # By this it knows an environment.
+                write_atomic(prefix / "conda-meta/history", b"")  # By this it knows an environment.
                 packed = run(conda_pack, "--prefix", prefix, "--output", file, "--n-threads", "-1", "--quiet")
                 remove_tree(prefix)
             bench.results.add("pack", side, packed)
