@@ -199,7 +199,8 @@ def recovers(at):
 
 def test_a_kill_leaves_the_old_state_or_the_new_and_the_next_run_succeeds(at):
     outcomes = Counter()
-    for seed in times("TTBUNDLE_TEST_KILLS", 2):
+    # Two for each command: build, install and unpack have two scenes.
+    for seed in times("TTBUNDLE_TEST_KILLS", 2 if at.scene in (weights, pull, repair) else 1):
         chance = random.Random(f"{at.scene.__name__} {seed}")
         for limit in (len(at.gaps), len(at.gaps) // 2, 1):  # If it ends before the kill, aim earlier.
             copy(at.home / "before", at.work)
