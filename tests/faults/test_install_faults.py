@@ -118,14 +118,18 @@ def test_ctrl_c_ends_stalled_downloads_quietly(at):
 
 def test_ctrl_c_ends_the_tasks_that_workers_are_running():
     code = """if True:
-        import subprocess, sys
+        import os, sys, time
         from ttbundle.packages.workers import workers
         from ttbundle.runtime.errors import exit_code_of
+        def slow():
+            os.write(2, b"busy\\n")
+            for _ in range(6000):
+                time.sleep(0.1)
         def work():
             with workers() as pool:
-                slow = ["sh", "-c", "echo busy >&2; exec sleep 600"]
-                tasks = [pool.submit(subprocess.run, slow) for _ in range(99)]
-                tasks[0].result()
+                tasks = [pool.submit(slow) for _ in range(99)]
+                while not tasks[0].done():  # Python can miss a signal in an endless wait.
+                    time.sleep(0.2)
         sys.exit(exit_code_of(work))
     """
     with started([sys.executable, "-c", code], None) as process:

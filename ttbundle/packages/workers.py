@@ -24,7 +24,12 @@ _COST_OF_A_FILE = 20_000
 
 class _Pool(ProcessPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
-        return super().submit(_stoppable, fn, *args, **options)
+        # Ctrl-C in here could leave a lock of the pool's held. Its workers and threads inherit the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, _STOP})
+        try:
+            return super().submit(_stoppable, fn, *args, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager
@@ -33,11 +38,7 @@ def workers() -> Iterator[ProcessPoolExecutor]:
     count, others = min(len(os.sched_getaffinity(0)), _MOST_WORKERS), active_children()
     pool = _Pool(count, get_context("fork"), _start_worker, (os.getpid(),))
     try:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, _STOP})  # The workers inherit it.
-        try:
-            pool.submit(int)  # Fork now, before this process starts threads or holds more locks.
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        pool.submit(int)  # Fork now, before this process starts threads or holds more locks.
         yield pool
     except BrokenProcessPool:
         raise Failure("a worker process was killed, perhaps for lack of memory", "Run it again.") from None
