@@ -12,13 +12,16 @@ from pathlib import Path
 from ttbundle.packages.tree import make_parents, walk
 from ttbundle.runtime.lock import Package
 
-# What serving never reads. Authors' wheels and ttnn, which compiles its own headers, stay whole.
+# What serving never reads. Authors' wheels stay whole, and so do ttnn's kernel sources and headers.
 _UNREAD_FROM_CONDA = re.compile(
     r"(info|include|man|etc/conda|share/(aclocal|cmake|doc|gdb|info|man)|lib/(cmake|pkgconfig))/|.*\.(a|pyc)$"
     r"|lib/python[\d.]+/(test|idlelib|turtledemo|site-packages/torch/(include|share|test))(/|$)"
+    r"|lib/lib(archer|ompd)\."  # For debugging OpenMP itself.
 )
 _UNREAD_FROM_INDEX = re.compile(
     r"(matplotlib|mpl_toolkits|mpmath|networkx|numba|pandas|scipy|sympy)/(.*/)?tests/"
+    r"|(joblib|jsonschema|psutil|setuptools|supervisor|zmq)/(.*/)?tests/|numpy/(?!_core/)(.*/)?tests/"
+    r"|fontTools/.*\.c$|pycountry/locales/|ttnn/tt_metal/tt-llk/tests/python_tests/"
 )
 # uv's record of where and when it installed.
 _OF_THIS_HOST = re.compile(r"[^/]+\.dist-info/(direct_url\.json|uv_cache\.json|REQUESTED)$")
