@@ -65,7 +65,7 @@ class Mirror:
     def __init__(self, root):
         self.root, self.requests, self.faults, self._records = root, [], {}, {}
         handler = functools.partial(_Handler, self, directory=root)
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self._server = _Server(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self._fill()
 
@@ -153,6 +153,10 @@ class Mirror:
             self.root / "simple/vllm/vllm-0.1.tar.gz", "w:gz", {f"vllm-0.1/{k}": v for k, v in sdist.items()}
         )
         self._index("vllm")
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256  # uv connects 50 times at once, and a dropped connection waits seconds.
 
 
 class _Handler(SimpleHTTPRequestHandler):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from ttbundle.packages.store import Entry
@@ -34,19 +35,24 @@ for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
         file.write(MAGIC_NUMBER + bytes([3, 0, 0, 0]) + source_hash(source) + marshal.dumps(code))
     os.replace(temporary, target)
 """
-# More than half of all source, of which a server imports nothing, or one model's few files out of hundreds.
-# It still imports, only without ready bytecode.
-_SELDOM_IMPORTED = re.compile(
-    r"lib/python[\d.]+/site-packages/("
-    r"(anthropic|dns|fontTools|llvmlite|matplotlib|mcp|mpl_toolkits|numba|pygments|pyparsing|rich|seaborn)/"
-    r"|(sentry_sdk|supervisor|typer|ttnn/tt_metal|torch/_vendor|torch/testing/_internal|numpy/f2py)/"
-    r"|(numpy|setuptools)/(.*/)?tests/|huggingface_hub/(cli|inference)/|openai/(resources|types/(admin|beta))/"
-    r"|sympy/(combinatorics|parsing|physics|stats)/|transformers/(exporters|pipelines)/"
-    r"|transformers/models/(?!auto/|llama/|qwen)[^/]+/(?!__init__)"
+# Of the hundreds of models in these two, a server imports a few files. The catalog's families get bytecode.
+_OTHER_MODELS = re.compile(
+    r"transformers/models/(?!auto/|llama/|qwen[23](_5|_vl)?/)[^/]+/(?!__init__)"
     r"|vllm/model_executor/models/(?!__init__|adapters|config|interfaces|llama|qwen|registry|transformers|utils)"
-    r"|vllm/(benchmarks|models|distributed/kv_transfer/kv_connector/v1/[^/]+)/"
-    r")"
+    r"|vllm/distributed/kv_transfer/kv_connector/v1/[^/]+/"
 )
+
+
+@cache
+def _seldom_imported() -> tuple[str, ...]:
+    lines = Path(__file__).with_name("seldom_imported.txt").read_text().splitlines()
+    return tuple(line for line in lines if not line.startswith("#"))
+
+
+def _worth_compiling(name: str) -> bool:
+    """Compiling everything would be most of a first install, and a server imports a third of it."""
+    inside = name.partition("/site-packages/")[2]
+    return not (inside.startswith(_seldom_imported()) or _OTHER_MODELS.match(inside))
 
 
 def sources_in(tree: Tree, python: str) -> dict[str, File]:
@@ -56,7 +62,7 @@ def sources_in(tree: Tree, python: str) -> dict[str, File]:
         for name, file in tree.files.items()
         if name.endswith(".py")
         and name.startswith("lib/")
-        and not _SELDOM_IMPORTED.match(name)
+        and _worth_compiling(name)
         and bytecode_name(name, python) not in tree.files
     }
 

@@ -16,7 +16,9 @@ from ttbundle.runtime.lock import Package
 _UNREAD_FROM_CONDA = re.compile(
     r"(info|include|man|etc/conda|share/(aclocal|cmake|doc|gdb|info|man)|lib/(cmake|pkgconfig))/|.*\.(a|pyc)$"
     r"|lib/python[\d.]+/(test|idlelib|turtledemo|site-packages/torch/(include|share|test))(/|$)"
-    r"|lib/lib(archer|ompd)\."  # For debugging OpenMP itself.
+    # Build and debugging tools, libraries that nothing links to, and what a terminal or a window would need.
+    r"|lib/lib(archer|ompd|protoc|sleefquad|turbojpeg)\.|bin/protoc|(bin/)?x86_64-conda"
+    r"|(lib|share)/terminfo|lib/(libtcl|libtk|i?tcl|tdbc|tk|sqlite3)|bin/(tclsh|wish)"
 )
 _UNREAD_FROM_INDEX = re.compile(
     r"(matplotlib|mpl_toolkits|mpmath|networkx|numba|pandas|scipy|sympy)/(.*/)?tests/"

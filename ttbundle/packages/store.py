@@ -87,7 +87,7 @@ class Store:
                 with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
                     self._sweep()
                     scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
-                    stack.enter_context(locked(scratch / "owner", ""))
+                    stack.enter_context(locked(scratch / "owner"))
             except OSError as error:
                 raise Failure(
                     f"cannot write to the package store {self.root}: {error.strerror}",

@@ -144,7 +144,7 @@ def lock_folder(descriptor: int, kind: int) -> bool:
 
 
 @contextmanager
-def locked(path: Path, waiting: str, *, shared: bool = False) -> Iterator[None]:
+def locked(path: Path, waiting: str = "", *, shared: bool = False) -> Iterator[None]:
     """Hold a lock file, saying `waiting` if it is taken. The kernel frees it when the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
@@ -152,7 +152,8 @@ def locked(path: Path, waiting: str, *, shared: bool = False) -> Iterator[None]:
         try:
             fcntl.flock(file, kind | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(waiting)
+            if waiting:
+                say(waiting)
             fcntl.flock(file, kind)
         except OSError as error:
             raise Failure(

@@ -36,7 +36,7 @@ def require(store: Store, group: str) -> None:
         return
     pins = Path(__file__).with_name(f"{group}.txt")
     entry = Entry(store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:20]}")
-    with locked(store.tools / f"{group}.lock", "Waiting for another install to fetch its tools"):
+    with locked(store.tools / f"{group}.lock"):
         if (tree := entry.tree()) is None or differing(entry.files, tree.files):
             staging = store.tools / f"{group}.new"
             remove_tree(staging)
