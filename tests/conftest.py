@@ -1,12 +1,15 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from support.bundles import REPO, run, succeeds, ttbundle
+from support.hub import LocalHub
 from support.mirror import Mirror
+from support.scene import Scene
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -65,3 +68,12 @@ def installer_tools():
 def mirror(installer_tools, tmp_path):
     with Mirror(tmp_path / "mirror") as mirror:
         yield mirror
+
+
+@pytest.fixture
+def scene(tmp_path):
+    # The runtime folder holds sockets, so its path must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as runtime, LocalHub() as hub:
+        scene = Scene(tmp_path, runtime, hub)
+        yield scene
+        scene.stop_all()

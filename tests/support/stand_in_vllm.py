@@ -1,9 +1,11 @@
 """A stand-in `vllm` package: the entry points that the launcher calls, with vLLM's shape of processes.
 
 STAND_IN (pass it with --env) chooses a misbehaviour. GET /about tells what the processes see.
+STAND_IN_MODEL names a module of the adapter, whose `load` stands for loading the model.
 """
 
 import argparse
+import importlib
 import json
 import mmap
 import multiprocessing
@@ -79,6 +81,7 @@ class ServeSubcommand:
         for flag in (
             *("host", "served-model-name", "shutdown-timeout", "disable-access-log-for-endpoints"),
             *("allowed-origins", "max-model-len", "max-num-seqs", "middleware", "additional-config"),
+            *("block-size", "dtype", "max-num-batched-tokens", "chat-template"),
         ):
             parser.add_argument(f"--{flag}")
 
@@ -99,6 +102,9 @@ class ServeSubcommand:
         about = ours.recv() | {"server": os.getpid(), "supervisor": os.getppid(), "argv": sys.argv[1:]}
         about |= {"env": dict(os.environ), "cwd": str(Path.cwd()), "nice": os.nice(0)}
         about |= {"cpus": sorted(os.sched_getaffinity(0))}
+        if module := os.environ.get("STAND_IN_MODEL"):
+            sys.path += map(str, Path(os.environ["EXTRA_MODELS_DIR"]).iterdir())
+            about["model"] = importlib.import_module(module).load(args)
 
         def leave(*_):
             print("closing gently")
@@ -109,6 +115,7 @@ class ServeSubcommand:
         print("engine is up")
         while MODE == "slow":
             time.sleep(1)
+        time.sleep(float(os.environ.get("STAND_IN_LOAD_SECONDS", 0)))
         server = ThreadingHTTPServer(None, _handler(about, process), bind_and_activate=False)
         server.socket = listener
         server.serve_forever()
@@ -121,6 +128,8 @@ def _handler(about, process):
 
         def do_POST(self):
             self.rfile.read(int(self.headers["content-length"]))
+            while Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] == "T":
+                time.sleep(0.2)  # As in vLLM, no answer comes while the engine is frozen.
             choice = {"text": "Paris", "message": {"role": "assistant", "content": "Paris"}}
             self.answer(500 if MODE == "mute" else 200, {"choices": [choice]})
 

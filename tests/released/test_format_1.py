@@ -1,0 +1,76 @@
+"""What users stored with ttbundle 0.1.0 opens whole.
+
+format-1.tar.zst is a folder in which that release built, served and stopped two bundles around the stand-in
+vLLM: `tt`, with weights from a Hub and a warm cache, and `local`, with local weights. It also holds their
+specs, a lock, and `tt` as packed by `pack --weights --warm`. Never make it again with later code.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import zstandard
+from support.bundles import succeeds
+from support.hub import tiny_model
+from support.scene import COMMIT, SHARD
+
+from ttbundle.runtime import control
+from ttbundle.runtime.bundle import open_bundle
+
+pytestmark = pytest.mark.skipif(
+    not Path("/usr/bin/python3").exists(), reason="the samples' environments run on /usr/bin/python3"
+)
+
+
+@pytest.fixture
+def stored(scene):
+    with zstandard.open(Path(__file__).with_name("format-1.tar.zst")) as archive:
+        subprocess.run(["tar", "-xC", scene.folder], input=archive.read(), check=True)
+    scene.env["HF_HUB_OFFLINE"] = "1"
+    scene.cards("p150a")
+    return scene
+
+
+def report(scene, *args):
+    return json.loads(scene.ttbundle(*args, "--json").stdout)
+
+
+def test_a_spec_and_its_lock_build_with_no_network(stored):
+    stored.must("build", "tt.toml", "-o", "new")
+    bundle, lock = open_bundle(stored / "new", {}), json.loads((stored / "tt.lock").read_text())
+    assert bundle.plan.weights.hub.revision == COMMIT
+    assert {each.sha256 for each in bundle.lock.packages} == {row["sha256"] for row in lock["packages"]}
+
+
+@pytest.mark.parametrize("name", ["tt", "local"])
+def test_a_bundle_verifies_and_shows_its_last_server(stored, name):
+    verdict = report(stored, "verify", name)
+    assert verdict["ok"], verdict
+    assert all(verdict["checked"][part] for part in ("recipe", "packages", "weights"))
+    assert [(each["state"], each["port"]) for each in report(stored, "status", name)] == [("stopped", 18000)]
+    assert "engine is up" in stored.must("logs", name).stdout
+
+
+def test_a_cache_is_listed_and_kept_for_the_launcher_that_made_it(stored):
+    stored.must("caches", "tt", "--prune")
+    assert [each["tensor_bytes"] for each in report(stored, "caches", "tt")] == [len("converted")]
+
+
+def test_an_archive_unpacks_serves_warm_and_stops(stored):
+    stored.must("unpack", "tt.tar.zst", "-o", "other")
+    (tensor,) = (stored / "other").glob(".tt_cache/*/tensors/w.tensorbin")
+    assert stored.serve("other")[1]["env"]["TT_CACHE_PATH"] == str(tensor.parent)
+    assert control.find(open_bundle(stored / "other", {})).state == "ready"
+    stored.must("stop", "other")
+    assert report(stored, "status", "other")[0]["state"] == "stopped"
+
+
+@pytest.mark.parametrize("name", ["tt", "local"])
+def test_a_rebuilt_bundle_serves_with_nothing_fetched_again(stored, name):
+    stored.must("build", f"{name}.toml")
+    model = Path(stored.serve(name)[1]["env"]["HF_MODEL"])
+    assert (model / SHARD).read_bytes() == tiny_model()[SHARD]
+    succeeds(stored.run_sh(name, "--stop"))
+    assert report(stored, "verify", name)["ok"]
+    assert stored.hub.downloads == []

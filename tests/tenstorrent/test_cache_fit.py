@@ -1,0 +1,62 @@
+"""A tensor cache never reaches a model that it does not fit."""
+
+import shutil
+
+import pytest
+from support.bundles import succeeds
+from support.small import put
+from support.stand_in import eventually
+
+known = pytest.mark.xfail(reason="a known fault")
+
+
+@known
+def test_pruning_leaves_a_folder_that_only_looks_like_a_cache(scene):
+    scene.tt_bundle()
+    mine = [put(scene / "data/evals" / name, '{"q": "a"}') for name in ("cache.json", "results.json")]
+    scene.must("caches", "tt", "--prune", TT_CACHE_PATH=str(scene / "data"))
+    assert all(path.exists() for path in mine)
+
+
+@known
+def test_an_authors_package_named_models_gets_a_cache_for_each_size(scene):
+    scene.cards("p150a")
+    scene.tt_bundle("args.max_num_seqs", "models.my_llama")
+    scene.serve("tt")
+    succeeds(scene.run_sh("tt", "--stop"))
+    assert scene.serve("tt", "--max-num-seqs", "32")[1]["model"]["loaded"] == "32"
+
+
+@known
+def test_each_kind_of_card_has_its_own_cache(scene):
+    scene.cards("p150a", "p100a")
+    scene.tt_bundle()
+    assert len({scene.serve("tt")[1]["env"]["TT_CACHE_PATH"] for _ in range(2)}) == 2
+
+
+@known
+def test_a_rebuild_during_the_wait_for_chips_does_not_fill_the_old_key(scene):
+    scene.cards("p150a")
+    shutil.copytree(scene.tt_bundle('"first"'), scene / "other", symlinks=True)
+    scene.serve("other")
+    succeeds(scene.run_sh("tt", "--detach", "--no-wait", "--port", "0", "--wait", "60"))
+    eventually(lambda: "waiting" in scene.run_sh("tt", "--status").stdout)
+    scene.edit("adapter/mine.py", "first", "second")
+    scene.must("build", "tt.toml")
+    succeeds(scene.run_sh("other", "--stop"))
+    eventually(lambda: scene.run_sh("tt", "--status").returncode == 0)
+    succeeds(scene.run_sh("tt", "--stop"))
+    scene.edit("adapter/mine.py", "second", "first")
+    scene.must("build", "tt.toml")
+    assert scene.serve("tt")[1]["model"]["loaded"] == "first"
+
+
+@known
+def test_a_tensor_damaged_at_the_same_size_is_made_again(scene):
+    scene.cards("p150a")
+    bundle = scene.tt_bundle("1234")
+    scene.serve("tt")
+    succeeds(scene.run_sh("tt", "--stop"))
+    (tensor,) = bundle.glob(".tt_cache/**/w.tensorbin")
+    tensor.write_text("0000")
+    assert scene.serve("tt")[1]["model"]["loaded"] == "1234"

@@ -1,0 +1,114 @@
+"""The weights that are served are whole, and are the ones that were asked for."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+from support.bundles import succeeds
+from support.hub import tiny_model
+from support.scene import COMMIT, MADE_UP_TOKEN, SHARD
+from support.small import flip, put
+
+known = pytest.mark.xfail(reason="a known fault")
+FROM_HUB = f'repo = "org/model@{COMMIT}"'
+SNAPSHOT = f"hf/hub/models--org--model/snapshots/{COMMIT}"
+
+
+def cache(scene, names):
+    code = "import sys, huggingface_hub as h; [h.hf_hub_download('org/model', n) for n in sys.argv[1:]]"
+    succeeds(scene.run(sys.executable, "-c", code, *names))
+
+
+@known
+def test_copying_over_a_shard_changes_only_that_file(scene):
+    cache(scene, scene.hub.files("org/model"))
+    for name, weights in (("a", FROM_HUB), ("b", FROM_HUB), ("c", None)):
+        scene.cpu_bundle(name, weights)
+        succeeds(scene.prepare(name))
+    for name in "ac":
+        shutil.copyfile(scene.model("tuned", 2) / SHARD, scene / name / "model-dir" / SHARD)
+    for folder in (SNAPSHOT, "b/model-dir", "c/weights"):
+        assert (scene / folder / SHARD).read_bytes() == tiny_model()[SHARD]
+
+
+@known
+def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene):
+    cache(scene, tiny_model())
+    (scene / SNAPSHOT / "config.json").unlink()
+    put(scene / SNAPSHOT / "config.json", '{"model_type": "edited"}')
+    bundle = scene.cpu_bundle("a", FROM_HUB)
+    scene.prepare("a", HF_HUB_OFFLINE="1")
+    succeeds(scene.prepare("a"))
+    for name, content in scene.hub.files("org/model").items():
+        assert (bundle / "model-dir" / name).read_bytes() == content
+
+
+@known
+def test_dense_layers_and_licences_are_served(scene):
+    model, names = scene.model("m"), ["1_Pooling/config.json", "2_Dense/config.json", "LICENSE", "NOTICE"]
+    for name in names:
+        put(model / name, "{}")
+    shutil.copy(model / SHARD, model / "2_Dense/model.safetensors")
+    put(model / "modules.json", json.dumps([{"path": "1_Pooling"}, {"path": "2_Dense"}]))
+    bundle = scene.cpu_bundle("a", 'path = "m"')
+    succeeds(scene.prepare("a"))
+    assert all((bundle / "model-dir" / name).exists() for name in (*names, "2_Dense/model.safetensors"))
+
+
+@known
+def test_private_weights_stay_private(scene):
+    for path in scene.model("m").iterdir():
+        path.chmod(0o600)
+    bundle = scene.cpu_bundle("a", 'path = "m"')
+    succeeds(scene.prepare("a"))
+    assert [path.stat().st_mode & 0o077 for path in bundle.glob(f"*/{SHARD}")] == [0, 0]
+
+
+@known
+def test_a_token_beside_local_weights_is_not_bundled(scene):
+    put(scene.model("m") / "modeling_mine.py", "class Model: ...")
+    put(scene / "m/upload.py", f'login("{MADE_UP_TOKEN}")')
+    said = scene.ttbundle("build", scene.spec("a", 'path = "m"')).stderr
+    assert scene.holding("a", MADE_UP_TOKEN.encode()) == []
+    assert "upload.py" in said
+
+
+@known
+def test_the_remedy_for_damaged_local_weights_works(scene):
+    flip(scene.cpu_bundle("a") / "weights" / SHARD)
+    assert "ttbundle build" in scene.prepare("a").stderr
+    scene.must("build", "a.toml")
+    succeeds(scene.prepare("a"))
+
+
+@known
+def test_a_damaged_shard_is_refused(scene):
+    bundle = scene.cpu_bundle("a")
+    succeeds(scene.prepare("a"))
+    flip(bundle / "model-dir" / SHARD)
+    result = scene.run_sh("a", "--detach", "--port", "0")
+    assert result.returncode == 1
+    assert SHARD in result.stderr
+
+
+@known
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("tokenizer.json", lambda path: put(path, "version https://git-lfs.github.com/spec/v1\nsize 11\n")),
+        ("config.json", lambda path: put(path, "")),
+        ("tokenizer.json", os.mkfifo),
+        ("model.safetensors.index.json", lambda path: os.truncate(put(path), 4 << 30)),
+    ],
+    ids=["an LFS pointer", "empty", "a FIFO", "4 GB"],
+)
+def test_an_unusable_local_file_is_refused_by_name(scene, name, spoil):
+    (scene.model("m") / name).unlink()
+    spoil(scene / "m" / name)
+    limited = ("timeout", "20", "prlimit", f"--as={1 << 30}", sys.executable, "-m", "ttbundle")
+    result = scene.run(*limited, "build", scene.spec("a", 'path = "m"'))
+    assert result.returncode in (1, 2)
+    assert name in result.stderr
+    assert "Traceback" not in result.stderr
