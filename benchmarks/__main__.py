@@ -14,8 +14,8 @@ from benchmarks.bench import Bench
 from benchmarks.results import Results
 from benchmarks.rows import ROWS, select
 from benchmarks.stages import run_stages
-from ttbundle.runtime.errors import BadUsage, exit_code_of
-from ttbundle.runtime.report import say
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, exit_code_of
 
 _PLUGIN = "TTBUNDLE_TEST_PLUGIN_WHEEL"
 _MARK = ".ttbundle-benchmarks"

@@ -12,16 +12,16 @@ from benchmarks.bundles import Ours
 from benchmarks.processes import Sample, run
 from benchmarks.rows import BASELINE, CPU_TORCH
 from benchmarks.servers import Command
-from ttbundle.packages.sources import Sources
-from ttbundle.packages.store import Store
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree, write_atomic
-from ttbundle.runtime.lock import Lock
-from ttbundle.runtime.plan import DEFAULT_PROFILE
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.engine.arguments import profile_args
+from ttbundle.runtime.packages.sources import Sources
+from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.targets.tenstorrent import mock, sfpi
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, parse_mesh
-from ttbundle.runtime.vllm_args import profile_args
 
 _MESH = "P150x2"
 _QUIET = {

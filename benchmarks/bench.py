@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from benchmarks.bundles import Ours
 from benchmarks.results import Results
-from ttbundle.packages.store import open_store
+from ttbundle.runtime.packages.store import open_store
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.processes import TTBUNDLE, Sample, free_port, run
 from benchmarks.rows import OURS
 from benchmarks.servers import Command
-from ttbundle.packages.store import Store
+from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.bundle import Bundle, open_bundle
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.packages.store import Store
 from ttbundle.spec.catalog import CATALOG
 
 

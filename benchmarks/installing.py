@@ -12,7 +12,7 @@ from benchmarks.bundles import Ours
 from benchmarks.processes import Sample, settle
 from benchmarks.rows import BASELINE, CPU_TORCH, OURS
 from benchmarks.servers import serving
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.base.files import remove_tree
 
 
 def cold(bench: Bench) -> None:

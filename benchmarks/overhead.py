@@ -16,8 +16,8 @@ from benchmarks.bundles import Ours
 from benchmarks.processes import TTBUNDLE, Sample, environment, family, run, settle
 from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import serving
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree
 
 _REPEATS = 7
 

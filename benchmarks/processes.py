@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 
 TTBUNDLE = Path(sys.executable).with_name("ttbundle")
 # What finds programs and the network. PYTHONDONTWRITEBYTECODE is not among them: users write bytecode.

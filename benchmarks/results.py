@@ -12,8 +12,8 @@ from statistics import median
 
 from benchmarks.processes import Sample
 from benchmarks.rows import BASELINE, CPU_TORCH, OURS, SECONDS, Row
-from ttbundle.runtime.files import json_bytes, write_atomic
-from ttbundle.runtime.report import say
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.files import json_bytes, write_atomic
 
 _HEAD = ("Work", "ttbundle", "Against", "Takes", "Ratio", "Goal", "With CPU torch", "Runs")
 

@@ -28,7 +28,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 _FETCH_TOOLS = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from ttbundle.packages import store, tools
+from ttbundle.runtime.packages import store, tools
 for group in ("uv", "conda"):
     tools.require(store.open_store({"TTBUNDLE_CACHE_DIR": sys.argv[2]}), group)
 """

@@ -15,7 +15,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from benchmarks.processes import Sample, environment, family_cpu, free_port, tail
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 
 _PATIENCE = 600
 _STOP_SECONDS = 70

@@ -9,7 +9,7 @@ from benchmarks.baseline import tools
 from benchmarks.bench import Bench
 from benchmarks.processes import run, settle
 from benchmarks.rows import BASELINE, OURS
-from ttbundle.runtime.files import remove_tree, write_atomic
+from ttbundle.runtime.base.files import remove_tree, write_atomic
 
 
 def archive(bench: Bench) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from benchmarks import installing, overhead, scaling, serving, shipping
 from benchmarks.bench import Bench
 from benchmarks.rows import select
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree
-from ttbundle.runtime.report import say
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree
 
 
 @dataclass(frozen=True)

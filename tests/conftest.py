@@ -57,7 +57,7 @@ def installer_tools():
     code = """if True:
         import os, sys
         sys.path.insert(0, sys.argv[1])
-        from ttbundle.packages import store, tools
+        from ttbundle.runtime.packages import store, tools
         for group in ("uv", "conda", "pinning"):
             tools.require(store.open_store(os.environ), group)
     """

@@ -8,7 +8,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import (
     FILE,

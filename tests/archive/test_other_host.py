@@ -44,7 +44,7 @@ from importlib.machinery import SourceFileLoader as Loader
 original = Loader.source_to_code
 Loader.source_to_code = lambda self, data, path: print(path) or original(self, data, path)
 sys.path.insert(0, sys.argv[1])
-import asyncio, fastapi, numpy, ttbundle.runtime.launcher
+import asyncio, fastapi, numpy, ttbundle.runtime.run
 """
 
 

@@ -13,16 +13,16 @@ from support.bundles import clean_env, offline_env, run, succeeds, ttbundle
 from support.hub import tiny_model
 from support.small import LONG, SITE, TAG, flip, put, small_bundle, snapshot
 
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, MANIFEST, Entry, Manifest
 from ttbundle.ship.archive.unpack import unpack
 from ttbundle.ship.archive.writer import write_archive
-from ttbundle.ship.verify.outcome import verify
+from ttbundle.verify.outcome import verify
 
 MODULE = f"venv/{SITE}/demo/__init__.py"
 
@@ -47,7 +47,7 @@ def extracted(archive, folder):
 def test_plain_tar_and_unpack_give_back_the_bundle(bundle, packed, tmp_path):
     archive = packed(bundle, weights=True)
     wanted = {n: v for n, v in snapshot(bundle).items() if not n.startswith((".hf/", ".venv.", ".cache/"))}
-    assert f"venv/{LONG}" in wanted and f".ttbundle/ttbundle/runtime/__pycache__/launcher.{TAG}.pyc" in wanted
+    assert f"venv/{LONG}" in wanted and f".ttbundle/ttbundle/runtime/__pycache__/run.{TAG}.pyc" in wanted
     by_tar, by_us = extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {})
     for folder in (by_tar, by_us.bundle):
         assert {

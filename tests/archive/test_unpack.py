@@ -9,10 +9,10 @@ import pytest
 from support.bundles import clean_env, run
 from support.small import SITE, put, saved_in, snapshot
 
-from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.ship.archive.pack import pack
 from ttbundle.ship.archive.unpack import unpack
-from ttbundle.ship.verify.outcome import verify
+from ttbundle.verify.outcome import verify
 
 MODULE = f"venv/{SITE}/demo/__init__.py"
 STATE = (".tt_cache/key/tensors/t", ".run/8000/server.log", ".hf/token", ".saved/1/old", "notes.txt")

@@ -8,12 +8,12 @@ import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
 from support.small import SITE, TAG, flip, put, saved_in, snapshot
 
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.ship.verify.outcome import verify
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.verify.outcome import verify
 
 MODULE = f"venv/{SITE}/demo/__init__.py"
 COMPILED = f"venv/{SITE}/demo/__pycache__/__init__.{TAG}.pyc"
-LAUNCHER = f".ttbundle/ttbundle/runtime/__pycache__/launcher.{TAG}.pyc"
+LAUNCHER = f".ttbundle/ttbundle/runtime/__pycache__/run.{TAG}.pyc"
 
 
 def named(folder, environ=None):
@@ -161,7 +161,7 @@ def test_weights_in_a_separate_state_are_checked(bundle, tmp_path):
 
 
 def test_packages_from_another_lock_do_not_pass(bundle, env, monkeypatch):
-    monkeypatch.setattr("ttbundle.packages.install.prove", lambda *_: None)
+    monkeypatch.setattr("ttbundle.runtime.install.prove", lambda *_: None)
     put(bundle / "venv/.ttbundle/installed.json", '{"format": 1, "lock": "another"}')
     assert named(bundle) == {"venv/.ttbundle/installed.json": "changed"}
     assert verify(bundle, env, repair=True).exit_code == 0

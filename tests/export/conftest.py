@@ -6,7 +6,7 @@ from support.bundles import offline_env, succeeds, ttbundle
 from support.stand_in import stand_in_bundle
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.plan import Profile
+from ttbundle.runtime.bundle.plan import Profile
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from support.bundles import succeeds, ttbundle
 from support.words import arguments
 
-from ttbundle.runtime.supervisor import STOP_SECONDS
+from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE
 from ttbundle.ship.export.kubernetes import Pods, manifests
 

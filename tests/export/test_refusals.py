@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.bundles import ttbundle
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.ship.export.container import containerfile
 from ttbundle.ship.export.kubernetes import Pods, manifests
 from ttbundle.ship.export.systemd import unit

@@ -12,8 +12,8 @@ from support.bundles import clean_env, free_port, run, succeeds, ttbundle
 from support.stand_in import run_sh
 from support.words import arguments
 
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.supervisor import STOP_SECONDS
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 from ttbundle.ship.export.systemd import unit
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -17,12 +17,12 @@ from support.faults import can_mount, left_running, on_small_disk, started
 from support.mirror import SITE, make_wheel, tiny_spec
 from support.small import put, saved_in
 
-from ttbundle.packages.install import not_serving
 from ttbundle.recipe import writer
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.recipe_files import CHANGES, PENDING, changing, finish_update
-from ttbundle.ship.verify.check import check
+from ttbundle.runtime.bundle.recipe_files import CHANGES, PENDING, changing, finish_update
+from ttbundle.runtime.packages.install import not_serving
+from ttbundle.verify.check import check
 
 CONDA, WHEEL, SDIST, FAR = "libgcc-1-0.tar.bz2", "tool-1.0-py3", "vllm-0.1.tar.gz", "far-1.0-py3-none-any.whl"
 SPEC = {"target": 'kind = "tenstorrent"\nmesh = "P150"', "rest": '[packages.wheels]\nfar = "hf://org/far"'}
@@ -119,7 +119,7 @@ def test_ctrl_c_ends_stalled_downloads_quietly(at):
 def test_ctrl_c_ends_the_tasks_that_workers_are_running():
     code = """if True:
         import os, sys, time
-        from ttbundle.packages.workers import workers
+        from ttbundle.runtime.packages.workers import workers
         from ttbundle.runtime.errors import exit_code_of
         def slow():
             os.write(2, b"busy\\n")
@@ -193,7 +193,8 @@ def test_a_full_disk_never_leaves_half_a_file_of_bytecode(tmp_path):
     if not can_mount(tmp_path):
         pytest.skip("this user cannot mount in a namespace of its own")
     source = put(tmp_path / "disk/big.py", f"TEXT = {'x' * 20_000!r}")
-    code = "import sys, ttbundle.packages.bytecode as b; b.compile_bytecode(*sys.argv[1:], ['big.py'])"
+    code = "import sys, ttbundle.runtime.packages.bytecode as b; "
+    code += "b.compile_bytecode(*sys.argv[1:], ['big.py'])"
     command = [sys.executable, "-B", "-c", code, sys.executable, source.parent]
     assert "No space left" in on_small_disk(source.parent, 4096, command, None).stderr
     assert not list(tmp_path.rglob("*.pyc"))

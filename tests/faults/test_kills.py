@@ -22,9 +22,9 @@ from support.hub import tiny_model
 from support.mirror import SITE, make_wheel, tiny_spec
 from support.small import flip, put, small_bundle, snapshot
 
-from ttbundle.runtime.recipe_files import finish_update
+from ttbundle.runtime.bundle.recipe_files import finish_update
 from ttbundle.ship.archive.pack import pack
-from ttbundle.ship.verify.check import check
+from ttbundle.verify.check import check
 
 TTBUNDLE = (sys.executable, "-m", "ttbundle")
 # What differs between two good runs, or is no part of a bundle's state.

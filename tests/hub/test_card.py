@@ -3,7 +3,7 @@ from huggingface_hub import RepoCard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.ship.hub.card import merged_card
 
 OLD = '---\nlicense: "mit"\ntags: ["vllm", "p150x2"]\n---\n\n# tiny\n\nTwo chips.\n\nHow to serve.\n'

@@ -12,7 +12,7 @@ from support.hub import TOKEN, LocalHub, tiny_model
 from support.mirror import make_wheel
 from support.stand_in import run_sh, stand_in_bundle
 
-from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, read_recipe_files
 
 REPO = "me/tiny"
 ADAPTER = "vllm_models/tiny/tiny.py"

@@ -10,7 +10,7 @@ from support.stand_in import about, eventually, run_sh, stand_in_bundle
 
 from ttbundle.runtime import control
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.status import all_statuses, read_status
+from ttbundle.runtime.supervise.status import all_statuses, read_status
 
 
 class Host:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttbundle.runtime.server.greedy import as_greedy, sampling_settings
-from ttbundle.runtime.server.guard import Guard, Rules, refusal
+from ttbundle.runtime.engine.greedy import as_greedy, sampling_settings
+from ttbundle.runtime.engine.guard import Guard, Rules, refusal
 
 KEYED = Rules(key="k")
 PAGE = "http://page.test"

@@ -12,10 +12,11 @@ import pytest
 from support.bundles import clean_env, ttbundle
 from support.stand_in import about, eventually
 
-from ttbundle.runtime import control, logs
+from ttbundle.runtime import control
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.status import folder_of, forget_old, is_held
+from ttbundle.runtime.supervise import logs
+from ttbundle.runtime.supervise.status import folder_of, forget_old, is_held
 
 
 def assert_nothing_is_left(host, seen):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from support.bundles import ttbundle
 from support.stand_in import run_sh
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.options import parse_options
-from ttbundle.runtime.printing import as_shell
-from ttbundle.runtime.vllm_args import last_value, split_options
+from ttbundle.runtime.engine.arguments import last_value, split_options
+from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.plan import prepare_launch
+from ttbundle.runtime.launch.printing import as_shell
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ import pytest
 from support.stand_in import eventually
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.status import folder_of, is_held
+from ttbundle.runtime.launch.plan import prepare_launch
+from ttbundle.runtime.supervise.status import folder_of, is_held
 
 # The client deprecates plain completions, whose short prompts keep these tests quick.
 pytestmark = [pytest.mark.stack, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]

@@ -5,11 +5,12 @@ import signal
 
 import pytest
 
-from ttbundle.runtime import control, status
+from ttbundle.runtime import control
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.processes import identity
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.processes import identity
-from ttbundle.runtime.status import Record, Status, all_statuses, read_status
+from ttbundle.runtime.supervise import status
+from ttbundle.runtime.supervise.status import Record, Status, all_statuses, read_status
 
 
 def recorded(state, port, phase, **more):

@@ -3,7 +3,7 @@ from support.bundles import succeeds, ttbundle
 from support.hub import LocalHub
 from support.mirror import tiny_spec
 
-from ttbundle.runtime.lock import read_lock
+from ttbundle.runtime.bundle.lockfile import read_lock
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
 from support.mirror import SITE, make_wheel
 
-from ttbundle.packages.install import require_platform
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.lock import read_lock
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.bundle.lockfile import read_lock
+from ttbundle.runtime.packages.install import require_platform
 from ttbundle.spec.catalog import CATALOG
 
 TOOL = f"venv/{SITE}/tool/__init__.py"

@@ -6,7 +6,7 @@ from support.hub import tiny_model
 from support.mirror import PYTHON, SITE, make_wheel, tiny_spec
 
 from ttbundle.recipe.locking import request_of
-from ttbundle.runtime.lock import read_lock
+from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 

@@ -7,7 +7,7 @@ from support.bundles import free_port, offline_env, run, succeeds, ttbundle, wri
 from support.hub import tiny_model
 from support.mirror import SITE, make_wheel, tiny_spec
 
-from ttbundle.runtime.lock import read_lock
+from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.spec.catalog import catalog
 
 FROM_HUB = '[packages.wheels]\nmine = "hf://org/bundle/wheels"'

@@ -15,10 +15,10 @@ from support.bundles import clean_env, mark_installed, ttbundle
 from support.stand_in import stand_in_bundle
 
 from ttbundle.cli.smoke import smoke as command
-from ttbundle.operate.smoke import watch
 from ttbundle.runtime import control
 from ttbundle.runtime.bundle import PLAN, open_bundle
-from ttbundle.runtime.status import all_statuses
+from ttbundle.runtime.supervise.status import all_statuses
+from ttbundle.smoke import watch
 
 
 class Site:

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from support.bundles import free_port
 from support.scripted import Script
 
-from ttbundle.operate.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.bundles import clean_env, succeeds, ttbundle, write_spec
 
-from ttbundle.runtime.status import folder_of, is_held
+from ttbundle.runtime.supervise.status import folder_of, is_held
 
 pytestmark = pytest.mark.stack
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.bundles import free_port
 
-from ttbundle.operate.smoke import folder, results
-from ttbundle.operate.smoke.journal import Journal
-from ttbundle.operate.smoke.watch import watch_page
-from ttbundle.runtime.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.smoke import folder, results
+from ttbundle.smoke.journal import Journal
+from ttbundle.smoke.watch import watch_page
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
 KEY = 's3cret"key'

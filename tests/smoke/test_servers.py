@@ -8,13 +8,13 @@ import pytest
 from support.bundles import free_port, succeeds
 from support.stand_in import eventually, run_sh
 
-from ttbundle.operate.smoke.client import base_url
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.bundle import STAMP, open_bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.files import write_atomic
-from ttbundle.runtime.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
-from ttbundle.runtime.status import folder_of, is_held
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
+from ttbundle.runtime.supervise.status import folder_of, is_held
 from ttbundle.runtime.weights import locate
+from ttbundle.smoke.client import base_url
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
 

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from support.bundles import clean_env, ttbundle
 from support.hub import LocalHub, tiny_model
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.draft import draft, init_spec
 from ttbundle.spec.load import load_spec

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.spec.load import MAX_BYTES, load_spec
 
 CPU = 'extends = "smollm2"\n'

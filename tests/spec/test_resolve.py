@@ -2,7 +2,7 @@
 
 import pytest
 
-from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import MAX_LINEAGE, load_spec
 from ttbundle.spec.resolve import hub_refs, pinned, to_plan, to_toml

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.values import split_hub

@@ -15,7 +15,7 @@ from pathlib import Path
 from support.bundles import clean_env, write_spec
 from support.hub import tiny_model
 
-from ttbundle.packages.store import open_store
+from ttbundle.runtime.packages.store import open_store
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 SITE = f"lib/python{PYTHON}/site-packages"

@@ -12,9 +12,9 @@ from support.hub import tiny_model
 from support.small import put
 from support.stand_in import about
 
-from ttbundle.packages.contents import write_contents
-from ttbundle.packages.tree import scan
+from ttbundle.runtime.base.tree import scan
 from ttbundle.runtime.bundle import STAMP, open_bundle
+from ttbundle.runtime.packages.contents import write_contents
 
 SHARD = "model-00001-of-00002.safetensors"
 COMMIT = "a" * 40

@@ -9,12 +9,12 @@ from unittest import mock
 
 from support.bundles import clean_env, write_spec
 
-from ttbundle.packages import install
-from ttbundle.packages.store import Store
 from ttbundle.recipe import locking
 from ttbundle.recipe.render import render
 from ttbundle.recipe.writer import land
-from ttbundle.runtime.lock import Lock, Package
+from ttbundle.runtime import install
+from ttbundle.runtime.bundle.lockfile import Lock, Package
+from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import to_plan

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from support.cards import Cards, put
 
+from ttbundle.runtime.base.files import json_bytes, write_atomic
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
-from ttbundle.runtime.files import json_bytes, write_atomic
-from ttbundle.runtime.lock import Lock, Package, Request
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import to_plan
 

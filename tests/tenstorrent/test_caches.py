@@ -8,11 +8,11 @@ import pytest
 from support.cards import put
 
 from ttbundle.operate.caches import caches_of
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.layout import lay_out, make_private
-from ttbundle.runtime.lock import Package
+from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.launch.layout import lay_out, make_private
+from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent import TARGET
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'

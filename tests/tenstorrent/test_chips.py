@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.cards import Cards, put
 
-from ttbundle.runtime.errors import BadUsage, NoDevices
+from ttbundle.runtime.base.errors import BadUsage, NoDevices
 from ttbundle.runtime.targets.tenstorrent import boards, chips
 from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
 

@@ -9,9 +9,9 @@ from support.cards import Cards, put
 
 from ttbundle.cli.doctor import doctor
 from ttbundle.operate.doctor import examine_bundle, examine_host
-from ttbundle.runtime.diagnosis import diagnose
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.layout import make_private
+from ttbundle.runtime.engine.diagnosis import diagnose
+from ttbundle.runtime.launch.layout import make_private
+from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent import TARGET
 
 

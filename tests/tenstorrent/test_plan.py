@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from support.cards import Cards, put
 
-from ttbundle.runtime.errors import BadUsage, Failure, NoDevices
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.layout import lay_out
+from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
+from ttbundle.runtime.engine.arguments import last_value
+from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent import TARGET
 from ttbundle.runtime.targets.tenstorrent.owned import VARIABLES
-from ttbundle.runtime.vllm_args import last_value
 
 
 @pytest.fixture

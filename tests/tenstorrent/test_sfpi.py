@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from support.cards import Cards, put
 
-from ttbundle.runtime.files import sha256_file
-from ttbundle.runtime.launcher import prepare_launch
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent import TARGET, sfpi_install
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
 

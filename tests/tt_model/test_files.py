@@ -8,7 +8,7 @@ import yaml
 
 from ttbundle.recipe.card import licence_notice, model_card
 from ttbundle.recipe.tt_model import tt_model_files
-from ttbundle.runtime.lock import Lock, Package, Request
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.ship.tt_model.importer import translate
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import to_plan

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.bundles import clean_env, ttbundle
 from support.hub import LocalHub
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.ship.tt_model.importer import import_bundle, translate
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import dump_toml, to_plan

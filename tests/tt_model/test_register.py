@@ -9,9 +9,9 @@ import pytest
 from support.bundles import clean_env, free_port, run, ttbundle
 from support.stand_in import about, eventually, stand_in_bundle
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.status import read_status
+from ttbundle.runtime.supervise.status import read_status
 from ttbundle.ship.tt_model.register import register
 
 

@@ -9,10 +9,11 @@ import pytest
 from support.hub import LocalHub
 
 import ttbundle
+from ttbundle.runtime.base.files import json_bytes, write_atomic
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
-from ttbundle.runtime.files import json_bytes, write_atomic
-from ttbundle.runtime.lock import Lock, Request
-from ttbundle.runtime.plan import Drafter, HubRef, Plan, Profile, Weights
+from ttbundle.runtime.bundle.lockfile import Lock, Request
+from ttbundle.runtime.bundle.plan import Drafter, Plan, Profile, Weights
 from ttbundle.runtime.weights import locate
 from ttbundle.runtime.weights.local import copy_local
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 from support.hub import TOKEN, safetensors, tiny_model
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.weights.landing import require_space
 
 REPO = "org/model"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.hub import safetensors, tiny_model
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.runtime.weights.selection import read_index, serving_files
 from ttbundle.runtime.weights.shards import tensor_names

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from ttbundle.cli.common import cli
-from ttbundle.runtime.errors import exit_code_of
+from ttbundle.runtime.base.errors import exit_code_of
 
 
 def _run() -> int | None:

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.report import say, size
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import BadUsage
 
 
 @cli.command("verify")
@@ -19,7 +19,7 @@ from ttbundle.runtime.report import say, size
 @json_option
 def verify_bundle(bundle: Path, repair: bool, as_json: bool) -> int:
     """Name each changed, missing or extra file of BUNDLE, and print its digest."""
-    from ttbundle.ship.verify.outcome import verify
+    from ttbundle.verify.outcome import verify
 
     outcome = verify(bundle, os.environ, repair=repair)
     if as_json:

@@ -29,8 +29,8 @@ _wheels = click.option(
 @json_option
 def lock(spec: str, upgrade: bool, as_json: bool) -> None:
     """Pin a spec's packages and weights in a lock beside it."""
-    from ttbundle.packages.store import open_store
     from ttbundle.recipe.locking import lock_spec
+    from ttbundle.runtime.packages.store import open_store
     from ttbundle.spec.load import load_spec
 
     done = lock_spec(load_spec(spec), open_store(os.environ), upgrade=upgrade)
@@ -56,13 +56,13 @@ def build(
     spec: str, output: Path | None, wheels: Sequence[Path], then_install: bool, upgrade: bool, as_json: bool
 ) -> None:
     """Write a bundle from a spec, or bring one up to date."""
-    from ttbundle.packages.store import open_store
     from ttbundle.recipe.build import build
+    from ttbundle.runtime.packages.store import open_store
     from ttbundle.spec.load import load_spec
 
     built = build(load_spec(spec), output, open_store(os.environ), wheels, upgrade=upgrade)
     if then_install:
-        from ttbundle.packages.install import install
+        from ttbundle.runtime.install import install
 
         install(built.folder, os.environ)
     if as_json:

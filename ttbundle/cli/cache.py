@@ -18,9 +18,9 @@ def cache() -> None:
 @json_option
 def info(as_json: bool) -> None:
     """Show where the store is, and its size."""
-    from ttbundle.packages.store import open_store
-    from ttbundle.packages.upkeep import usage
-    from ttbundle.runtime.report import size
+    from ttbundle.runtime.base.console import size
+    from ttbundle.runtime.packages.store import open_store
+    from ttbundle.runtime.packages.upkeep import usage
 
     found = usage(open_store(os.environ))
     if as_json:
@@ -37,9 +37,9 @@ def info(as_json: bool) -> None:
 @json_option
 def prune(days: float, everything: bool, as_json: bool) -> None:
     """Remove packages that no recent install used. Installed bundles do not need them."""
-    from ttbundle.packages import upkeep
-    from ttbundle.packages.store import open_store
-    from ttbundle.runtime.report import size
+    from ttbundle.runtime.base.console import size
+    from ttbundle.runtime.packages import upkeep
+    from ttbundle.runtime.packages.store import open_store
 
     removed = upkeep.prune(open_store(os.environ), 0 if everything else days)
     if as_json:

@@ -56,8 +56,8 @@ def caches(bundle: Path, prune: bool, as_json: bool) -> None:
     from dataclasses import asdict
 
     from ttbundle.operate.caches import caches_of
+    from ttbundle.runtime.base.console import size
     from ttbundle.runtime.bundle import open_bundle
-    from ttbundle.runtime.report import size
 
     found = caches_of(open_bundle(bundle, os.environ), os.environ, prune=prune)
     if as_json:

@@ -27,8 +27,8 @@ def exporter(make: Callable[..., Export]) -> click.Command:
     @click.option("-o", "--output", type=click.File("wb", lazy=True), default="-", help="Default: stdout.")
     @wraps(make)
     def command(bundle: Path, output: BinaryIO, **options: Any) -> None:
+        from ttbundle.runtime.base.console import say
         from ttbundle.runtime.bundle import open_bundle
-        from ttbundle.runtime.report import say
 
         text, notes = make(open_bundle(bundle, {}), **options)
         output.write(text.encode())

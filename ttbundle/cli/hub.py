@@ -43,7 +43,7 @@ def push_bundle(bundle: Path, repo: str, private: bool | None, as_json: bool) ->
 @json_option
 def pull_bundle(repo: str, output: Path | None, as_json: bool) -> None:
     """Fetch the bundle in REPO (org/name[@commit, branch or tag]), or update it in place."""
-    from ttbundle.packages.store import open_store
+    from ttbundle.runtime.packages.store import open_store
     from ttbundle.ship.hub.listing import repo_ref
     from ttbundle.ship.hub.pull import pull
 

@@ -18,7 +18,7 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, list(args))
         except click.UsageError:
-            from ttbundle.operate.smoke.folder import forget_verdict
+            from ttbundle.smoke.folder import forget_verdict
 
             given = self._guess(args)
             if not given["bundle"]:
@@ -70,7 +70,7 @@ class _Command(click.Command):
 @json_option
 def smoke(as_json: bool, **request: Any) -> int:
     """Run a bundle's smoke tests on its server, starting one for the while if none is running."""
-    from ttbundle.operate.smoke import results, run
+    from ttbundle.smoke import results, run
 
     ending = run.smoke(run.Request(**request), os.environ)
     if ending.run.error:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from ttbundle.cli.common import cli, echo_json, json_option, spec_argument
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 
 
 @cli.command("list")

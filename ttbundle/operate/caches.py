@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.launch_plan import launch_of
-from ttbundle.runtime.options import Options
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.launch.plan import launch_of
 from ttbundle.runtime.targets.tenstorrent.stock import Stored, take_stock
 
 

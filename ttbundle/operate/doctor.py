@@ -8,17 +8,16 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.packages.install import require_platform
+from ttbundle.runtime.base.console import size
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.launch_plan import launch_of
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.layout import lay_out
-from ttbundle.runtime.lock import Lock, read_lock
-from ttbundle.runtime.options import parse_options
-from ttbundle.runtime.report import size
+from ttbundle.runtime.bundle.lockfile import Lock, read_lock
+from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.plan import launch_of, prepare_launch
+from ttbundle.runtime.packages.install import require_platform
 from ttbundle.runtime.targets import target_for
-from ttbundle.runtime.targets.base import Finding
+from ttbundle.runtime.targets.interface import Finding
 from ttbundle.runtime.weights import locate
 from ttbundle.spec.catalog import CATALOG
 

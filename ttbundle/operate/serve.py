@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.packages.store import open_store
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.control import with_own_python
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.packages.store import open_store
 
 
 def serve(

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ttbundle.packages import pin
-from ttbundle.packages.store import Store
 from ttbundle.recipe import locking, writer
 from ttbundle.recipe.card import licence_notice
 from ttbundle.recipe.render import render
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, WHEELS
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import sha256_file
-from ttbundle.runtime.lock import Lock, Package, Request, read_lock
-from ttbundle.runtime.report import say
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
+from ttbundle.runtime.packages import pin
+from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.weights.marker import MARKER
 from ttbundle.runtime.weights.selection import require_config
 from ttbundle.spec.load import LoadedSpec
@@ -121,7 +121,7 @@ def _lock_for(
 
 
 def _kept_wheel(path: Path, package: Package, then: Request, now: Request) -> Path:
-    from ttbundle.packages.wheels import fits
+    from ttbundle.runtime.packages.wheels import fits
 
     if not path.is_file() or sha256_file(path) != package.sha256:
         fault = "is missing or has changed"

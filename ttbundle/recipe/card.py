@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 
-from ttbundle.runtime.lock import Lock
-from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan, Profile
+from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan, Profile
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 
 _NON_COMMERCIAL = re.compile(r"(^|-)nc(-|$)|non-?commercial|research", re.IGNORECASE)

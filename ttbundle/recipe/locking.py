@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ttbundle.packages import pin
-from ttbundle.packages.stacks import request_for
-from ttbundle.packages.store import Store
-from ttbundle.runtime.errors import BadUsage, NeedsNetwork
-from ttbundle.runtime.files import write_atomic
-from ttbundle.runtime.lock import Lock, Package, Request, read_lock
-from ttbundle.runtime.report import say
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, NeedsNetwork
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
+from ttbundle.runtime.packages import pin
+from ttbundle.runtime.packages.stacks import request_for
+from ttbundle.runtime.packages.store import Store
 from ttbundle.spec.catalog import CATALOG
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import hub_refs
@@ -75,7 +75,7 @@ def local_wheels(
     }
     if not sources and not given:
         return {}
-    from ttbundle.packages.wheels import choose, describe
+    from ttbundle.runtime.packages.wheels import choose, describe
 
     wheels = {replace(describe(path, "local", path.name, request), given=True): path for path in given}
     names = [package.distribution for package in wheels]
@@ -91,7 +91,7 @@ def local_wheels(
 
 def pin_revisions(spec: Spec, earlier: Sequence[Lock]) -> dict[str, str]:
     """A commit for each branch or tag that the spec names. The first lock to have one wins."""
-    from ttbundle.runtime.hub import is_commit, resolve_commit
+    from ttbundle.runtime.base.hub import is_commit, resolve_commit
 
     known: Mapping[str, str] = {ref: sha for lock in reversed(earlier) for ref, sha in lock.revisions.items()}
     floating = [ref for ref in hub_refs(spec) if not is_commit(ref.revision)]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ttbundle.recipe.card import model_card
 from ttbundle.recipe.tt_model import tt_model_files
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.lock import Lock
-from ttbundle.runtime.plan import Plan
+from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.spec.resolve import to_toml
 from ttbundle.spec.schema import Spec
 from ttbundle.spec.values import HUB_TOKEN, SECRET_FILE
@@ -31,8 +31,7 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     }
     files[".ttbundle/main.py"] = _SHIMS / "main.py"
     files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
-    for part in ("runtime", "packages"):
-        files |= {f".ttbundle/ttbundle/{part}/{name}": path for name, path in _code_in(_PACKAGE / part)}
+    files |= {f".ttbundle/ttbundle/runtime/{name}": path for name, path in _code_in(_PACKAGE / "runtime")}
     if spec.adapter and spec.adapter.code:
         code = dict(_code_in(Path(spec.adapter.code)))
         if secrets := [str(path) for path in code.values() if _is_secret(path)]:

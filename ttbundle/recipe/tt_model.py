@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ttbundle import __version__
+from ttbundle.runtime.base.files import json_bytes
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCK, WHEELS
-from ttbundle.runtime.files import json_bytes
-from ttbundle.runtime.lock import Lock
-from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan
+from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan
+from ttbundle.runtime.engine.arguments import profile_args
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
-from ttbundle.runtime.vllm_args import profile_args
 
 MANIFEST = "tt_kernel_manifest.json"
 METADATA = "vllm_metadata.json"

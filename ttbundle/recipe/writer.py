@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.packages.tree import walk
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import remove_tree, swap_in
+from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.ownership import save_aside
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import PLAN, WHEELS, is_bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, swap_in
-from ttbundle.runtime.plan import read_plan
-from ttbundle.runtime.recipe_files import (
+from ttbundle.runtime.bundle.plan import read_plan
+from ttbundle.runtime.bundle.recipe_files import (
     CHANGES,
     PENDING,
     RECIPE_FILES,
@@ -25,7 +27,6 @@ from ttbundle.runtime.recipe_files import (
     read_recipe_files,
     recipe_files_bytes,
 )
-from ttbundle.runtime.saved import save_aside
 
 Files = Mapping[str, bytes | Path]
 _OURS = ".ttbundle/"

@@ -1,5 +1,5 @@
-"""The launcher. It is copied into every bundle, so it imports nothing above itself.
+"""All that is copied into a bundle, and nothing else. It imports nothing above itself.
 
-It runs on Python 3.10+ with the standard library alone, except in the modules that say they
-run inside the installed environment.
+The modules beside this file are the ways in: run.sh, install.sh, vLLM's process and other programs.
+It runs on Python 3.10+ with the standard library alone, except where a module says otherwise.
 """

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.runtime import keeper, logs
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.processes import identity, send
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.processes import identity, send
-from ttbundle.runtime.status import READY, Status, all_statuses, folder_of, is_held, read_status
+from ttbundle.runtime.supervise import logs, watchdog
+from ttbundle.runtime.supervise.status import READY, Status, all_statuses, folder_of, is_held, read_status
 
 _POLL_SECONDS = 0.05
 
@@ -79,11 +79,11 @@ def log_tail(status: Status, lines: int = 50) -> list[str]:
 
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
     """Return once no process of it is left. The supervisor itself turns to killing if it must."""
-    from ttbundle.runtime.supervisor import STOP_SECONDS
+    from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 
     status = find(bundle, port)
     folder = folder_of(bundle.state, status.port)
-    deadline, asked = time.monotonic() + STOP_SECONDS + 2 * keeper.BRIEF_GRACE, False
+    deadline, asked = time.monotonic() + STOP_SECONDS + 2 * watchdog.BRIEF_GRACE, False
     while is_held(folder):
         now = read_status(bundle.state, status.port) or status
         if now.started_at != status.started_at:
@@ -100,7 +100,7 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
 
 def _ask_to_stop(status: Status, force: bool) -> None:
     try:
-        send([status.pid], keeper.AT_ONCE if force else signal.SIGTERM)
+        send([status.pid], watchdog.AT_ONCE if force else signal.SIGTERM)
         # Ctrl-Z may have suspended it.
         send([status.pid], signal.SIGCONT)
     except PermissionError:

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime import hub
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.files import write_atomic
-from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.problems import InvalidSpec
 from ttbundle.spec.resolve import dump_toml

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ttbundle.runtime.owned import owned_variable
-from ttbundle.runtime.vllm_args import Option, split_options
+from ttbundle.runtime.engine.arguments import Option, split_options
+from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.tables import Key, Table, walk
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import tomli
 
-from ttbundle.packages.names import provided_by
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import is_bundle
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.packages.names import provided_by
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.host_files import with_files
 from ttbundle.spec.inherit import inherited

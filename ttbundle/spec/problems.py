@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.spec.schema import Section, SpecFile
 from ttbundle.spec.tables import Key, dotted, split
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import tomli_w
 
-from ttbundle.runtime import plan
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS
-from ttbundle.runtime.plan import DEFAULT_PROFILE, HubRef, Plan, Profile
+from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, plan
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan, Profile
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.schema import FORMAT, Drafter, Override, Spec
 from ttbundle.spec.tables import Table, merged, split, without

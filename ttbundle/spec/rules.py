@@ -11,10 +11,10 @@ from pathlib import PurePath
 
 from pydantic import ValidationError
 
-from ttbundle.runtime.owned import owned_argument
-from ttbundle.runtime.plan import DEFAULT_PROFILE
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.engine.arguments import split_options
+from ttbundle.runtime.launch.owned import owned_argument
 from ttbundle.runtime.targets.tenstorrent import rules as tenstorrent
-from ttbundle.runtime.vllm_args import split_options
 from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import profile_settings, to_profile
 from ttbundle.spec.schema import Override, Serve, Spec

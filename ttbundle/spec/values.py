@@ -8,10 +8,10 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ttbundle.packages.names import ON_NO_INDEX, provided_by
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.owned import owned_variable
-from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.packages.names import ON_NO_INDEX, provided_by
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.tables import walk
 

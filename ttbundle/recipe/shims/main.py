@@ -12,8 +12,8 @@ from importlib import import_module
 from pathlib import Path
 
 COMMANDS = {
-    "run": "ttbundle.runtime.launcher",
-    "install": "ttbundle.packages.install",
+    "run": "ttbundle.runtime.run",
+    "install": "ttbundle.runtime.install",
     "prepare": "ttbundle.runtime.weights.prepare",
 }
 
@@ -21,6 +21,6 @@ if __name__ == "__main__":
     gc.set_threshold(100000)  # Importing makes many objects and next to no garbage.
     here = Path(__file__).resolve().parent
     sys.path.insert(0, str(here))
-    from ttbundle.runtime.errors import exit_code_of
+    from ttbundle.runtime.base.errors import exit_code_of
 
     sys.exit(exit_code_of(lambda: import_module(COMMANDS[sys.argv[1]]).main(here.parent, sys.argv[2:])))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from ttbundle.runtime.targets.base import Target
+from ttbundle.runtime.targets.interface import Target
 
 
 def target_for(kind: str) -> Target:

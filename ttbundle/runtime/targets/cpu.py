@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.server import NO_COMPILER
-from ttbundle.runtime.targets.base import Claim, Finding, Launch, Proof, TargetPlan
-from ttbundle.runtime.vllm_args import last_value, split_options
+from ttbundle.runtime.engine import NO_COMPILER
+from ttbundle.runtime.engine.arguments import last_value, split_options
+from ttbundle.runtime.targets.interface import Claim, Finding, Launch, Proof, TargetPlan
 
 _BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ttbundle.runtime import hub
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import remove_tree
-from ttbundle.runtime.hub import HubFile
-from ttbundle.runtime.plan import HubRef, Profile
-from ttbundle.runtime.report import say
-from ttbundle.runtime.saved import save_aside
+from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.edits import settle, survey
 from ttbundle.runtime.weights.folders import (
     COMMITS,

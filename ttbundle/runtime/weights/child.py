@@ -13,9 +13,9 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork, from_os_error
 from ttbundle.runtime.bundle import Bundle, open_bundle
-from ttbundle.runtime.errors import BadUsage, Failure, NeedsNetwork, from_os_error
-from ttbundle.runtime.plan import Profile
+from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.assemble import assemble
 
 _START = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import serve_parent; serve_parent()"

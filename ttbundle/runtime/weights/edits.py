@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.files import digest_of, sha256_file
-from ttbundle.runtime.report import say, size
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.weights.marker import MARKER, Marker
 from ttbundle.runtime.weights.notes import read_note, write_note
 from ttbundle.runtime.weights.selection import INDEX, is_shard, settings

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.hub import is_commit
-from ttbundle.runtime.plan import HubRef, Profile
+from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.edits import content_id, survey
 from ttbundle.runtime.weights.marker import Marker, Source, read_marker
 from ttbundle.runtime.weights.notes import read_note

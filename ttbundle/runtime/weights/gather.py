@@ -8,12 +8,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime import hub
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import copy_hashed
-from ttbundle.runtime.hub import HubFile
-from ttbundle.runtime.plan import HubRef
-from ttbundle.runtime.report import Progress, say, size
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import Progress, say, size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import copy_hashed
+from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.weights.hub_cache import HubCaches, readable
 from ttbundle.runtime.weights.landing import link, require_space
 from ttbundle.runtime.weights.marker import Entry, Marker

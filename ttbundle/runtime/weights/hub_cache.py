@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.hub import HubFile, HubRef, is_commit
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.files import sha256_file
-from ttbundle.runtime.hub import HubFile, is_commit, stays_inside
-from ttbundle.runtime.plan import HubRef
 from ttbundle.runtime.weights.edits import files_in
 
 

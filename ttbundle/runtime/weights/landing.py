@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import lock_folder, remove_tree, sha256_file, swap_in, write_atomic
-from ttbundle.runtime.report import size
-from ttbundle.runtime.saved import save_aside
+from ttbundle.runtime.base.console import size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree, swap_in, write_atomic
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.locks import lock_folder
+from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.weights.edits import files_in
 from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
 

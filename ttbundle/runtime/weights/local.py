@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.files import copy_hashed, remove_tree, sha256_file, write_atomic
-from ttbundle.runtime.report import Progress
+from ttbundle.runtime.base.console import Progress
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.weights.edits import files_in
 from ttbundle.runtime.weights.landing import land, link, require_space, staging_of, unused
 from ttbundle.runtime.weights.marker import MARKER, Entry, Marker, Source, read_marker

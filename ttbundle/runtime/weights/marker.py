@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import digest_of, json_bytes, read_versioned
-from ttbundle.runtime.hub import stays_inside
-from ttbundle.runtime.plan import HubRef
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.hub import HubRef
 
 MARKER = ".ttbundle-weights.json"
 FORMAT = 1

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import json_bytes, locked, read_versioned, write_atomic
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.locks import locked
 
 FOLDER = ".hf/ttbundle"
 FORMAT = 1

@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hub import is_commit
 from ttbundle.runtime.bundle import Bundle, ensure_installed, open_bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.hub import is_commit
-from ttbundle.runtime.plan import DEFAULT_PROFILE, Profile
-from ttbundle.runtime.report import say
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
 from ttbundle.runtime.weights.edits import settle
 from ttbundle.runtime.weights.folders import Located, Place, located, override_of, places
 from ttbundle.runtime.weights.landing import hold, staging_of

@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Collection, Iterable
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.hub import stays_inside
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import stays_inside
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.weights.selection import INDEX, is_shard, read_index
 
 _MAX_HEADER = 100_000_000

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.recipe_files import PENDING
-from ttbundle.runtime.saved import SAVED
-from ttbundle.runtime.status import RUN
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.ownership import SAVED
+from ttbundle.runtime.bundle.recipe_files import PENDING
+from ttbundle.runtime.supervise.status import RUN
 
 FORMAT = 1
 MANIFEST = ".ttbundle-archive.jsonl"

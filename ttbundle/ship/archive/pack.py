@@ -12,17 +12,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from ttbundle.packages.install import compile_launcher
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle import Bundle, open_bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.report import say
+from ttbundle.runtime.packages.install import compile_launcher
 from ttbundle.runtime.weights.folders import OVERRIDE, places
 from ttbundle.runtime.weights.prepare import ensure
 from ttbundle.ship.archive.manifest import Manifest, checked
 from ttbundle.ship.archive.selection import select
 from ttbundle.ship.archive.writer import write_archive
-from ttbundle.ship.verify.check import bundle_root, check
-from ttbundle.ship.verify.findings import Findings
+from ttbundle.verify.check import bundle_root, check
+from ttbundle.verify.findings import Findings
 
 _NAMED = 20
 _CLOCK_SLACK = 2 * 10**9

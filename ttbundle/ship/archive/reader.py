@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import zstandard
 
-from ttbundle.runtime.report import Progress, size
+from ttbundle.runtime.base.console import Progress, size
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import (
     FILE,

@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ttbundle.packages.bytecode import bytecode_name
-from ttbundle.packages.tree import Tree, walk
 from ttbundle.recipe.writer import PROGRAMS
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.files import sha256_file
-from ttbundle.runtime.launch_plan import launch_of
-from ttbundle.runtime.options import Options
-from ttbundle.runtime.recipe_files import RECIPE_FILES
-from ttbundle.runtime.report import say
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.launch.plan import launch_of
+from ttbundle.runtime.packages.bytecode import bytecode_name
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
 from ttbundle.runtime.targets.tenstorrent.settings import settle
@@ -25,8 +25,8 @@ from ttbundle.runtime.weights import notes
 from ttbundle.runtime.weights.folders import COMMITS, places
 from ttbundle.runtime.weights.marker import MARKER
 from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Entry, is_shared_shard
-from ttbundle.ship.verify.check import SFPI
-from ttbundle.ship.verify.findings import Findings, Problem
+from ttbundle.verify.check import SFPI
+from ttbundle.verify.findings import Findings, Problem
 
 _MODEL_INFO = ".cache/vllm/modelinfos"
 _LITTER = re.compile(r"(\.log(\.\d+)?|\.tmp|nohup\.out)$")

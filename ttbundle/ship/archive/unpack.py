@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttbundle.recipe import writer
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.bundle import LOCK, PLAN, is_bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import remove_tree
-from ttbundle.runtime.lock import read_lock
-from ttbundle.runtime.plan import read_plan
-from ttbundle.runtime.recipe_files import RECIPE_FILES
-from ttbundle.runtime.report import say, size
+from ttbundle.runtime.bundle.lockfile import read_lock
+from ttbundle.runtime.bundle.plan import read_plan
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
 from ttbundle.runtime.weights.edits import settle
 from ttbundle.runtime.weights.marker import read_marker
 from ttbundle.ship.archive import update
 from ttbundle.ship.archive.manifest import FILE, SHARED, Manifest, Refused
 from ttbundle.ship.archive.reader import Stream, begin, extract
-from ttbundle.ship.verify.check import remembered
+from ttbundle.verify.check import remembered
 
 
 @dataclass(frozen=True)

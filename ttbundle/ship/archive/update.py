@@ -12,24 +12,25 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.packages.install import not_serving
-from ttbundle.packages.tree import walk
 from ttbundle.recipe import writer
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import remove_tree, swap_in
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.ownership import save_aside
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, WHEELS
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import locked, remove_tree, swap_in
-from ttbundle.runtime.recipe_files import STAGING
-from ttbundle.runtime.report import say
-from ttbundle.runtime.saved import save_aside
-from ttbundle.runtime.status import all_statuses
+from ttbundle.runtime.bundle.recipe_files import STAGING
+from ttbundle.runtime.packages.install import not_serving
+from ttbundle.runtime.supervise.status import all_statuses
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.weights import notes
 from ttbundle.runtime.weights.folders import DRAFTER_DIR, MODEL_DIR
 from ttbundle.runtime.weights.landing import unused
 from ttbundle.ship.archive.manifest import MANIFEST
-from ttbundle.ship.verify.bytecode import is_cached
-from ttbundle.ship.verify.check import RECIPE_FOLDERS, SFPI, check
-from ttbundle.ship.verify.findings import Findings, content_of
+from ttbundle.verify.bytecode import is_cached
+from ttbundle.verify.check import RECIPE_FOLDERS, SFPI, check
+from ttbundle.verify.findings import Findings, content_of
 
 WEIGHTS = (LOCAL_WEIGHTS, MODEL_DIR, DRAFTER_DIR)
 _LEFTOVERS = (STAGING, ".venv.new", "__pycache__", MANIFEST)

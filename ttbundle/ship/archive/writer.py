@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 import zstandard
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.report import Progress, size
+from ttbundle.runtime.base.console import Progress, size
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, PROGRAM, Entry, Manifest
 

@@ -6,9 +6,9 @@ import json
 import re
 from collections.abc import Sequence
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY, is_loopback
+from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
 
 ROOT = "/opt/bundle"

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY
+from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.ship.export import container
 from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service
 

@@ -10,12 +10,14 @@ from urllib.parse import quote
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from ttbundle import __version__
-from ttbundle.runtime import hub
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.files import json_bytes
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.files import digest_of, json_bytes
-from ttbundle.runtime.lock import Package
-from ttbundle.runtime.plan import HubRef, Plan
-from ttbundle.runtime.recipe_files import read_recipe_files
+from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.bundle.plan import Plan
+from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.ship.export.service import Export
 from ttbundle.spec.draft import hub_licence
 

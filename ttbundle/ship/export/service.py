@@ -9,21 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.environment import BOOT_SECONDS
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY, Exposure, is_loopback
-from ttbundle.runtime.files import digest_of
-from ttbundle.runtime.keeper import BRIEF_GRACE
-from ttbundle.runtime.launch_plan import exposure_for
-from ttbundle.runtime.launcher import prepare_launch
-from ttbundle.runtime.options import parse_options
-from ttbundle.runtime.plan import DEFAULT_PROFILE
-from ttbundle.runtime.printing import is_secret
-from ttbundle.runtime.supervisor import STOP_SECONDS
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.engine import BOOT_SECONDS
+from ttbundle.runtime.engine.arguments import split_options
+from ttbundle.runtime.engine.exposure import KEY, Exposure, is_loopback
+from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.plan import exposure_for, prepare_launch
+from ttbundle.runtime.launch.printing import is_secret
+from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
+from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.needs import Needs
-from ttbundle.runtime.vllm_args import split_options
 from ttbundle.spec.values import SECRET_TEXT
 
 START_TIMEOUT = 2 * BOOT_SECONDS

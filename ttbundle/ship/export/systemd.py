@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.exposure import KEY
+from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.targets.needs import Needs
 from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ttbundle.runtime.errors import Failure
+from ttbundle.runtime.base.errors import Failure
 
 _BEGIN = "<!-- ttbundle: each push rewrites the text from here to the end mark. It last set "
 _END = "<!-- ttbundle: end -->"

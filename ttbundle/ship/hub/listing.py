@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime import hub
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.hub import HubFile
-from ttbundle.runtime.plan import HubRef
-from ttbundle.runtime.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.bundle.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
 from ttbundle.spec.values import split_hub
 
 CARD = "README.md"
@@ -28,7 +28,7 @@ def read_listing(root: Path, where: object) -> dict[str, str]:
     files = read_recipe_files(root)
     for name in files:
         ours = name == RECIPE_FILES or name.startswith(PENDING)
-        if ours or not (hub.stays_inside(name) and _RECIPE.fullmatch(name)):
+        if ours or not (stays_inside(name) and _RECIPE.fullmatch(name)):
             raise Failure(
                 f"{RECIPE_FILES} in {where} lists {name!r}, which is no part of a recipe",
                 "Make the bundle again with `ttbundle build`.",

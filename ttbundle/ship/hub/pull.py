@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.packages.store import Store
 from ttbundle.recipe import writer
-from ttbundle.runtime import hub
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import Progress, size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.hub import HubFile
-from ttbundle.runtime.lock import read_lock
-from ttbundle.runtime.plan import HubRef, read_plan
-from ttbundle.runtime.recipe_files import RECIPE_FILES
-from ttbundle.runtime.report import Progress, size
+from ttbundle.runtime.bundle.lockfile import read_lock
+from ttbundle.runtime.bundle.plan import read_plan
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
+from ttbundle.runtime.packages.store import Store
 from ttbundle.ship.hub.listing import CARD, remote_listing
 
 _REMEDY = "Nothing was changed. Ask its author to run `ttbundle push` again, or pull an earlier commit."

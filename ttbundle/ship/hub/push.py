@@ -11,13 +11,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
-from ttbundle.runtime import hub
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import sha256_file, write_atomic
-from ttbundle.runtime.hub import HubFile
-from ttbundle.runtime.plan import HubRef
-from ttbundle.runtime.recipe_files import RECIPE_FILES, recipe_files_bytes
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
 from ttbundle.ship.hub.card import merged_card
 from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from posixpath import basename, normpath
 
 from ttbundle.recipe.tt_model import MANIFEST
-from ttbundle.runtime import hub
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import PLAN, WHEELS
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.plan import HubRef
 from ttbundle.ship.tt_model.contents import find_code, find_wheels, to_packages
 from ttbundle.ship.tt_model.launch import read_launch
 from ttbundle.ship.tt_model.manifest import read_manifest

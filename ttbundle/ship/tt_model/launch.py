@@ -11,8 +11,8 @@ import shlex
 from dataclasses import dataclass
 
 from ttbundle.recipe.tt_model import CAPABILITIES, RESOURCES
-from ttbundle.runtime.owned import owned_variable
-from ttbundle.runtime.vllm_args import last_value
+from ttbundle.runtime.engine.arguments import last_value
+from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.ship.tt_model.manifest import Manifest
 
 _EXPORT = re.compile(r"^([ \t]*)export[ \t]+(\w+)=(.*)$", re.MULTILINE)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ttbundle.recipe.tt_model import MANIFEST, SCHEMA
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.spec.load import MAX_NESTING
 from ttbundle.spec.tables import dotted, walk
 

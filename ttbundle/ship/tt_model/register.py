@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import BadUsage, Failure
-from ttbundle.runtime.files import locked, write_atomic
-from ttbundle.runtime.plan import DEFAULT_PROFILE
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 
 _SHIM = b"""\
 #!/usr/bin/env bash

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.targets.base import Claim, Finding, Launch, Proof, TargetPlan
+from ttbundle.runtime.targets.interface import Claim, Finding, Launch, Proof, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
 
 if TYPE_CHECKING:
@@ -60,7 +60,9 @@ class Tenstorrent:
 
         obstacle = plugin(bundle).failure
         return Proof(
-            ["--mock-mesh"], f"{__name__}.proof:{'ttnn_alone' if obstacle else 'whole_stack'}", obstacle
+            ["--mock-mesh"],
+            f"{__name__}.import_check:{'ttnn_alone' if obstacle else 'whole_stack'}",
+            obstacle,
         )
 
     def survey(self, host_root: Path) -> Sequence[Finding]:

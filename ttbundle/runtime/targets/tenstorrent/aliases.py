@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.runtime.files import digest_of
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.caches import Cache, try_lock
 
 

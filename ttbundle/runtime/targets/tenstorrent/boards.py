@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.runtime.errors import NoDevices
+from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.targets.tenstorrent.chips import choose
 from ttbundle.runtime.targets.tenstorrent.host import MONITORS, Device, Host
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh

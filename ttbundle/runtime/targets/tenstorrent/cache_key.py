@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import asdict
 
-from ttbundle.runtime.files import digest_of
-from ttbundle.runtime.lock import Lock
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.model_code import TT_METAL_MODELS, adapter_package, code_digest
 from ttbundle.runtime.targets.tenstorrent.settings import SIZES, Settings
 

@@ -14,17 +14,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import (
-    copy_hashed,
-    digest_of,
-    json_bytes,
-    read_versioned,
-    remove_tree,
-    write_atomic,
-)
-from ttbundle.runtime.report import say, size
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
+from ttbundle.runtime.base.hashes import copy_hashed, digest_of
+from ttbundle.runtime.targets.interface import Launch
 
 FORMAT = 1
 RECORD = "cache.json"

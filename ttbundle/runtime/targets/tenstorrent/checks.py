@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Sequence
 
+from ttbundle.runtime.base.errors import Failure, NoDevices
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure, NoDevices
-from ttbundle.runtime.targets.base import Finding, Launch
+from ttbundle.runtime.targets.interface import Finding, Launch
 from ttbundle.runtime.targets.tenstorrent import boards, placement, sfpi
 from ttbundle.runtime.targets.tenstorrent.chips import count
 from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT, HUGEPAGES_HINT, RESET_HINT

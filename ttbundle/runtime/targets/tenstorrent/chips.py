@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ttbundle.runtime.errors import NoDevices
+from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ttbundle.runtime.targets.base import Launch, TargetPlan
+from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import chips, sfpi
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.targets.tenstorrent.host import Device, Host

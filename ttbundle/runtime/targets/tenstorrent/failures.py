@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ttbundle.runtime.errors import Failure, NoDevices
+from ttbundle.runtime.base.errors import Failure, NoDevices
 
 HUGEPAGES_HINT = (
     "Install tenstorrent-tools, which sets up /dev/hugepages-1G, and reboot; or turn the IOMMU on. "

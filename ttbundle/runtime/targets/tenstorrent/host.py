@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 
 _VENDOR = "0x1e52"

@@ -7,8 +7,8 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure
 
 
 def find_package(bundle: Bundle, name: str) -> Path | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ttbundle.runtime.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage
 
 WORMHOLE = "wormhole_b0"
 BLACKHOLE = "blackhole"

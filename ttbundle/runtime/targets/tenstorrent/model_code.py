@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import digest_of, json_bytes, read_versioned, sha256_file, write_atomic
 
 TT_METAL_MODELS = "models"
 """The package that tt-metal's own models are in."""

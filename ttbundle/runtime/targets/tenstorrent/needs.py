@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.needs import Needs
 from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE, Mesh

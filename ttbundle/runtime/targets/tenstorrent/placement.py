@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ttbundle.runtime.errors import BadUsage, NoDevices
+from ttbundle.runtime.base.errors import BadUsage, NoDevices
 from ttbundle.runtime.targets.tenstorrent import chips
 from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT
 from ttbundle.runtime.targets.tenstorrent.host import Device, Host

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ttbundle.runtime.errors import NoDevices
-from ttbundle.runtime.report import say
-from ttbundle.runtime.targets.base import Finding, Launch
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.targets.interface import Finding, Launch
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES, RESET_HINT

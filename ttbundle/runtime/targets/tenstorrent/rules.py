@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.plan import Drafter, Profile
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle.plan import Drafter, Profile
 from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, Mesh, parse_mesh
 
 Problem = tuple[str, str]

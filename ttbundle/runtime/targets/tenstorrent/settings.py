@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ttbundle.runtime.errors import BadUsage
-from ttbundle.runtime.plan import Profile
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, last_value, split_options
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh, parse_mesh
 from ttbundle.runtime.targets.tenstorrent.rules import DEVICE_SAMPLING, problems
-from ttbundle.runtime.vllm_args import ADDITIONAL_CONFIG, additional_config, last_value, split_options
 
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
 """ttnn ignores the second by now, but whoever sets only that one still means those chips."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.report import say
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 

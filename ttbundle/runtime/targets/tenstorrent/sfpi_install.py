@@ -12,10 +12,12 @@ import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 
+from ttbundle.runtime.base.console import Progress, size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.errors import Failure
-from ttbundle.runtime.files import locked, remove_tree, sha256_file
-from ttbundle.runtime.report import Progress, size
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.host import Host
 

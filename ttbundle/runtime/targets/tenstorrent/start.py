@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ttbundle.runtime.errors import NoDevices
-from ttbundle.runtime.report import say
-from ttbundle.runtime.targets.base import Claim, Launch, TargetPlan
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.targets.interface import Claim, Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import aliases, boards, caches, chips, placement
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
 from ttbundle.runtime.targets.tenstorrent.environment import describe

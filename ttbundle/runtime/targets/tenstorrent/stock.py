@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ttbundle.runtime.files import remove_tree
-from ttbundle.runtime.targets.base import Launch
+from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
 from ttbundle.runtime.targets.tenstorrent.settings import settle

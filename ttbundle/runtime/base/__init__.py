@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of bundles. Each piece is written once, here."""

@@ -1,0 +1,92 @@
+"""File operations that leave the old state or the new one, whenever the process dies."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ttbundle.runtime.base.errors import Failure
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Replace a file in one step. `mode` passes through the umask, as for any new file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def read_versioned(path: Path, version: int, remedy: str) -> dict[str, Any]:
+    """Read one of our JSON files, all of which carry their version under "format"."""
+    try:
+        data: dict[str, Any] = json.loads(path.read_bytes())
+        newer = data["format"] > version
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Failure(f"{path} is damaged", remedy) from None
+    if newer:
+        raise Failure(
+            f"{path} has format {data['format']}, and this ttbundle reads up to {version}",
+            "Upgrade ttbundle.",
+        )
+    return data
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder, file or link, if there is one."""
+    if path.is_dir() and not path.is_symlink():
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def swap_in(new: Path, target: Path) -> None:
+    """Put the folder `new` at `target` in one step. What was at `target`, if anything, ends up at `new`."""
+    import ctypes
+
+    if not os.path.lexists(target):
+        new.rename(target)
+        return
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    code = ctypes.get_errno()
+    if code not in (errno.EINVAL, errno.ENOSYS):
+        raise OSError(code, os.strerror(code), str(target))
+    # NFS has no exchange. A kill between these renames leaves no `target`, never half of one.
+    old = new.with_name(f"{new.name}.old")
+    remove_tree(old)
+    target.rename(old)
+    new.rename(target)
+    old.rename(new)
+
+
+def flush_disk(folder: Path) -> None:
+    """Wait until all that was written to this folder's disk would survive a power cut."""
+    import ctypes
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        ctypes.CDLL(None).syncfs(descriptor)  # Its error may be about anybody's file.
+    finally:
+        os.close(descriptor)
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a file name that someone else chose is safe to join to a folder."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))

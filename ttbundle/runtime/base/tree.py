@@ -1,0 +1,101 @@
+"""A folder's files by hash, and copying them so that every hash is checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+
+# Plain strings and `os` throughout: this runs for each of 70,000 files, where a Path would double the time.
+# ruff: noqa: PTH103, PTH115
+
+
+class File(NamedTuple):
+    sha256: str
+    size: int
+    executable: bool
+
+
+@dataclass(frozen=True)
+class Tree:
+    files: Mapping[str, File] = field(default_factory=dict)
+    links: Mapping[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"files": self.files, "links": self.links}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Tree:
+        return cls({name: File(*row) for name, row in data["files"].items()}, dict(data["links"]))
+
+
+def walk(root: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Every file and link below `root`, by its relative path. Links are not followed."""
+    try:
+        entries = sorted(os.scandir(root), key=lambda entry: entry.name)
+    except FileNotFoundError:
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(entry.path, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
+
+
+def scan(root: Path) -> Tree:
+    files, links = {}, {}
+    for name, entry in walk(root):
+        if entry.is_symlink():
+            links[name] = os.readlink(entry)
+        else:
+            status = entry.stat()
+            files[name] = File(sha256_file(entry.path), status.st_size, bool(status.st_mode & 0o100))
+    return Tree(files, links)
+
+
+def make_parents(root: str | Path, names: Sequence[str]) -> None:
+    for folder in sorted({name.rpartition("/")[0] for name in names}):
+        os.makedirs(f"{root}/{folder}", exist_ok=True)
+
+
+def copy_files(source: Path, target: Path, files: Mapping[str, File], share: bool) -> bool:
+    """Copy, or with `share` hard-link where possible. False if a file is missing or is not its hash."""
+    make_parents(target, list(files))
+    for name, file in files.items():
+        old, new = f"{source}/{name}", f"{target}/{name}"
+        try:
+            if share and _link(old, new):
+                found = sha256_file(new)
+            else:
+                found = copy_hashed(old, new, 0o755 if file.executable else 0o644)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return False
+        if found != file.sha256:
+            return False
+    return True
+
+
+def _link(old: str, new: str) -> bool:
+    try:
+        os.link(old, new)
+    except OSError:
+        return False
+    return True
+
+
+def differing(root: Path, files: Mapping[str, File]) -> list[str]:
+    """Those of `files` that are missing from `root`, or hold something else."""
+    return [name for name, file in files.items() if not _matches(f"{root}/{name}", file)]
+
+
+def _matches(path: str, file: File) -> bool:
+    try:
+        status = os.lstat(path)
+        alike = (status.st_size, bool(status.st_mode & 0o100)) == (file.size, file.executable)
+        return alike and sha256_file(path) == file.sha256
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False

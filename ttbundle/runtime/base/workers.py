@@ -1,0 +1,88 @@
+"""Spread work on many small files over the cores. Threads would spend their time waiting for each other."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from multiprocessing import active_children, get_context
+from typing import Any, TypeVar
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.processes import send, signal_on_parent_death
+from ttbundle.runtime.base.tree import File
+
+T = TypeVar("T")
+_STOP = signal.SIGUSR1
+_MOST_WORKERS = 16
+_COST_OF_A_FILE = 20_000
+"""Opening a file takes about as long as handling this many of its bytes."""
+
+
+class _Pool(ProcessPoolExecutor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
+        # Ctrl-C in here could leave a lock of the pool's held. Its workers and threads inherit the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, _STOP})
+        try:
+            return super().submit(_stoppable, fn, *args, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def workers() -> Iterator[ProcessPoolExecutor]:
+    """Leaving it by an error or Ctrl-C stops the tasks that are running, too."""
+    count, others = min(len(os.sched_getaffinity(0)), _MOST_WORKERS), active_children()
+    pool = _Pool(count, get_context("fork"), _start_worker, (os.getpid(),))
+    try:
+        pool.submit(int)  # Fork now, before this process starts threads or holds more locks.
+        yield pool
+    except BrokenProcessPool:
+        raise Failure("a worker process was killed, perhaps for lack of memory", "Run it again.") from None
+    except BaseException:
+        # Not SIGKILL: the pool would wait for ever for the rest of a result.
+        send([child.pid for child in active_children() if child.pid and child not in others], _STOP)
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def end_with(parent: int) -> None:
+    """An orphan would hold its parent's locks, or write where the next run is clearing up."""
+    signal_on_parent_death(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _start_worker(parent: int) -> None:
+    end_with(parent)
+    signal.signal(_STOP, _stop)
+
+
+def _stoppable(task: Callable[..., T], /, *args: Any, **options: Any) -> T:
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {_STOP})
+        return task(*args, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
+
+
+def _stop(*_: object) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
+    signal.raise_signal(_STOP)  # It waits for the next task.
+    raise CancelledError
+
+
+def batches(files: Mapping[str, File], cost: int = 40_000_000) -> Iterator[dict[str, File]]:
+    batch, total = {}, 0
+    for name, file in files.items():
+        batch[name] = file
+        total += file.size + _COST_OF_A_FILE
+        if total >= cost:
+            yield batch
+            batch, total = {}, 0
+    if batch:
+        yield batch

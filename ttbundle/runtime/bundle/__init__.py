@@ -1,0 +1,93 @@
+"""Where everything lies in a bundle folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import read_versioned
+from ttbundle.runtime.bundle.lockfile import Lock, read_lock
+from ttbundle.runtime.bundle.plan import Plan, read_plan
+from ttbundle.runtime.bundle.recipe_files import finish_update
+
+PLAN = ".ttbundle/plan.json"
+LOCK = "bundle.lock"
+LOCAL_WEIGHTS = "weights"
+WHEELS = "wheels"
+STAMP = ".ttbundle/installed.json"
+"""Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""
+STAMP_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Bundle:
+    root: Path
+    state: Path
+    """All that serving writes goes below this: the root, or TTBUNDLE_STATE_DIR."""
+    venv: Path
+    plan: Plan
+    lock: Lock
+
+    @property
+    def python(self) -> Path:
+        return self.venv / "bin/python"
+
+    @property
+    def site_packages(self) -> Path:
+        return self.venv / self.lock.site_packages
+
+    @property
+    def installed(self) -> bool:
+        return installed_from(self.venv, self.lock)
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / PLAN).is_file()
+
+
+def installed_from(venv: Path, lock: Lock) -> bool:
+    try:
+        stamp = read_versioned(venv / STAMP, STAMP_FORMAT, "")
+    except (FileNotFoundError, NotADirectoryError, Failure):
+        return False
+    return stamp.get("lock") == lock.digest and (venv / "bin/python").exists()
+
+
+def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
+    if not is_bundle(folder):
+        raise BadUsage(f"{folder} is not a bundle", "Make one with `ttbundle build SPEC`.")
+    root = folder.resolve()
+    finish_update(root)
+    lock = read_lock(root / LOCK)
+    state, other = environ.get("TTBUNDLE_STATE_DIR"), environ.get("VENV")
+    return Bundle(
+        root=root,
+        state=Path(state).resolve() if state else root,
+        # Many shells export a VENV of their own, so it counts only if it came from this lock.
+        venv=Path(other).resolve() if other and installed_from(Path(other), lock) else root / "venv",
+        plan=read_plan(root / PLAN),
+        lock=lock,
+    )
+
+
+def ensure_installed(bundle: Bundle, environ: Mapping[str, str]) -> Bundle:
+    """The bundle once installed. It is read again, since an install may pin its lock."""
+    if bundle.installed:
+        return bundle
+    import signal
+    import subprocess
+
+    from ttbundle.runtime.base.processes import signal_on_parent_death
+
+    # Its output is progress, and standard output is for results.
+    command = ["bash", str(bundle.root / "install.sh")]
+    code = subprocess.call(
+        command, env=environ, stdout=2, preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL)
+    )
+    if code:
+        failure = Failure(f"{bundle.plan.name} could not be installed; the cause is above")
+        failure.exit_code = code if code > 0 else 128 - code
+        raise failure
+    return open_bundle(bundle.root, environ)

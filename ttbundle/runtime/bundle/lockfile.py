@@ -1,0 +1,133 @@
+"""The lock file: every package by version and sha256, and what was asked for to get them.
+
+It is JSON because the installer reads it on a host's bare Python 3.10, which cannot read TOML.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import read_versioned
+from ttbundle.runtime.base.hashes import digest_of
+
+FORMAT = 1
+_REMEDY = "Restore it from version control, or delete it and run `ttbundle lock` or `ttbundle build` again."
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    origin: Literal["conda", "index", "hub", "local"]
+    file: str
+    """conda: `<subdir>/<archive>`. index and local: the file's name. hub: `<repo>@<commit>/<path>`."""
+    sha256: str
+    license: str = ""
+    provides: str = ""
+    """The name that Python code knows it by, where that is not `name`: torch, vllm."""
+    requires: Sequence[str] = ()
+    """Its dependencies, where the resolver must take them from here and not from an index."""
+    given: bool = False
+    """It came by `--wheel`, so a rebuild keeps it although the spec does not name it."""
+
+    @property
+    def distribution(self) -> str | None:
+        """Its name to Python's packaging tools. Most conda packages have none."""
+        return self.provides or (None if self.origin == "conda" else self.name)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a spec and its target ask of the resolvers. A lock is current while this is unchanged."""
+
+    python: str
+    glibc: str
+    conda: Sequence[str]
+    vllm: str
+    """`<distribution>==<version>`."""
+    vllm_from_sdist: bool
+    requirements: Sequence[str] = ()
+    constraints: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    excludes: Sequence[str] = ()
+    hub_wheels: Mapping[str, str] = field(default_factory=dict)
+    """Package name -> `hf://` source."""
+
+    @property
+    def site_packages(self) -> str:
+        return f"lib/python{self.python}/site-packages"
+
+
+@dataclass(frozen=True)
+class Lock:
+    request: Request
+    packages: Sequence[Package]
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """`repo@branch` -> commit."""
+    based_on: str = ""
+    """In a bundle whose packages have moved on from the spec's lock: that lock's digest."""
+
+    def find(self, name: str) -> Package | None:
+        """The Python distribution of that (normalised) name, from whichever layer holds it."""
+        return next((package for package in self.packages if package.distribution == name), None)
+
+    @property
+    def wheels(self) -> list[Package]:
+        """The packages that come from no index."""
+        return [package for package in self.packages if package.origin in ("hub", "local")]
+
+    @property
+    def lineage(self) -> str:
+        """The digest of the lock that this one started from, which may be its own."""
+        return self.based_on or self.digest
+
+    @property
+    def unpinned(self) -> dict[str, str]:
+        """The wheel sources that nothing has reached yet."""
+        return {name: source for name, source in self.request.hub_wheels.items() if not self.find(name)}
+
+    @property
+    def digest(self) -> str:
+        """Identifies the environment that this lock installs."""
+        return digest_of([sorted(package.sha256 for package in self.packages), self.unpinned])
+
+    @property
+    def site_packages(self) -> str:
+        return self.request.site_packages
+
+    def to_bytes(self) -> bytes:
+        """One package to a line, so that a diff shows what changed."""
+        head = {"format": FORMAT, "request": asdict(self.request), "revisions": dict(self.revisions)}
+        head |= {"based_on": self.based_on} if self.based_on else {}
+        rows = ",\n".join(
+            "    " + json.dumps({key: value for key, value in asdict(package).items() if value})
+            for package in sorted(self.packages, key=lambda each: (each.origin, each.name))
+        )
+        return f'{json.dumps(head, indent=2)[:-2]},\n  "packages": [\n{rows}\n  ]\n}}\n'.encode()
+
+
+def read_lock(path: Path) -> Lock:
+    data = read_versioned(path, FORMAT, _REMEDY)
+    try:
+        lock = Lock(
+            request=Request(**_frozen(data["request"])),
+            packages=tuple(Package(**_frozen(row)) for row in data["packages"]),
+            revisions=dict(data["revisions"]),
+            based_on=data.get("based_on", ""),
+        )
+        # A hash names a folder in the store.
+        whole = all(len(bytes.fromhex(package.sha256)) == 32 for package in lock.packages)
+    except (KeyError, TypeError, AttributeError, ValueError):
+        whole = False
+    if not whole:
+        raise Failure(f"{path} is damaged", _REMEDY)
+    return lock
+
+
+def _frozen(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}

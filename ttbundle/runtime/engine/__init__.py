@@ -1,0 +1,26 @@
+"""All that knows vLLM: its arguments, its readiness, the guard and the start-up hooks.
+
+This file holds what the launcher and vLLM's process agree on.
+"""
+
+import signal
+
+GUARD = "TTBUNDLE_GUARD"
+"""The guard's settings, as JSON."""
+LISTENER = "TTBUNDLE_LISTENER"
+"""The descriptor of the socket that the launcher claimed. Without it, vLLM binds the port itself."""
+ENGINE_MODULES = "TTBUNDLE_ENGINE_MODULES"
+"""What the engine's process imports while it waits, separated by commas."""
+PARSE_ONLY = "TTBUNDLE_PARSE_ONLY"
+"""If set, check the arguments with vLLM's parser and exit."""
+NO_COMPILER = "TORCHDYNAMO_DISABLE"
+"""While this is 1, torch.compile leaves a function as it is."""
+
+SHUTDOWN_SECONDS = 50
+"""How long vLLM gives its engine to finish the requests under way and close the chips."""
+HANG_UP = signal.SIGURG
+"""Asks the guard to close every connection. Until there is a guard, this signal does nothing."""
+
+
+BOOT_SECONDS = 2 * 60 * 60
+"""Twice the slowest cold boot that we allow for."""

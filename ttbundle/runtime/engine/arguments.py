@@ -1,0 +1,143 @@
+"""vLLM's command line, read as its own parser would read it, without importing it.
+
+That parser takes `--a_b` for `--a-b`, `--flag=value`, any unique abbreviation, and `--flag.key value`
+for one key of a JSON flag. Of two uses of a flag, the later wins.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle.plan import Profile
+
+ADDITIONAL_CONFIG = "--additional-config"
+
+
+class Option(NamedTuple):
+    words: tuple[str, ...]
+    """As typed: a flag and its values. Words before the first flag make an option with no flag."""
+
+    @property
+    def _name(self) -> str:
+        return self.words[0].partition("=")[0] if _is_flag(self.words[0]) else ""
+
+    @property
+    def flag(self) -> str:
+        return self._name.partition(".")[0].replace("_", "-")
+
+    @property
+    def keys(self) -> list[str]:
+        return self._name.split(".")[1:]
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        if not self._name:
+            return self.words
+        _, equals, value = self.words[0].partition("=")
+        return (value, *self.words[1:]) if equals else self.words[1:]
+
+    def means(self, flag: str) -> bool:
+        """Whether this is `flag` or its abbreviation. Only for flags that no other flag is a prefix of."""
+        return len(self.flag) > len("--") and flag.startswith(self.flag)
+
+    def value(self) -> str:
+        if len(self.values) != 1:
+            raise BadUsage(f"{self.flag} takes one value, and got {len(self.values)}", "See ./run.sh --help.")
+        return self.values[0]
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("--") or (word.startswith("-") and word[1:2].isalpha() and " " not in word)
+
+
+def split_options(args: Iterable[str]) -> list[Option]:
+    groups: list[list[str]] = []
+    for word in args:
+        if _is_flag(word) or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    return [Option(tuple(group)) for group in groups]
+
+
+def last_value(args: Iterable[str], flag: str) -> str | None:
+    """The value that vLLM would take for a one-value flag, such as "--max-num-seqs"."""
+    found = [option for option in split_options(args) if option.means(flag)]
+    return found[-1].value() if found else None
+
+
+def without(args: Iterable[str], *flags: str) -> list[str]:
+    kept = (option for option in split_options(args) if not any(map(option.means, flags)))
+    return [word for option in kept for word in option.words]
+
+
+def profile_args(profile: Profile) -> list[str]:
+    """`[serve]` as vLLM arguments."""
+    args = []
+    for key, value in profile.serve.items():
+        name = key.replace("_", "-")
+        if key == "tool_call_parser":
+            args.append("--enable-auto-tool-choice")
+        if isinstance(value, bool):
+            args.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            args += [f"--{name}", str(value)]
+    return [*args, *profile.args]
+
+
+def additional_config(args: Iterable[str]) -> dict[str, Any]:
+    """Every use of --additional-config, merged key by key. vLLM itself would keep only the last."""
+    config: dict[str, Any] = {}
+    for option in split_options(args):
+        if option.means(ADDITIONAL_CONFIG):
+            config = _merged(config, _as_object(option.keys, option.value()))
+    return config
+
+
+def _as_object(keys: Sequence[str], text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+    if keys and keys[-1].endswith("+"):
+        keys, value = [*keys[:-1], keys[-1][:-1]], text.split(",")
+    for key in reversed(keys):
+        value = {key: value}
+    if not isinstance(value, dict):
+        raise BadUsage(
+            f"{ADDITIONAL_CONFIG} must be a JSON object, not {text!r}",
+            f"""For example: {ADDITIONAL_CONFIG} '{{"tt": {{"trace_mode": "none"}}}}'""",
+        )
+    return value
+
+
+def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(old)
+    for key, value in new.items():
+        if isinstance(result.get(key), dict):
+            if not isinstance(value, dict):
+                raise BadUsage(
+                    f"{ADDITIONAL_CONFIG} would replace all the settings under {key!r} with {value!r}",
+                    "Give an object with just the keys to change.",
+                )
+            value = _merged(result[key], value)
+        result[key] = value
+    return result
+
+
+def convert(flag: str, text: str, reader: Callable[[str], Any], wanted: str) -> Any:
+    try:
+        return reader(text)
+    except ValueError:
+        raise BadUsage(f"{flag} takes {wanted}, not {text!r}", "See ./run.sh --help.") from None
+
+
+def within(low: int, high: int, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        if not low <= (number := kind(text)) <= high:
+            raise ValueError(text)
+        return number
+
+    return read

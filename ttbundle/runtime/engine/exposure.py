@@ -1,0 +1,118 @@
+"""Where the server listens, and who may call it."""
+
+from __future__ import annotations
+
+import errno
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.engine.arguments import convert, last_value, within
+
+KEY = "VLLM_API_KEY"
+DEFAULT_PORT = 8000
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Exposure(NamedTuple):
+    host: str
+    port: int
+    key: str
+    origins: Sequence[str] = ()
+    """The web pages that may call."""
+    tls: bool = False
+
+    @property
+    def local_address(self) -> str:
+        """Where a client on this host finds the server."""
+        return _WILDCARDS.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.local_address}]" if ":" in self.host else self.local_address
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+
+
+def port_in(args: Sequence[str]) -> int | None:
+    text = last_value(args, "--port")
+    return None if text is None else int(convert("--port", text, within(0, 65535), "a number up to 65535"))
+
+
+def key_in(environ: Mapping[str, str], name: str = KEY) -> str:
+    # A key read from a file or a Secret often ends in a newline, which no client could send.
+    key = environ.get(name, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadUsage(f"{name} has characters that cannot be sent in a header", "Use printable ASCII.")
+    return key
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"
+
+
+def exposure_of(args: Sequence[str], environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
+    """Read vLLM's arguments, and refuse to face a network with no key unless `no_auth` says to."""
+    given = last_value(args, "--host")
+    host = convert(
+        "--host", "127.0.0.1" if given in (None, "localhost") else given or "", address, "an IP address"
+    )
+    key = key_in(environ)
+    if key and no_auth:
+        raise BadUsage(f"--no-auth was given, but {KEY} is set", "Drop one of them.")
+    if not (key or no_auth or is_loopback(host)):
+        raise BadUsage(
+            f"listening on {host} would let anyone on the network use this server",
+            f"Set {KEY} in the environment, or give --no-auth if that is what you want.",
+        )
+    origins = last_value(args, "--allowed-origins") or "[]"
+    port = port_in(args)
+    return Exposure(
+        host=host,
+        port=DEFAULT_PORT if port is None else port,
+        key=key,
+        origins=convert(
+            "--allowed-origins", origins, _origins, """a list such as '["http://localhost:3000"]'"""
+        ),
+        tls=bool(last_value(args, "--ssl-certfile")),
+    )
+
+
+def address(text: str) -> str:
+    """An IP address in its usual spelling."""
+    family = socket.AF_INET6 if ":" in text else socket.AF_INET
+    try:
+        return socket.inet_ntop(family, socket.inet_pton(family, text.strip("[]")))
+    except OSError:
+        raise ValueError(text) from None
+
+
+def _origins(text: str) -> list[str]:
+    origins = json.loads(text)
+    if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):
+        raise ValueError(text)
+    return [origin.rstrip("/").lower() for origin in origins]
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    """Listen at once: a socket that is only bound does not keep a second server from binding too."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise port_taken(port) from None
+        raise Failure(
+            f"cannot listen on {host}, port {port}: {error.strerror}", "Choose another --host or --port."
+        ) from None
+    return listener
+
+
+def port_taken(port: int) -> Failure:
+    return Failure(
+        f"port {port} is in use", "Choose another with --port. ./run.sh --status shows this folder's servers."
+    )

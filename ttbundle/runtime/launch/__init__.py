@@ -1,0 +1,1 @@
+"""From run.sh's options and the caller's environment to a launch plan."""

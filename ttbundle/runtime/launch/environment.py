@@ -1,0 +1,109 @@
+"""The server's environment, built from an allow-list, so that stray variables change nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.engine import BOOT_SECONDS
+from ttbundle.runtime.engine.exposure import KEY
+from ttbundle.runtime.targets.interface import Launch
+
+_CACHES = {
+    "HF_HOME": ".hf",
+    "XDG_CACHE_HOME": ".cache",
+    "TRITON_CACHE_DIR": ".cache/triton",
+    "TORCHINDUCTOR_CACHE_DIR": ".cache/inductor",
+}
+_OVERRIDES = (*_CACHES, "TT_MODEL_WEIGHTS_REVISION", "LD_PRELOAD")
+_LOCALE = ("LANG", "LANGUAGE", "TZ")
+_NOTABLE = ("TT_", "TTNN_", "VLLM_", "HF_MODEL", "MODEL_WEIGHTS_DIR", "MESH_DEVICE", "ARCH_NAME")
+_QUIET = (KEY, "TT_MODEL_PRINT")
+
+
+def home_of(bundle: Bundle) -> Path:
+    return bundle.state / ".cache/home"
+
+
+def aliases(launch: Launch) -> dict[Path, Path]:
+    """Alias -> folder, for the folders that a search path such as PYTHONPATH could not hold."""
+    return {
+        launch.private_dir / f"at-{digest_of(str(folder))[:12]}": folder
+        for folder in (launch.bundle.root, launch.bundle.venv)
+        if set(str(folder)) & set(":;$")
+    }
+
+
+def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
+    """What every target gets. A spec's [env] may change those that `owned` does not list."""
+    bundle, environ = launch.bundle, launch.environ
+    listed = {folder: alias for alias, folder in aliases(launch).items()}
+    root, venv = (listed.get(folder, folder) for folder in (bundle.root, bundle.venv))
+    home = home_of(bundle)
+    env: dict[str, object] = {
+        **{name: value for name, value in environ.items() if name in _LOCALE or name.startswith("LC_")},
+        "PATH": f"{venv}/bin:/usr/local/bin:/usr/bin:/bin",
+        "PYTHONPATH": f"{root}/.ttbundle:{root}",
+        # Never empty: cv2 appends a colon, and an empty entry means the current directory.
+        "LD_LIBRARY_PATH": venv / "lib",
+        "PYTHONSAFEPATH": 1,
+        "PYTHONNOUSERSITE": 1,
+        "PYTHONDONTWRITEBYTECODE": 1,
+        "PYTHONUNBUFFERED": 1,
+        "SSL_CERT_FILE": bundle.venv / "ssl/cacert.pem",
+        "HOME": home,
+        # torch asks for the user's name, and a container's user may have none.
+        "USER": "ttbundle",
+        "TMPDIR": scratch,
+        "XDG_CONFIG_HOME": home / ".config",
+        "XDG_DATA_HOME": home / ".local/share",
+        "XDG_STATE_HOME": home / ".local/state",
+        **{name: Path(environ.get(name) or bundle.state / path).absolute() for name, path in _CACHES.items()},
+        # vLLM runs any model.py that it finds there.
+        "SAGEMAKER_MODEL_PATH": home / "no-sagemaker",
+        "HF_MODEL": launch.model_dir,
+        "MODEL_WEIGHTS_DIR": launch.model_dir,
+        "HF_HUB_OFFLINE": 1,
+        "HF_HUB_DISABLE_TELEMETRY": 1,
+        "VLLM_NO_USAGE_STATS": 1,
+        "DO_NOT_TRACK": 1,
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_ENGINE_READY_TIMEOUT_S": BOOT_SECONDS,
+    }
+    if launch.revision:
+        env["TT_MODEL_WEIGHTS_REVISION"] = launch.revision
+    return {name: str(value) for name, value in env.items()}
+
+
+def operator_preload(environ: Mapping[str, str]) -> list[str]:
+    """The caller's LD_PRELOAD, with its relative paths tied to the caller's directory."""
+    entries = environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    return [str(Path(entry).absolute()) if "/" in entry and entry[0] != "$" else entry for entry in entries]
+
+
+def notes_on(launch: Launch, env: Mapping[str, str], target_overrides: Collection[str]) -> list[str]:
+    """Which of the caller's variables count, and which were left out though they look as if they would."""
+    environ, honoured = launch.environ, (*_OVERRIDES, *target_overrides)
+    switches = [name for profile in launch.bundle.plan.profiles.values() for name in profile.env]
+    families = (*_NOTABLE, *(name.partition("_")[0] + "_" for name in switches))
+    used = [f"{name}={environ[name]}" for name in honoured if environ.get(name)]
+    ignored = sorted(
+        name
+        for name, value in environ.items()
+        if (name.startswith(families) or name in switches)
+        and name not in (*honoured, *_QUIET, *launch.extra_env)
+        and env.get(name) != value
+    )
+    notes = [f"Using from your environment: {' '.join(used)}"] if used else []
+    if ignored:
+        notes.append(f"Ignoring from your environment: {', '.join(ignored)}. --env KEY=VALUE passes one in.")
+    return notes
+
+
+def private_dir(environ: Mapping[str, str]) -> Path:
+    """Not under TMPDIR or XDG_RUNTIME_DIR: those change between logins, and the caches record this path."""
+    return Path(environ.get("TTBUNDLE_RUNTIME_DIR") or "/tmp").absolute() / f"ttbundle-{os.getuid()}"

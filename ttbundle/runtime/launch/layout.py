@@ -1,0 +1,68 @@
+"""Putting on disk what a launch plan needs."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.launch.plan import LaunchPlan
+
+_SEEDS = (".cache/vllm", ".cache/triton", ".cache/inductor")
+
+
+def make_private(folder: Path) -> None:
+    """Code is loaded through this folder, and its name is known, so nobody else may have made it."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise Failure(
+            f"{folder} is not a folder that only you can write to",
+            "Remove it, or set TTBUNDLE_RUNTIME_DIR to another place for it.",
+        )
+
+
+def lay_out(plan: LaunchPlan) -> None:
+    make_private(plan.private_dir)
+    for folder in plan.directories:
+        folder.mkdir(parents=True, exist_ok=True)
+    for link, target in plan.links.items():
+        if not link.is_symlink() or link.readlink() != target:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            new = _beside(link)
+            new.symlink_to(target)
+            new.replace(link)
+    for path, text in plan.files.items():
+        program = text.startswith("#!")
+        if not os.access(path, os.X_OK if program else os.R_OK) or path.read_bytes() != text.encode():
+            write_atomic(path, text.encode(), 0o755 if program else 0o666)
+
+
+def seed_caches(bundle: Bundle) -> None:
+    """Start a separate state from the caches that came in the folder."""
+    for name in _SEEDS:
+        source, target = bundle.root / name, bundle.state / name
+        if source.is_dir() and not target.exists():
+            new = _beside(target)
+            try:
+                _copy_writable(source, new)
+                new.rename(target)
+            except OSError:
+                # Another start got there first, or the seed is unreadable: a cache can be made again.
+                remove_tree(new)
+
+
+def _copy_writable(source: Path, target: Path) -> None:
+    """copytree would bring along the modes of a read-only folder."""
+    import shutil
+
+    target.mkdir(parents=True)
+    for entry in source.iterdir():
+        (_copy_writable if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")

@@ -1,0 +1,171 @@
+"""run.sh's command line. What it does not know goes to vLLM."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.engine.arguments import Option, convert, split_options, within
+from ttbundle.runtime.launch.owned import owned_variable
+
+HELP = """\
+Usage: ./run.sh [OPTIONS] [vLLM arguments]
+
+Serve this bundle with vLLM's OpenAI API, installing it and fetching its weights if need be.
+
+Serving:
+  --port N             the port (default: the spec's, else 8000; 0 takes a free one)
+  --host ADDRESS       where to listen (default: 127.0.0.1). Beyond loopback, set VLLM_API_KEY
+  --no-auth            serve anyone who can reach the port, with no key
+  --profile NAME       one of the spec's profiles (or TTBUNDLE_PROFILE)
+  --env KEY=VALUE      pass a variable to the server; may be repeated
+  --force-greedy       with a drafter, serve sampling requests greedily instead of refusing them
+  --mock-mesh          run a Tenstorrent bundle with no card
+  --wait SECONDS       queue this long for busy chips
+  --cpus LIST          run on these cores, such as 0-7,16 (default: those next to the chips)
+  --nice N             run at this niceness
+  --detach             serve in the background, and return once ready
+  --no-wait            with --detach: return at once
+
+Instead of serving:
+  --print              print shell that repeats the launch (or TT_MODEL_PRINT=1)
+  --print-json         print the launch as JSON
+  --status             show this folder's servers; exit 0 only if ready
+  --logs [-f]          show a server's log, and follow it
+  --stop [--force]     stop a server gently, or at once
+  --json               with --detach, --status or --stop: print JSON
+  --help=all           list vLLM's arguments
+"""
+
+_ACTIONS = ("--print", "--print-json", "--status", "--logs", "--stop", "--detach", "--help")
+_SHORT = {"-h": "--help", "-f": "--follow"}
+_SWITCHES = {
+    "--no-auth": (),
+    "--force-greedy": (),
+    "--mock-mesh": (),
+    "--no-wait": ("detach",),
+    "--follow": ("logs",),
+    "--force": ("stop",),
+    "--json": ("detach", "status", "stop"),
+}
+"""Each with the actions that it belongs to, if not all."""
+
+# The server runs in another directory than the caller's.
+_PATH_FLAGS = (
+    "--allowed-local-media-path",
+    "--chat-template",
+    "--generation-config",
+    "--log-config-file",
+    "--reasoning-parser-plugin",
+    "--ssl-ca-certs",
+    "--ssl-certfile",
+    "--ssl-keyfile",
+    "--tokenizer",
+    "--tool-parser-plugin",
+)
+_KEYWORDS = ("auto", "vllm")
+
+
+class Options(NamedTuple):
+    action: str = "serve"
+    profile: str = DEFAULT_PROFILE
+    env: Mapping[str, str] = {}
+    vllm_args: Sequence[str] = ()
+    cpus: frozenset[int] = frozenset()
+    nice: int | None = None
+    wait: float = 0
+    no_auth: bool = False
+    force_greedy: bool = False
+    mock_mesh: bool = False
+    no_wait: bool = False
+    follow: bool = False
+    force: bool = False
+    json: bool = False
+
+
+def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
+    found: dict[str, Any] = {"profile": environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE}
+    actions: set[str] = set()
+    env: dict[str, str] = {}
+    vllm_args: list[str] = []
+    for option in split_options(word for word in argv if word != "--"):
+        flag = _SHORT.get(option.flag, option.flag)
+        if flag == "--help" and option.values:
+            actions.add("vllm-help")
+            vllm_args.append(f"--help={option.value()}")
+        elif flag in _ACTIONS or flag in _SWITCHES:
+            if option.values:
+                raise BadUsage(f"{flag} takes no value, and got {option.values[0]!r}", "See ./run.sh --help.")
+            if flag in _ACTIONS:
+                actions.add(flag[2:])
+            else:
+                found[_field(flag)] = True
+        elif flag == "--env":
+            env.update([_variable(option.value())])
+        elif flag == "--started-by":
+            option.value()  # It is there only for `tt-model stop` to find in the command line.
+        elif flag in _VALUES:
+            found[_field(flag)] = convert(flag, option.value(), *_VALUES[flag])
+        else:
+            vllm_args += _anchored(option)
+    action = _action(actions, environ)
+    for flag, homes in _SWITCHES.items():
+        if homes and _field(flag) in found and not actions.intersection(homes):
+            raise BadUsage(f"{flag} goes with --{' or --'.join(homes)}", "See ./run.sh --help.")
+    return Options(action=action, env=env, vllm_args=tuple(vllm_args), **found)
+
+
+def _field(flag: str) -> str:
+    return flag[2:].replace("-", "_")
+
+
+def _action(actions: set[str], environ: Mapping[str, str]) -> str:
+    if "help" in actions:
+        return "help"
+    if environ.get("TT_MODEL_PRINT") == "1" and actions <= {"detach"}:
+        return "print"
+    if actions & {"print", "print-json"}:
+        actions = actions - {"detach"}
+    if len(actions) > 1:
+        raise BadUsage(f"--{' and --'.join(sorted(actions))} do not go together", "Give one of them.")
+    return next(iter(actions), "serve")
+
+
+def _cores(text: str) -> frozenset[int]:
+    cores: set[int] = set()
+    for part in text.split(","):
+        ends = [within(0, 8191)(end) for end in part.split("-", 1)]
+        if ends[0] > ends[-1]:
+            raise ValueError(part)
+        cores.update(range(ends[0], ends[-1] + 1))
+    return frozenset(cores)
+
+
+_VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
+    "--profile": (str, "a name"),
+    "--wait": (within(0, 10**9, float), "a number of seconds"),
+    "--nice": (within(-20, 19), "a whole number from -20 to 19"),
+    "--cpus": (_cores, "a list of cores such as 0-7,16"),
+}
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise BadUsage("--env takes KEY=VALUE", "For example: --env VLLM_LOGGING_LEVEL=DEBUG")
+    if advice := owned_variable(name):
+        raise BadUsage(f"--env cannot set {name}, which the launcher owns", f"Instead: {advice}.")
+    return name, value
+
+
+def _anchored(option: Option) -> Sequence[str]:
+    if option.flag in _PATH_FLAGS and not option.keys:
+        value = option.value()
+        if value not in _KEYWORDS and os.path.lexists(value):
+            return option.flag, str(Path(value).absolute())
+    return option.words

@@ -1,0 +1,133 @@
+"""Layer 2: pin packages from the Python package index, with uv."""
+
+from __future__ import annotations
+
+import json
+import re
+import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
+from ttbundle.runtime.packages.sources import Sources, extract_vllm
+from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
+
+
+def pin_vllm(sources: Sources) -> Package:
+    name, _, version = sources.request.vllm.partition("==")
+    if sources.request.vllm_from_sdist:
+        archive = sources.sdist(name, f"{name}-{version}.tar.gz")
+        source = extract_vllm(archive)
+        # The sdist's own metadata lists the CUDA build's dependencies; only its extras hold for us.
+        lines = (source / "requirements/common.txt").read_text(encoding="utf-8").splitlines()
+        requires = [text for line in lines if (text := line.partition("#")[0].strip())]
+        requires += [
+            text for text in requirements_in((source / "PKG-INFO").read_bytes()) if "extra ==" in text
+        ]
+        return Package(name, version, "index", archive.name, sha256_file(archive), requires=tuple(requires))
+    (package,) = _compile(sources, {"": [sources.request.vllm]}, (), "--no-deps")
+    metadata = sources.unpack([package], sources.scratch)[package] / "METADATA"
+    return replace(
+        package, provides=provided_by(name), requires=tuple(requirements_in(metadata.read_bytes()))
+    )
+
+
+def resolve(sources: Sources, settled: Sequence[Package], preferred: Sequence[Package]) -> list[Package]:
+    """All that the request and the `settled` packages need. `preferred` versions stay where they can."""
+    request = sources.request
+    stubs = {
+        package.distribution: _stub(package, sources.scratch) for package in settled if package.distribution
+    }
+    absent = {*request.excludes, *request.hub_wheels, *ON_NO_INDEX} - stubs.keys()
+    # A wheel takes the place of a requirement of the same name; conda's versions are respected.
+    replaced = {package.distribution for package in settled if package.origin in ("hub", "local")}
+
+    def kept(texts: Sequence[str]) -> list[str]:
+        return [text for text in texts if name_of(text) not in replaced]
+
+    inputs = {
+        "": [*kept(request.requirements), *(f"{name} @ {stub.as_uri()}" for name, stub in stubs.items())],
+        "--constraints": request.constraints,
+        "--overrides": kept(request.overrides),
+        "--excludes": sorted(absent),
+    }
+    packages = _compile(sources, inputs, preferred)
+    named = set(map(name_of, request.requirements))
+    if cuda := [each.name for each in packages if _is_cuda(each) and each.name not in named]:
+        raise BadUsage(
+            f"a requirement or wheel brings in CUDA, which a bundle cannot use: {', '.join(cuda)}",
+            "Choose its CPU build. To install these anyway, name each in packages.requirements.",
+        )
+    return packages
+
+
+def _is_cuda(package: Package) -> bool:
+    """NVIDIA's libraries take gigabytes. Its pure-Python packages are harmless."""
+    return package.name.startswith(("nvidia-", "cuda-")) and not package.file.endswith("-any.whl")
+
+
+def _compile(
+    sources: Sources, inputs: dict[str, Sequence[str]], preferred: Sequence[Package], *options: str
+) -> list[Package]:
+    import tomli
+
+    folder, arguments = sources.folder(), list(options)
+    for flag, lines in inputs.items():
+        if lines:
+            (folder / f"input{flag}.txt").write_text("\n".join(lines), encoding="utf-8")
+            arguments += filter(None, [flag, str(folder / f"input{flag}.txt")])
+    output = folder / "pylock.toml"
+    rows = (
+        f"[[packages]]\nname = {json.dumps(p.name)}\nversion = {json.dumps(p.version)}\n" for p in preferred
+    )
+    output.write_text(f'lock-version = "1.0"\ncreated-by = "ttbundle"\n{"".join(rows) or "packages = []"}')
+    try:
+        tools.uv(
+            sources.store, "compile", *arguments, *sources.platform, "--quiet", "--refresh", "-o", str(output)
+        )
+    except Failure as failure:
+        if type(failure) is not Failure or failure.hint:
+            raise
+        raise BadUsage(
+            f"the packages cannot be resolved:\n{failure.message}",
+            "Change [packages] in the spec. A package that has no wheel on the index can come by --wheel.",
+        ) from None
+    known = {package.file: package for package in preferred}
+    packages = []
+    for row in tomli.loads(output.read_text(encoding="utf-8"))["packages"]:
+        if "archive" in row:  # One of our stubs.
+            continue
+        hashes = {_file_name(wheel): wheel["hashes"].get("sha256") for wheel in row["wheels"]}
+        file = next(iter(hashes.keys() & known.keys()), None) or best_wheel(list(hashes), sources.request)
+        if file not in known and not hashes[file]:
+            raise Failure(f"the index gives no sha256 for {file}", "Download it, and supply it with --wheel.")
+        packages.append(known.get(file) or Package(row["name"], row["version"], "index", file, hashes[file]))
+    return packages
+
+
+def _file_name(wheel: dict[str, str]) -> str:
+    return wheel.get("name") or unquote((wheel.get("url") or wheel["path"]).rpartition("/")[2])
+
+
+def _stub(package: Package, folder: Path) -> Path:
+    """A wheel with metadata alone, through which uv sees a package that it must not choose itself."""
+    stem = f"{str(package.distribution).replace('-', '_')}-{package.version}"
+    headers = ["Metadata-Version: 2.1", f"Name: {package.distribution}", f"Version: {package.version}"]
+    headers += [f"Provides-Extra: {extra}" for extra in _extras(package.requires)]
+    headers += [f"Requires-Dist: {text}" for text in package.requires]
+    path = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(headers) + "\n")
+    return path
+
+
+def _extras(requires: Iterable[str]) -> list[str]:
+    return sorted(
+        {extra for text in requires for extra in re.findall(r"""extra\s*==\s*["']([^"']+)""", text)}
+    )

@@ -1,0 +1,189 @@
+"""Bring a lock up to date with a request, changing as little as possible."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
+from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
+from ttbundle.runtime.packages.store import Store
+
+if TYPE_CHECKING:
+    from ttbundle.runtime.packages.sources import Sources
+
+_HUB_SOURCE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/?(?P<path>.*)")
+
+
+def settle(
+    store: Store,
+    request: Request,
+    previous: Lock | None,
+    wheels: Sequence[Package],
+    spare: Sequence[Package] = (),
+) -> Lock:
+    """Pin `request` around `wheels`. It needs the network only for what `previous` does not answer.
+
+    A package that `previous` lacks keeps its version in `spare` where it can.
+    """
+    local = {package.distribution for package in wheels if package.origin == "local"}
+    request = replace(request, hub_wheels={k: v for k, v in request.hub_wheels.items() if k not in local})
+    if previous and still_holds(previous, request, wheels):
+        packages = _with(previous, wheels)
+    else:
+        packages = _resolve(store, request, previous, wheels, spare)
+    return Lock(replace(request, glibc=_glibc(request, wheels)), packages)
+
+
+def _with(lock: Lock, wheels: Sequence[Package]) -> tuple[Package, ...]:
+    names = {package.distribution for package in wheels}
+    return (*(each for each in lock.packages if each.distribution not in names), *wheels)
+
+
+def _glibc(request: Request, wheels: Sequence[Package]) -> str:
+    """The target's oldest glibc, unless a wheel needs a newer one, as vLLM's own CPU wheels do."""
+    tags = (re.findall(r"manylinux_2_(\d+)_x86_64", each.file.rpartition("/")[2]) for each in wheels)
+    minors = [min(map(int, found)) for found in tags if found]
+    return f"2.{max([int(request.glibc.partition('.')[2]), *minors])}"
+
+
+def _resolve(
+    store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package], spare: Sequence[Package]
+) -> tuple[Package, ...]:
+    from ttbundle.runtime.packages import conda, index, sources, tools
+
+    say("Resolving packages")
+    old = previous or Lock(replace(request, conda=(), vllm=""), ())
+
+    def same(*fields: str) -> bool:
+        return all(getattr(old.request, field) == getattr(request, field) for field in fields)
+
+    with store.in_use() as scratch:
+        tools.require(store, "pinning")
+        origin = sources.Sources(store, request, scratch)
+        settled = list(wheels)
+        if same("conda"):
+            settled += [each for each in old.packages if each.origin == "conda"]
+        else:
+            settled += conda.solve_conda(origin)
+        vllm = old.find("vllm")
+        if "vllm" not in {*request.hub_wheels, *(each.distribution for each in wheels)}:
+            reusable = vllm and vllm.origin == "index" and same("vllm", "python")
+            settled.append(vllm if vllm and reusable else index.pin_vllm(origin))
+        known = {each.name: each for each in (*spare, *old.packages) if each.origin == "index"}
+        preferred = [each for each in known.values() if each.distribution != "vllm"]
+        return (*settled, *index.resolve(origin, settled, preferred))
+
+
+def asks_the_same(one: Request, other: Request) -> bool:
+    """Whether two requests differ only by what their wheels decide."""
+    return replace(one, hub_wheels=other.hub_wheels, glibc=other.glibc) == other
+
+
+def still_holds(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
+    """Whether `wheels` can take their places in `previous` with no new resolution."""
+    names = {package.distribution for package in wheels}
+    unpinned = request.hub_wheels.keys() - names
+    if (
+        not asks_the_same(previous.request, request)
+        or previous.unpinned.keys() - names != unpinned
+        or any(package.distribution not in names for package in previous.wheels)
+    ):
+        return False
+    pinned = {package.sha256 for package in previous.packages}
+    new = [package for package in wheels if package.sha256 not in pinned]
+    packages, changed = _with(previous, wheels), {package.distribution for package in new}
+    # What the new wheels need, and what is needed of them.
+    demands = [*request.constraints, *(text for package in packages for text in package.requires)]
+    needs = [text for package in new for text in package.requires]
+    needs += [text for text in demands if name_of(text) in changed]
+    versions = {package.distribution: package.version for package in packages}
+    waived = {*request.excludes, *unpinned, *ON_NO_INDEX, *map(name_of, request.overrides)} - names
+    return all(_met(text, versions, request.python) for text in needs if name_of(text) not in waived)
+
+
+def _met(text: str, versions: Mapping[str | None, str], python: str) -> bool:
+    from packaging.requirements import Requirement
+
+    need = Requirement(text)
+    host = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+    host |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+    if need.marker and not need.marker.evaluate(host):
+        return True
+    version = versions.get(name_of(text))
+    # What an extra brings is known to the index alone.
+    return version is not None and not need.extras and need.specifier.contains(version, prereleases=True)
+
+
+def hub_pins(previous: Iterable[Lock], request: Request) -> dict[str, Package]:
+    """The Hub wheels that earlier locks pinned from the same sources. The first lock to have one wins."""
+    pins: dict[str, Package] = {}
+    for lock in previous:
+        for name, source in request.hub_wheels.items():
+            package = lock.find(name)
+            same = lock.request.hub_wheels.get(name) == source and lock.request.python == request.python
+            if package and package.origin == "hub" and same:
+                pins.setdefault(name, package)
+    return pins
+
+
+def reach_hub(
+    store: Store, request: Request, names: Iterable[str]
+) -> tuple[list[Package], dict[str, Failure]]:
+    """Pin these wheel sources to a commit and a hash. Returns the pins, and why the others failed."""
+    from ttbundle.runtime.base import hub
+    from ttbundle.runtime.packages import sources, tools
+
+    pins, failures, refused = [], {}, dict[str, Failure]()
+    with ExitStack() as stack:
+        origin = sources.Sources(store, request, stack.enter_context(store.in_use()))
+        tools.require(store, "pinning")
+        commit_of = cache(hub.resolve_commit)  # Wheels of one repo come from one commit.
+        for name in names:
+            source = request.hub_wheels[name]
+            try:
+                if source not in refused:
+                    pins.append(_pin_hub_wheel(origin, name, source, commit_of))
+            except Failure as failure:
+                refused[source] = failure
+            if source in refused:
+                failures[name] = refused[source]
+    return pins, failures
+
+
+def _pin_hub_wheel(origin: Sources, name: str, source: str, commit_of: Callable[[HubRef], str]) -> Package:
+    from ttbundle.runtime.base import hub
+    from ttbundle.runtime.packages.wheels import choose, describe
+
+    if not (match := _HUB_SOURCE.fullmatch(source)):
+        raise Failure(f"{source} is not of the form hf://org/repo/path")
+    ref, path = (
+        HubRef(match["repo"], commit_of(HubRef(match["repo"], match["revision"] or "main"))),
+        match["path"],
+    )
+    files = [path] if path.endswith(".whl") else [file.path for file in hub.list_files(ref, path)]
+    file = choose(name, files, source, origin.request)
+    say(f"Pinning {file} from {ref.repo}")
+    return describe(origin.from_hub(ref, file), "hub", f"{ref}/{file}", origin.request)
+
+
+def out_of_reach(request: Request, failures: Mapping[str, Failure]) -> Failure:
+    """One error for all the wheel sources that could not be pinned."""
+    by_source: dict[str, list[str]] = {}
+    for name in failures:
+        by_source.setdefault(request.hub_wheels[name], []).append(name)
+    lines = [
+        f"cannot get {', '.join(names)} from {source}: {failures[names[0]].message}"
+        for source, names in by_source.items()
+    ]
+    first = next(iter(failures.values()))
+    flags = " ".join(f"--wheel {name.replace('-', '_')}-*.whl" for name in failures)
+    hint = f"{first.hint}\nOr supply the files yourself: ttbundle build SPEC {flags}"
+    return type(first)("\n".join(lines), hint.strip())

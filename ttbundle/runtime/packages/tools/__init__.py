@@ -1,0 +1,115 @@
+"""The installer's own tools. A bundle has no ttbundle, so it fetches them, by the hashes in this folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure, NeedsNetwork
+from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.processes import signal_on_parent_death
+from ttbundle.runtime.base.tree import differing
+from ttbundle.runtime.packages.store import Entry, Store
+
+_MODULES = {"uv": ["uv"], "conda": ["rattler"], "pinning": ["huggingface_hub", "packaging", "tomli"]}
+# Of uv's settings, only those that say where and how to connect: the others could change what is installed.
+_UV_SETTINGS = (
+    *("UV_INDEX", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_HTTP_", "UV_CONCURRENT_"),
+    *("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST", "UV_KEYRING_PROVIDER", "UV_OFFLINE"),
+    *("UV_CONFIG_FILE", "UV_NO_CONFIG"),
+)
+_OUT_OF_REACH = ("Failed to fetch", "Request failed", "error sending request", "network was disabled")
+_PIP_OUT_OF_REACH = ("NewConnectionError", "ProxyError", "ConnectTimeoutError", "NameResolutionError")
+
+
+def require(store: Store, group: str) -> None:
+    """Make a group of tools importable."""
+    if all(find_spec(module) for module in _MODULES[group]):
+        return
+    pins = Path(__file__).with_name(f"{group}.txt")
+    entry = Entry(store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:20]}")
+    with locked(store.tools / f"{group}.lock"):
+        if (tree := entry.tree()) is None or differing(entry.files, tree.files):
+            staging = store.tools / f"{group}.new"
+            remove_tree(staging)
+            remove_tree(entry.folder)
+            arguments = ["--target", str(staging / "files"), "--require-hashes", "--no-deps"]
+            arguments += ["--only-binary", ":all:", "-r", str(pins)]
+            if group == "uv":
+                say("Fetching the installer's tools")
+                _first_install(store, arguments)
+            else:
+                uv(store, "install", *arguments, "--no-cache")
+            entry.land(staging)
+    entry.mark_used()
+    sys.path.append(str(entry.files))
+    invalidate_caches()
+
+
+def _first_install(store: Store, arguments: Sequence[str]) -> None:
+    if host_uv := shutil.which("uv"):
+        _run([host_uv, "pip", "install", "--python", sys.executable, "--no-cache", *arguments], store)
+        return
+    pip = [sys.executable, "-E", "-m", "pip", "install", "--no-user", "--no-compile", "--no-cache-dir"]
+    _run([*pip, "--retries", "1", "--disable-pip-version-check", *arguments], store)
+
+
+def uv(store: Store, command: str, *arguments: str) -> str:
+    """Run `uv pip COMMAND` and return what it prints."""
+    require(store, "uv")
+    from uv import find_uv_bin
+
+    return _run([find_uv_bin(), "pip", command, "--python", sys.executable, *arguments], store)
+
+
+def _run(command: Sequence[str], store: Store) -> str:
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_UV_SETTINGS) or not name.startswith(("UV_", "PYTHON", "VIRTUAL_ENV"))
+    }
+    if "PIP_INDEX_URL" in env and not env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}:
+        env["UV_DEFAULT_INDEX"] = env["PIP_INDEX_URL"]
+    env |= {"UV_CACHE_DIR": str(store.tools / "uv-cache"), "NO_COLOR": "1", "PIP_REQUIRE_VIRTUALENV": "0"}
+    # Not in the caller's directory, whose own project settings uv would read.
+    result = subprocess.run(
+        command,
+        preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
+        env=env,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode:
+        raise _failure(result.stderr.strip())
+    return result.stdout
+
+
+def _failure(output: str) -> Failure:
+    if "No module named pip" in output:
+        return Failure(
+            f"{sys.executable} has no pip, and uv is not on PATH",
+            "Install one of them; on Debian and Ubuntu: apt install python3-pip",
+        )
+    if "No space left on device" in output:
+        return Failure(output, "The disk is full. Free some space, or move TTBUNDLE_CACHE_DIR, and retry.")
+    if "hash mismatch" in output.lower() or "DO NOT MATCH THE HASHES" in output:
+        return Failure(output, "The download is not the file that was pinned. Retry, and check your mirror.")
+    if any(sign in output for sign in (*_OUT_OF_REACH, *_PIP_OUT_OF_REACH)):
+        return NeedsNetwork(
+            f"the Python package index is out of reach:\n{output}",
+            "Check the network, or name a mirror in UV_DEFAULT_INDEX and PIP_INDEX_URL.",
+        )
+    return Failure(output)

@@ -1,0 +1,70 @@
+"""run.sh: plan a launch, then print it or carry it out. Each ending imports only what it needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.engine.arguments import without
+from ttbundle.runtime.engine.exposure import port_in
+from ttbundle.runtime.launch.options import HELP, Options, parse_options
+from ttbundle.runtime.launch.plan import prepare_launch
+
+
+def main(root: Path, argv: Sequence[str]) -> int:
+    environ = dict(os.environ)
+    options = parse_options(argv, environ)
+    if options.action == "help":
+        print(HELP, end="")
+        return 0
+    bundle = open_bundle(root, environ)
+    if options.action in ("serve", "detach"):
+        from ttbundle.runtime.supervise.start import start
+
+        return start(bundle, environ, options)
+    if options.action in ("status", "logs", "stop"):
+        return _operate(bundle, options)
+    if options.action == "vllm-help":
+        return _vllm_help(bundle, environ, argv)
+    from ttbundle.runtime.launch.printing import as_json, as_shell
+
+    _, plan = prepare_launch(bundle, environ, argv)
+    for note in plan.notes:
+        say(note)
+    print(as_json(plan) if options.action == "print-json" else as_shell(plan))
+    return 0
+
+
+def _operate(bundle: Bundle, options: Options) -> int:
+    from ttbundle.runtime.supervise import commands
+
+    if others := without(options.vllm_args, "--port"):
+        raise BadUsage(f"--{options.action} does not take {others[0]}", "--port says which server you mean.")
+    port = port_in(options.vllm_args)
+    if options.action == "status":
+        return commands.show_status(bundle, port, as_json=options.json)
+    if options.action == "logs":
+        return commands.show_log(bundle, port, follow=options.follow)
+    return commands.stop_server(bundle, port, force=options.force, as_json=options.json)
+
+
+def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) -> int:
+    import subprocess
+
+    from ttbundle.runtime.base.files import remove_tree
+    from ttbundle.runtime.engine import PARSE_ONLY
+    from ttbundle.runtime.launch.layout import lay_out
+
+    if not bundle.installed:
+        raise BadUsage("vLLM is not installed yet, so it cannot list its arguments", "Run ./install.sh.")
+    # No running server has port 0, so this TMPDIR is nobody's.
+    _, plan = prepare_launch(bundle, environ, [*argv, "--port", "0"])
+    lay_out(plan)
+    try:
+        return subprocess.call(plan.argv, env={**plan.env, PARSE_ONLY: "1"}, cwd=plan.cwd)
+    finally:
+        remove_tree(Path(plan.env["TMPDIR"]))

@@ -1,0 +1,1 @@
+"""Carrying out a launch plan: starting a server, its status and log, and stopping it."""

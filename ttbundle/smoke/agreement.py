@@ -1,0 +1,110 @@
+"""`--against`: how often two servers choose the same next token after the same tokens.
+
+Comparing two finished texts would not do: once a near-tie falls the other way, all the rest differs. So the
+reference writes its continuations first, and the model under test is put back on them after each miss. That
+also means that the two never have to run at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.smoke.client import Model, read_json
+from ttbundle.smoke.limits import time_limit
+from ttbundle.smoke.results import Outcome
+
+# Many short continuations: a long greedy one falls into repeating itself, which any model can follow.
+TOKENS = 16
+PROMPTS = (
+    "The old lighthouse keeper opened the door and",
+    "Photosynthesis is the process by which",
+    "def merge_sorted(left, right):\n    ",
+    "In 1789, the people of Paris",
+    "To make a good tomato soup, first",
+    "Dear Ms. Okafor,\n\nThank you for your letter. We",
+    "The main difference between TCP and UDP is",
+    "A train covers 180 km in 2 hours. To find its speed,",
+    "La ville de Lyon est connue pour",
+    "SELECT name, COUNT(*) FROM",
+    "The court ruled on Tuesday that",
+    "Patients with high blood pressure should",
+    "When interest rates rise, bond prices",
+    "She had never seen the sea before, so",
+    "Der schnellste Weg zum Bahnhof",
+    "Jazz began in New Orleans, where",
+    "Theorem. Every prime greater than 2 is odd. Proof.",
+    "#include <stdio.h>\n\nint main(",
+    "The best time to plant apple trees is",
+    "Mars is colder than Earth because",
+    "Q: Why do cats purr?\nA:",
+    "With ten minutes left in the final, the goalkeeper",
+    "El libro cuenta la historia de",
+    "I would not recommend this hotel. The",
+)
+_REQUEST_SECONDS = 1800
+_FEWEST_TOKENS = 64
+
+
+class Continuation(NamedTuple):
+    prompt: Sequence[int]
+    tokens: Sequence[int]
+
+
+Generate = Callable[[Sequence[str] | Sequence[Sequence[int]], int], Sequence[Continuation]]
+"""Continues each prompt, given as text or as tokens, by at most so many tokens."""
+
+
+def generator(model: Model) -> Generate:
+    def generate(prompts: Sequence[str] | Sequence[Sequence[int]], count: int) -> list[Continuation]:
+        request = model.greedy(prompt=prompts, max_tokens=count, return_token_ids=True)
+        with time_limit(_REQUEST_SECONDS), model.client.open("/v1/completions", request) as response:
+            choices = {choice["index"]: choice for choice in read_json(response)["choices"]}
+            return [
+                Continuation(list(choices[index]["prompt_token_ids"]), list(choices[index]["token_ids"]))
+                for index in range(len(prompts))
+            ]
+
+    return generate
+
+
+def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[bool]]:
+    """For each token of the reference, whether `generate` chooses it too, given all that came before."""
+    found: list[list[bool]] = [[] for _ in reference]
+    answers = dict(enumerate(generate(PROMPTS, TOKENS)))
+    if [answer.prompt for answer in answers.values()] != [each.prompt for each in reference]:
+        raise Failure(
+            "the two servers split the same text into different tokens",
+            "They have different tokenizers, so they are not the same model.",
+        )
+    while True:
+        for index, answer in answers.items():
+            wanted = reference[index].tokens[len(found[index]) :]
+            for token, chosen in zip(wanted, answer.tokens or [-1], strict=False):
+                found[index].append(token == chosen)
+                if token != chosen:
+                    break
+        left = {index: len(reference[index].tokens) - len(found[index]) for index in answers}
+        if not (unfinished := [index for index, count in left.items() if count]):
+            return found
+        prefixes = [[*reference[each].prompt, *reference[each].tokens[: -left[each]]] for each in unfinished]
+        answers = dict(zip(unfinished, generate(prefixes, max(left.values())), strict=True))
+
+
+def compare(reference: Sequence[Continuation], generate: Generate, least: float, other: str) -> Outcome:
+    compared = sum(len(each.tokens) for each in reference)
+    if compared < _FEWEST_TOKENS:
+        return Outcome(False, f"{other} wrote only {compared} tokens, which is too few to compare")
+    found = matches(reference, generate)
+    same = sum(map(sum, found))
+    rows = [
+        f"{''.join('.' if hit else 'x' for hit in row):<{TOKENS}}  {prompt!r}"
+        for row, prompt in zip(found, PROMPTS, strict=True)
+    ]
+    return Outcome(
+        same / compared >= least,
+        f"{same} of {compared} greedy tokens ({same / compared:.1%}) agree with {other}; {least:.1%} must",
+        "\n".join(["One mark a token, x where they differ:", *rows]),
+        {"agreement": round(same / compared, 4), "min_agreement": least},
+    )

@@ -1,0 +1,152 @@
+"""What a run found, and how that reads as JSON, JUnit XML and Markdown."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+from xml.etree import ElementTree
+
+from ttbundle.runtime.launch.printing import MASK
+from ttbundle.runtime.supervise.logs import plain
+
+FORMAT = 1
+RUNNING, PASSED, FAILED, SKIPPED = "running", "passed", "failed", "skipped"
+# No entry's name can begin with an underscore.
+SPEED, AGAINST = "_speed", "_against"
+
+_FIGURES = {
+    "seconds_to_ready": "ready in {:.1f} s",
+    "seconds_to_first_token": "first token in {:.2f} s",
+    "tokens_per_second": "{:.1f} tokens/s",
+    "agreement": "{:.1%} agreement",
+}
+# What `plain` leaves that XML forbids, a terminal obeys, or that turns the text around it.
+_UNSAFE = "[\x80-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]"
+_LONGEST = 16_000
+
+Figures = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    detail: str = ""
+    output: str = ""
+    figures: Figures = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    state: str
+    seconds: float = 0
+    detail: str = ""
+    output: str = ""
+    figures: Figures = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    bundle: str
+    tier: str
+    started_at: float
+    state: str = RUNNING
+    seconds: float = 0
+    server: Mapping[str, Any] = field(default_factory=dict)
+    figures: Figures = field(default_factory=dict)
+    results: Sequence[Result] = ()
+    notes: Sequence[str] = ()
+    error: str = ""
+    """What failed the run, other than a test."""
+    log: Sequence[str] = ()
+    """The end of the server's log."""
+
+
+def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
+    """Text from a model, a program or a log: with no key, nothing but characters that show, and bounded."""
+    text = re.sub(_UNSAFE, "\ufffd", plain(text.encode(errors="replace")))
+    spellings = {spelling for key in keys if key for spelling in (key, json.dumps(key)[1:-1])}
+    for spelling in sorted(spellings, key=len, reverse=True):
+        text = text.replace(spelling, MASK)
+    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+
+
+def as_json(value: Run | Result) -> dict[str, Any]:
+    return {"format": FORMAT, **asdict(value)}
+
+
+def tally(run: Run) -> str:
+    counts = Counter(result.state for result in run.results)
+    return ", ".join(f"{counts[state]} {state}" for state in (PASSED, FAILED, SKIPPED))
+
+
+def figures_line(run: Run) -> str:
+    return ", ".join(
+        text.format(value) for name, text in _FIGURES.items() if (value := run.figures.get(name)) is not None
+    )
+
+
+def junit(run: Run) -> bytes:
+    counts = Counter(result.state for result in run.results)
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root,
+        "testsuite",
+        name=run.bundle,
+        tests=str(len(run.results) + bool(run.error)),
+        failures=str(counts[FAILED]),
+        errors=str(int(bool(run.error))),
+        skipped=str(counts[SKIPPED]),
+        time=str(run.seconds),
+    )
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in {"id": run.id, "tier": run.tier, **run.figures}.items():
+        if value is not None:
+            ElementTree.SubElement(properties, "property", name=name, value=str(value))
+    # Without a case of its own, a server that never started would read as a clean run.
+    whole = [Result("_run", "error", detail=run.error, output="\n".join(run.log))] if run.error else []
+    for result in (*run.results, *whole):
+        case = ElementTree.SubElement(
+            suite, "testcase", name=result.name, classname=run.bundle, time=str(result.seconds)
+        )
+        if result.state != PASSED:
+            tag = "failure" if result.state == FAILED else result.state
+            ElementTree.SubElement(case, tag, message=result.detail)
+        if result.output:
+            ElementTree.SubElement(case, "system-out").text = result.output
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _block(text: str) -> str:
+    return f"{_fence(text, 3)}text\n{text.rstrip()}\n{_fence(text, 3)}"
+
+
+def summary(run: Run) -> str:
+    """Text that is not ours stands only in fenced blocks, where no Markdown, HTML or link takes effect."""
+    rows = [f"| `{result.name}` | {result.state} | {result.seconds:.1f} |" for result in run.results]
+    about = [f"{name}: {value}" for name, value in run.server.items()]
+    parts = [
+        f"# Smoke tests: {run.state}",
+        f"Tier {run.tier}: {tally(run)}, in {run.seconds:.1f} s.",
+        figures_line(run).capitalize(),
+        _block("\n".join([f"bundle: {run.bundle}", *about, f"run: {run.id}", *run.notes])),
+        "\n".join(["| Test | Result | Seconds |", "|---|---|--:|", *rows]) if rows else "",
+    ]
+    if run.error:
+        parts += ["## The run failed", _block(run.error)]
+    for result in run.results:
+        if texts := [_block(text) for text in (result.detail, result.output) if text.strip()]:
+            parts += [f"## `{result.name}` {result.state}", *texts]
+    if run.state == FAILED and run.log:
+        parts += ["## The end of the server's log", _block("\n".join(run.log))]
+    return "\n\n".join(filter(None, parts)) + "\n"
