@@ -19,9 +19,9 @@ from support.small import put, saved_in
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.recipe_files import CHANGES, PENDING, changing, finish_update
-from ttbundle.runtime.packages.install import not_serving
 from ttbundle.verify.check import check
 
 CONDA, WHEEL, SDIST, FAR = "libgcc-1-0.tar.bz2", "tool-1.0-py3", "vllm-0.1.tar.gz", "far-1.0-py3-none-any.whl"
@@ -119,8 +119,8 @@ def test_ctrl_c_ends_stalled_downloads_quietly(at):
 def test_ctrl_c_ends_the_tasks_that_workers_are_running():
     code = """if True:
         import os, sys, time
-        from ttbundle.runtime.packages.workers import workers
-        from ttbundle.runtime.errors import exit_code_of
+        from ttbundle.runtime.base.workers import workers
+        from ttbundle.runtime.base.errors import exit_code_of
         def slow():
             os.write(2, b"busy\\n")
             for _ in range(6000):
@@ -241,7 +241,7 @@ def test_a_disk_that_cannot_lock_a_folder_is_still_usable(tmp_path, monkeypatch)
         raise OSError(errno.EBADF, "as NFS may answer")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with not_serving(tmp_path):
+    with not_in_use(tmp_path):
         assert writer.land({".ttbundle/plan.json": b"{}"}, tmp_path).written
 
 

@@ -11,7 +11,7 @@ import ttbundle
 
 ERRAND = """
 import os, threading, time
-from ttbundle.runtime.server.copies import Errand
+from ttbundle.runtime.engine.fork import Errand
 {before}
 print(Errand(lambda: {work}).result())
 """
@@ -19,7 +19,7 @@ COMPARE = """
 import copy, json, os, sys
 from importlib import metadata
 from pathlib import Path
-from ttbundle.runtime.server.shortcuts import importing_vllm, shortcuts
+from ttbundle.runtime.engine.shortcuts import importing_vllm, shortcuts
 
 opened, programs = set(), []
 sys.addaudithook(lambda event, args: event == "open" and opened.add(str(args[0])))

@@ -21,7 +21,7 @@ from ttbundle.runtime.weights.local import copy_local
 PREPARE = f"""
 import json, os, pathlib, sys
 sys.path.insert(0, {str(Path(ttbundle.__file__).parents[1])!r})
-from ttbundle.runtime.errors import exit_code_of
+from ttbundle.runtime.base.errors import exit_code_of
 from ttbundle.runtime.weights.prepare import main
 exec(os.environ.get("FIRST", ""))
 code = exit_code_of(lambda: main(pathlib.Path(sys.argv[1]), sys.argv[2:]))

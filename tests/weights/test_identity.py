@@ -43,7 +43,7 @@ def test_nothing_changes_under_a_running_server(hub, prepared):
     server = prepared.start(THEN=SERVE)
     server.stdout.readline()
     prepared.build((REPO, hub.add(REPO, tiny_model(2))))
-    assert "a running server is using it" in prepared.prepare(code=1)
+    assert "a server is running from" in prepared.prepare(code=1)
     assert prepared.contents(prepared.root / "model-dir") == tiny_model()
     server.communicate()
     prepared.prepare()

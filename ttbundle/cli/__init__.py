@@ -13,13 +13,14 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli
+from ttbundle.cli.common import add_verbose_option, cli
 from ttbundle.runtime.base.errors import exit_code_of
 
 
 def _run() -> int | None:
     for module in Path(__file__).parent.glob("[!_]*.py"):
         import_module(f"{__name__}.{module.stem}")
+    add_verbose_option(cli)
     try:
         code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
     except click.Abort:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import click
 
 from ttbundle import __version__
+from ttbundle.runtime.base.console import VERBOSE
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -40,3 +42,16 @@ def echo_json(value: object) -> None:
     import json
 
     click.echo(json.dumps(value, indent=2, default=str))
+
+
+def add_verbose_option(command: click.Command) -> None:
+    """Give `--verbose` to a command and to all below it."""
+    click.option(
+        "--verbose",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda _context, _option, given: given and os.environ.update({VERBOSE: "1"}),
+        help="Show each program that is run.",
+    )(command)
+    for each in getattr(command, "commands", {}).values():
+        add_verbose_option(each)

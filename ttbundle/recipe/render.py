@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ttbundle.recipe.card import model_card
 from ttbundle.recipe.tt_model import tt_model_files
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.spec.resolve import to_toml
 from ttbundle.spec.schema import Spec
-from ttbundle.spec.values import HUB_TOKEN, SECRET_FILE
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIMS = Path(__file__).with_name("shims")
 _LITTER = ("__pycache__", ".pyc", ".egg-info", "~", ".log", "nohup.out")
-_SECRET_CONTENT = re.compile(rf"{HUB_TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY-----".encode())
-_SEARCHED_BYTES = 1 << 20
 
 
 def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> dict[str, bytes | Path]:
@@ -34,7 +31,7 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     files |= {f".ttbundle/ttbundle/runtime/{name}": path for name, path in _code_in(_PACKAGE / "runtime")}
     if spec.adapter and spec.adapter.code:
         code = dict(_code_in(Path(spec.adapter.code)))
-        if secrets := [str(path) for path in code.values() if _is_secret(path)]:
+        if secrets := [str(path) for path in code.values() if is_secret_file(path)]:
             raise BadUsage(
                 f"adapter.code holds what looks like a secret, and bundles get shared: {', '.join(secrets)}",
                 "Move it out of that folder, or start its name with a dot.",
@@ -51,11 +48,6 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
         LOCK: lock.to_bytes(),
         PLAN: plan.to_bytes(),
     }
-
-
-def _is_secret(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(SECRET_FILE.search(path.name) or _SECRET_CONTENT.search(file.read(_SEARCHED_BYTES)))
 
 
 def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:

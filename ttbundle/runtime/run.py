@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.arguments import without
@@ -16,8 +16,10 @@ from ttbundle.runtime.launch.plan import prepare_launch
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
+    options = parse_options(argv, os.environ)
+    if options.verbose:
+        os.environ[VERBOSE] = "1"
     environ = dict(os.environ)
-    options = parse_options(argv, environ)
     if options.action == "help":
         print(HELP, end="")
         return 0
@@ -53,9 +55,8 @@ def _operate(bundle: Bundle, options: Options) -> int:
 
 
 def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) -> int:
-    import subprocess
-
     from ttbundle.runtime.base.files import remove_tree
+    from ttbundle.runtime.base.programs import run
     from ttbundle.runtime.engine import PARSE_ONLY
     from ttbundle.runtime.launch.layout import lay_out
 
@@ -65,6 +66,8 @@ def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) 
     _, plan = prepare_launch(bundle, environ, [*argv, "--port", "0"])
     lay_out(plan)
     try:
-        return subprocess.call(plan.argv, env={**plan.env, PARSE_ONLY: "1"}, cwd=plan.cwd)
+        return run(
+            plan.argv, env={**plan.env, PARSE_ONLY: "1"}, cwd=plan.cwd, stdout=None, stderr=None, check=False
+        ).returncode
     finally:
         remove_tree(Path(plan.env["TMPDIR"]))

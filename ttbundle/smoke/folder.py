@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.supervise.status import RUN
 
@@ -37,13 +37,10 @@ def emptied(folder: Path) -> Iterator[None]:
             f"{folder / theirs[0]} is not from a smoke run", "Choose another folder with --output."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Failure(
-                f"another smoke run is writing to {folder}", "Wait for it, or choose a folder with --output."
-            ) from None
+    busy = Failure(
+        f"another smoke run is writing to {folder}", "Wait for it, or choose a folder with --output."
+    )
+    with locked(folder / _LOCK, busy):
         for name in _OURS:
             remove_tree(folder / name)
         yield

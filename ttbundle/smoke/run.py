@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import BadUsage, Failure, from_os_error
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options
@@ -77,7 +77,7 @@ def smoke(request: Request, environ: Mapping[str, str]) -> Ending:
         except Interrupted as stop:
             error, code = f"interrupted by {signal.Signals(stop.number).name}", 128 + stop.number
         except (Failure, OSError) as cause:
-            failure = from_os_error(cause) if isinstance(cause, OSError) else cause
+            failure = as_failure(cause)
             error, code = str(failure), failure.exit_code
         run = journal.finish(error)
     return Ending(run, home, 0 if run.state == PASSED else code)

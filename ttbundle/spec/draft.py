@@ -14,12 +14,13 @@ from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.problems import InvalidSpec
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
 from ttbundle.spec.tables import Table, at
-from ttbundle.spec.values import SECRET_TEXT, split_hub
+from ttbundle.spec.values import split_hub
 
 _CONFIG = "config.json"
 _CPU_CACHE_BYTES = 1 << 30
@@ -121,7 +122,7 @@ def named_repo(source: str) -> HubRef:
         if revision or not inside:
             return HubRef(repo, revision or "main")
     raise BadUsage(
-        f"{SECRET_TEXT.split(source)[0]} is neither a folder nor a Hub repo",
+        f"{redact(source)} is neither a folder nor a Hub repo",
         "Give a folder, org/name, or the repo's address.",
     )
 

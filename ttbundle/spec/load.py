@@ -12,6 +12,7 @@ from pathlib import Path
 import tomli
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.packages.names import provided_by
 from ttbundle.spec.catalog import CATALOG, catalog
@@ -22,7 +23,7 @@ from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
 from ttbundle.spec.tables import Key, Table, at, walk
-from ttbundle.spec.values import SECRET_TEXT, WrittenFloat, is_remote, normalised, split_hub
+from ttbundle.spec.values import WrittenFloat, is_remote, normalised, split_hub
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
@@ -146,7 +147,7 @@ def _normalise(layer: Table, folder: Path) -> None:
             layer["target"][name] = text.lower()
     for key, text in _local_paths(layer):
         at(layer, key[:-1])[key[-1]] = str(folder / os.path.expanduser(text))  # noqa: PTH111
-    if isinstance(text := at(layer, ("weights", "repo")), str) and not SECRET_TEXT.search(text):
+    if isinstance(text := at(layer, ("weights", "repo")), str) and not has_secret(text):
         # What is not a repo stays as it is, for the schema to report.
         with suppress(ValueError):
             repo, revision, inside = split_hub(text)

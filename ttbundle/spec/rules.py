@@ -11,6 +11,7 @@ from pathlib import PurePath
 
 from pydantic import ValidationError
 
+from ttbundle.runtime.base.secrets import has_secret, is_secret_variable
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.launch.owned import owned_argument
@@ -19,7 +20,6 @@ from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import profile_settings, to_profile
 from ttbundle.spec.schema import Override, Serve, Spec
 from ttbundle.spec.tables import Key, Table, at, split, walk, without
-from ttbundle.spec.values import SECRET_TEXT, SECRET_VARIABLE
 
 _NOT_CPU = 'applies only with target.kind = "tenstorrent"'
 _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
@@ -72,9 +72,7 @@ def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
 def value_problems(data: Table) -> Iterator[Problem]:
     for key, value in walk(data):
         text = value if isinstance(value, str) else ""
-        named_secret = key[-2:-1] == ("env",) and SECRET_VARIABLE.search(str(key[-1]))
-        # A number under a name such as EOS_TOKEN is a token's id.
-        if SECRET_TEXT.search(text) or (named_secret and text and not text.isdigit()):
+        if is_secret_variable(str(key[-1]), text) if key[-2:-1] == ("env",) else has_secret(text):
             yield Problem(
                 key, "holds a secret, and bundles get shared; leave it out, and give it on the host"
             )

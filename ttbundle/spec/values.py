@@ -16,10 +16,6 @@ from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.tables import walk
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
-SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$", re.IGNORECASE)
-HUB_TOKEN = r"\bhf_[A-Za-z0-9]{30}"
-SECRET_FILE = re.compile(r"(^|[/_-])token(\.txt)?$|\.(pem|key|env)$", re.IGNORECASE)
-SECRET_TEXT = re.compile(HUB_TOKEN + r"|://[^/\s@]+@|[?&](\w{0,16}token|api_?key|sig|signature)=")
 
 _REPO = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
 _REVISION = r"refs/pr/\d+|\w[\w.+-]*"

@@ -10,6 +10,7 @@ from pathlib import Path
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, PLAN, STAMP, Bundle
 from ttbundle.runtime.install import install as install_bundle
@@ -96,7 +97,7 @@ class Repair:
             return
         names = [*(each.name for each in problems), *findings.bytecode]
         recorded = [name for name in names if name in record.files or name in record.links]
-        with install.not_serving(venv):
+        with not_in_use(venv):
             _clear(venv, sorted({*names} - {*recorded}), recorded, venv.parent)
         if recorded:
             install.restore(bundle, self.environ, recorded)

@@ -6,10 +6,19 @@ import os
 import sys
 import time
 
+VERBOSE = "TTBUNDLE_VERBOSE"
+"""`--verbose` sets this variable, so that it reaches the programs that a command runs."""
+
 
 def say(message: str) -> None:
     erase = "\r\x1b[K" if sys.stderr.isatty() else ""
     print(f"{erase}{message}", file=sys.stderr, flush=True)
+
+
+def say_verbose(message: str) -> None:
+    """Say something only under `--verbose`."""
+    if message and os.environ.get(VERBOSE):
+        say(message)
 
 
 def size(count: float) -> str:

@@ -10,12 +10,13 @@ from collections.abc import Callable
 
 
 class Failure(Exception):
-    """Something went wrong that the user can mend: `message` is the cause, `hint` the next step."""
+    """Something went wrong that the user can fix: `message` is the cause, `hint` the next step."""
 
     exit_code = 1
 
-    def __init__(self, message: str, hint: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", exit_code: int | None = None) -> None:
         super().__init__(message, hint)
+        self.exit_code = exit_code or self.exit_code
         self.message = message
         self.hint = hint
 
@@ -41,6 +42,10 @@ class NeedsNetwork(Failure):
     exit_code = 8
 
 
+class Damaged(Failure):
+    """One of our stored files cannot be read. A file of a newer format is not damaged."""
+
+
 _OS_HINTS = {
     errno.ENOSPC: "The disk is full. Free some space, for example with `ttbundle cache prune`, and retry.",
     errno.EDQUOT: "Your disk quota is used up. Free some space and retry.",
@@ -49,7 +54,15 @@ _OS_HINTS = {
 }
 
 
-def from_os_error(error: OSError) -> Failure:
+def shell_code(code: int) -> int:
+    """A child's exit code as a shell gives it: 128 and the signal's number, where Python's is negative."""
+    return 128 - code if code < 0 else code
+
+
+def as_failure(error: Failure | OSError) -> Failure:
+    """The error as users see it."""
+    if isinstance(error, Failure):
+        return error
     place = f"{error.filename}: " if error.filename else ""
     return Failure(f"{place}{error.strerror or error}", _OS_HINTS.get(error.errno or 0, ""))
 
@@ -67,7 +80,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Failure, OSError) as error:
-        failure = from_os_error(error) if isinstance(error, OSError) else error
+        failure = as_failure(error)
         print(f"error: {failure}", file=sys.stderr)
         return failure.exit_code
     return code

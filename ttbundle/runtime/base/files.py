@@ -8,7 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.console import size
+from ttbundle.runtime.base.errors import Damaged, Failure
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -36,7 +37,7 @@ def read_versioned(path: Path, version: int, remedy: str) -> dict[str, Any]:
         data: dict[str, Any] = json.loads(path.read_bytes())
         newer = data["format"] > version
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise Failure(f"{path} is damaged", remedy) from None
+        raise Damaged(f"{path} is damaged", remedy) from None
     if newer:
         raise Failure(
             f"{path} has format {data['format']}, and this ttbundle reads up to {version}",
@@ -90,3 +91,15 @@ def flush_disk(folder: Path) -> None:
 def stays_inside(name: str) -> bool:
     """Whether a file name that someone else chose is safe to join to a folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
+def free_space(path: Path) -> int:
+    """How many bytes are free on the disk that holds `path`, or that would hold it."""
+    disk = os.statvfs(next(each for each in (path, *path.absolute().parents) if each.exists()))
+    return disk.f_bavail * disk.f_frsize
+
+
+def require_space(path: Path, needed: int, what: str, hint: str) -> None:
+    """Refuse work that would fill the disk. `what` names the thing that needs the space."""
+    if needed > (free := free_space(path)):
+        raise Failure(f"{what} would take {size(needed)}, and the disk of {path} has {size(free)} free", hint)

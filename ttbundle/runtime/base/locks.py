@@ -1,39 +1,75 @@
-"""Locks between processes."""
+"""Locks between processes, on a lock file or on a folder. The kernel frees a lock when its holder dies."""
 
 from __future__ import annotations
 
 import fcntl
+import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 
 
-def lock_folder(descriptor: int, kind: int) -> bool:
-    """False if the lock is taken. Some network disks cannot lock a folder, and must still be usable."""
+def try_lock(descriptor: int, *, shared: bool = False, wait: bool = False) -> bool:
+    """Lock an open file or folder, and return False if another process has it."""
     try:
-        fcntl.flock(descriptor, kind)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
     except OSError as error:
-        return not isinstance(error, BlockingIOError)
+        # Some network disks can lock files but not folders, and they must still be usable.
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise Failure(
+                f"cannot lock {Path(f'/proc/self/fd/{descriptor}').resolve()}: {error.strerror}",
+                "Use a local disk, or mount this one with locks.",
+            ) from None
     return True
 
 
 @contextmanager
-def locked(path: Path, waiting: str = "", *, shared: bool = False) -> Iterator[None]:
-    """Hold a lock file, saying `waiting` if it is taken. The kernel frees it when the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    with path.open("a+") as file:
+def locked(
+    path: Path, busy: str | Failure = "", *, shared: bool = False, folder: bool = False
+) -> Iterator[int]:
+    """Hold the lock on a file or a `folder`, which is made if need be, and yield its descriptor.
+
+    If another process has the lock, raise `busy` if it is a Failure, or else say it and wait.
+    """
+    while True:
+        (path if folder else path.parent).mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if waiting:
-                say(waiting)
-            fcntl.flock(file, kind)
-        except OSError as error:
-            raise Failure(
-                f"cannot lock {path}: {error.strerror}", "Use a local disk, or mount this one with locks."
-            ) from None
-        yield
+            if not try_lock(descriptor, shared=shared):
+                if isinstance(busy, Failure):
+                    raise busy
+                if busy:
+                    say(busy)
+                try_lock(descriptor, shared=shared, wait=True)
+            # The last holder may have removed the path, or put another in its place.
+            if path.exists() and os.path.samestat(os.fstat(descriptor), path.stat()):
+                yield descriptor
+                return
+        finally:
+            os.close(descriptor)
+
+
+def is_locked(path: Path, *, shared: bool = False) -> bool:
+    """Whether an attempt to take this kind of lock on an existing path would have to wait."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return not try_lock(descriptor, shared=shared)
+    finally:
+        os.close(descriptor)
+
+
+def keep_in_use(folder: Path) -> None:
+    """Mark a folder as in use until this process ends. `not_in_use` and systemd-tmpfiles then leave it."""
+    try_lock(os.open(folder, os.O_RDONLY), shared=True, wait=True)
+
+
+def not_in_use(folder: Path) -> AbstractContextManager[object]:
+    """Refuse a folder that a server is using, and keep servers off it meanwhile."""
+    refusal = Failure(f"a server is running from {folder}", "Stop it first: ./run.sh --stop")
+    return locked(folder, refusal, folder=True) if folder.is_dir() else nullcontext()

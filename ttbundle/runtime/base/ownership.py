@@ -1,16 +1,37 @@
-"""A file that the user edited is saved aside, and named, before anything replaces it."""
+"""The one rule for what ttbundle may delete or replace.
+
+A file is ours if a record that we wrote lists it and it is unchanged. A scratch folder is ours if it bears
+our prefix. All else is the user's, and is kept, saved aside or refused.
+"""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.hashes import sha256_file
 
 SAVED = ".saved"
+SCRATCH = "ttbundle-scratch-"
+"""Starts the name of each folder that we fill and discard inside a folder that may hold other things."""
 _NAMED = 20
+
+
+def not_ours(
+    folder: Path, names: Iterable[str], *records: Mapping[str, str], known: Mapping[str, str] | None = None
+) -> list[str]:
+    """Those of a folder's files that no record lists with their present sha256, which `known` may have."""
+
+    def is_ours(name: str) -> bool:
+        listed, path = {record[name] for record in records if name in record}, folder / name
+        if not listed or path.is_symlink() or not path.is_file():
+            return False
+        return ((known or {}).get(name) or sha256_file(path)) in listed
+
+    return [name for name in names if os.path.lexists(folder / name) and not is_ours(name)]
 
 
 def save_aside(folder: Path, names: Iterable[str], home: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.files import read_versioned
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
@@ -76,18 +76,10 @@ def ensure_installed(bundle: Bundle, environ: Mapping[str, str]) -> Bundle:
     """The bundle once installed. It is read again, since an install may pin its lock."""
     if bundle.installed:
         return bundle
-    import signal
-    import subprocess
-
-    from ttbundle.runtime.base.processes import signal_on_parent_death
+    from ttbundle.runtime.base.programs import run
 
     # Its output is progress, and standard output is for results.
     command = ["bash", str(bundle.root / "install.sh")]
-    code = subprocess.call(
-        command, env=environ, stdout=2, preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL)
-    )
-    if code:
-        failure = Failure(f"{bundle.plan.name} could not be installed; the cause is above")
-        failure.exit_code = code if code > 0 else 128 - code
-        raise failure
+    if code := run(command, env=environ, stdout=2, stderr=None, check=False).returncode:
+        raise Failure(f"{bundle.plan.name} could not be installed; the cause is above", "", shell_code(code))
     return open_bundle(bundle.root, environ)

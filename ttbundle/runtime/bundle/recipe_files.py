@@ -6,18 +6,16 @@ it. Whoever opens the bundle next applies those, so a kill leaves the old recipe
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.locks import lock_folder
+from ttbundle.runtime.base.locks import locked
 
 FORMAT = 1
 RECIPE_FILES = ".ttbundle/files.json"
@@ -48,20 +46,9 @@ def changes_bytes(replace: Sequence[str], remove: Sequence[str], found: Mapping[
 @contextmanager
 def changing(root: Path) -> Iterator[None]:
     """One process at a time changes a recipe. It first finishes the update of one that was killed."""
-    while True:
-        root.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(root, os.O_RDONLY)
-        try:
-            if not lock_folder(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                say(f"Waiting for another process that is changing {root}")
-                lock_folder(descriptor, fcntl.LOCK_EX)
-            # That process may have removed the folder, or put another in its place.
-            if root.exists() and os.path.samestat(os.fstat(descriptor), root.stat()):
-                apply_pending(root)
-                yield
-                return
-        finally:
-            os.close(descriptor)
+    with locked(root, f"Waiting for another process that is changing {root}", folder=True):
+        apply_pending(root)
+        yield
 
 
 def finish_update(root: Path) -> None:

@@ -31,6 +31,7 @@ Serving:
   --nice N             run at this niceness
   --detach             serve in the background, and return once ready
   --no-wait            with --detach: return at once
+  --verbose            show each program that is run
 
 Instead of serving:
   --print              print shell that repeats the launch (or TT_MODEL_PRINT=1)
@@ -48,6 +49,7 @@ _SWITCHES = {
     "--no-auth": (),
     "--force-greedy": (),
     "--mock-mesh": (),
+    "--verbose": (),
     "--no-wait": ("detach",),
     "--follow": ("logs",),
     "--force": ("stop",),
@@ -86,6 +88,7 @@ class Options(NamedTuple):
     follow: bool = False
     force: bool = False
     json: bool = False
+    verbose: bool = False
 
 
 def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:

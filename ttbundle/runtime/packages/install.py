@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import platform
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import flush_disk, json_bytes, remove_tree, swap_in, write_atomic
-from ttbundle.runtime.base.locks import lock_folder, locked
+from ttbundle.runtime.base.locks import locked, not_in_use
 from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.recipe_files import changing, read_recipe_files, replace_file
@@ -152,7 +151,7 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
 def _staging(venv: Path) -> Iterator[Path]:
     staging, umask = _beside(venv, "new"), os.umask(0o022)  # The bundle's own folder decides who gets in.
     try:
-        with not_serving(venv):
+        with not_in_use(venv):
             yield staging
     finally:
         os.umask(umask)
@@ -169,18 +168,6 @@ def clear_leftovers(venv: Path) -> None:
 def _clear_staging(venv: Path) -> None:
     for suffix in ("new.old", "new"):  # `swap_in` uses the first on a disk that has no exchange.
         remove_tree(_beside(venv, suffix))
-
-
-@contextmanager
-def not_serving(venv: Path) -> Iterator[None]:
-    """Refuse an environment that a server runs from: it still imports files as it goes."""
-    with ExitStack() as stack:
-        if venv.is_dir():
-            descriptor = os.open(venv, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            if not lock_folder(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                raise Failure(f"a server is running from {venv}", "Stop it first: ./run.sh --stop")
-        yield
 
 
 def compile_launcher(bundle: Bundle) -> None:

@@ -110,7 +110,7 @@ class Store:
         with locked(self.root / "use.lock", "Waiting for installs to end"):
             yield
 
-    def filling(self, lock: Lock) -> AbstractContextManager[None]:
+    def filling(self, lock: Lock) -> AbstractContextManager[object]:
         """One install fills the store at a time, so that the others reuse what it fetched."""
         if all(self.unpacked(package, lock.request.python).folder.exists() for package in lock.packages):
             return nullcontext()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import socket
 import time
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure, exit_code_of, from_os_error
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, exit_code_of
 from ttbundle.runtime.base.files import remove_tree
-from ttbundle.runtime.base.locks import lock_folder
+from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import Family, identity
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
@@ -95,11 +94,6 @@ def _open_record(bundle: Bundle, first: Status) -> Record:
     return record
 
 
-def _hold_shared(folder: Path) -> None:
-    """Until this process ends. The installer leaves such a folder alone, and so does systemd-tmpfiles."""
-    lock_folder(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
-
-
 class _Server(NamedTuple):
     launch: Launch
     options: Options
@@ -166,7 +160,7 @@ class _Server(NamedTuple):
             code = 128 + stopped.number
         except (Failure, OSError) as error:
             watchdog.hold_signals()
-            failure = from_os_error(error) if isinstance(error, OSError) else error
+            failure = as_failure(error)
             self.record.fail(failure)
             if not self._detached:
                 self.log.write(f"error: {failure}\n".encode(errors="replace"))
@@ -207,8 +201,8 @@ class _Server(NamedTuple):
             self.record.update(status.INSTALLING)
             bundle = ensure_installed(bundle, environ)
             _check(replace(launch, bundle=bundle))
-        _hold_shared(bundle.venv)
-        _hold_shared(launch.private_dir)
+        keep_in_use(bundle.venv)
+        keep_in_use(launch.private_dir)
         self.record.update(status.FETCHING)
         located = ensure(bundle, launch.profile, environ)
         seed_caches(bundle)

@@ -6,7 +6,6 @@ whatever happens, so a record is believed only while the lock is held.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
+from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.engine.exposure import port_taken
 
 FORMAT = 1
@@ -69,19 +69,7 @@ def folder_of(state: Path, port: int) -> Path:
 
 
 def is_held(folder: Path) -> bool:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        return not _try_lock(descriptor, fcntl.LOCK_SH)
-    finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    return is_locked(folder, shared=True)
 
 
 def _read(folder: Path) -> Status:
@@ -139,12 +127,12 @@ class Record:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.status = status._replace(log=str(self.folder / LOG))
         self._lock = os.open(self.folder, os.O_RDONLY)
-        if not _try_lock(self._lock, fcntl.LOCK_SH):
+        if not try_lock(self._lock, shared=True):
             raise port_taken(status.port)
         # What a crash left must be gone before the lock could vouch for it.
         (self.folder / _STATUS).unlink(missing_ok=True)
         deadline = time.monotonic() + 1
-        while not _try_lock(self._lock, fcntl.LOCK_EX):
+        while not try_lock(self._lock):
             # A reader holds it for an instant.
             if time.monotonic() > deadline:
                 raise port_taken(status.port)

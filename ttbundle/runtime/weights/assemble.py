@@ -10,6 +10,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
@@ -25,7 +26,7 @@ from ttbundle.runtime.weights.folders import (
 )
 from ttbundle.runtime.weights.gather import Suppliers, Wanted, gather
 from ttbundle.runtime.weights.hub_cache import HubCaches, hub_caches
-from ttbundle.runtime.weights.landing import land, staging_of, unused
+from ttbundle.runtime.weights.landing import land, staging_of
 from ttbundle.runtime.weights.marker import Marker, read_marker
 from ttbundle.runtime.weights.notes import read_note, write_note, writing
 from ttbundle.runtime.weights.selection import (
@@ -103,7 +104,7 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], suppliers
 
 def _lay_out(bundle: Bundle, place: Place, suppliers: Suppliers, is_model: bool, *, needs_mtp: bool) -> None:
     source, folder, staging = place.source, place.folder, staging_of(place.folder)
-    with unused(folder):
+    with not_in_use(folder):
         if isinstance(source.origin, HubRef):
             offered = _listing(source.origin, suppliers, "model" if is_model else "drafter")
         else:
@@ -175,7 +176,7 @@ def _mend(
         for name, entry in marker.files.items()
         if name in names
     ]
-    with unused(folder):
+    with not_in_use(folder):
         restored = gather(wanted, staging, suppliers)
         saved = save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
         for name in names:

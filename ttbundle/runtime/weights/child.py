@@ -13,7 +13,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork, from_os_error
+from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork, as_failure
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.assemble import assemble
@@ -65,7 +65,7 @@ def serve_parent() -> None:
         bundle = open_bundle(Path(root), {**os.environ, "TTBUNDLE_STATE_DIR": state})
         assemble(bundle, bundle.plan.profile(profile), os.environ, has_client=True)
     except (Failure, OSError) as error:
-        failure = from_os_error(error) if isinstance(error, OSError) else error
+        failure = as_failure(error)
         print(json.dumps([failure.message, failure.hint]))
         sys.exit(failure.exit_code)
 

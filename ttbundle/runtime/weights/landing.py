@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, swap_in, write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.locks import lock_folder
 from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.weights.edits import files_in
 from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
@@ -21,31 +18,6 @@ from ttbundle.runtime.weights.marker import MARKER, Marker, read_marker
 def staging_of(folder: Path) -> Path:
     """Where the next content gathers. It outlives a kill, which is how downloads resume."""
     return folder.with_name(f".{folder.name}.new")
-
-
-def hold(folder: Path) -> int:
-    """Keep `folder` from being changed, for as long as the returned descriptor is open."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    lock_folder(descriptor, fcntl.LOCK_SH)
-    return descriptor
-
-
-@contextmanager
-def unused(folder: Path) -> Iterator[None]:
-    """Refuse a folder that a server holds, and keep servers off it meanwhile."""
-    if not folder.exists():
-        yield
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        if not lock_folder(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            raise Failure(
-                f"{folder} has to change, but a running server is using it",
-                "Stop that server with `./run.sh --stop`, and retry.",
-            )
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def require_space(folder: Path, needed: int) -> None:

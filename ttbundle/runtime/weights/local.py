@@ -9,8 +9,9 @@ from ttbundle.runtime.base.console import Progress
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.weights.edits import files_in
-from ttbundle.runtime.weights.landing import land, link, require_space, staging_of, unused
+from ttbundle.runtime.weights.landing import land, link, require_space, staging_of
 from ttbundle.runtime.weights.marker import MARKER, Entry, Marker, Source, read_marker
 from ttbundle.runtime.weights.selection import INDEX, read_index, serving_files
 from ttbundle.runtime.weights.shards import check_shards
@@ -59,7 +60,7 @@ def copy_local(source: Path, target: Path) -> dict[str, str]:
         return old.digests
 
     staging, entries, progress = staging_of(target), {}, Progress()
-    with unused(target):
+    with not_in_use(target):
         remove_tree(staging)
         staging.mkdir(parents=True)
         try:

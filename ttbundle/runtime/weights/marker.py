@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import Damaged
 from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hub import HubRef
@@ -62,9 +62,5 @@ def read_marker(folder: Path) -> Marker | None:
             for name, row in data["files"].items()
         }
         return Marker(data["identity"], files) if all(map(stays_inside, files)) else None
-    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, AttributeError):
-        return None
-    except Failure as failure:
-        if failure.hint:  # Only a newer format has a remedy here, and that folder must not be replaced.
-            raise
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, AttributeError, Damaged):
         return None

@@ -25,6 +25,6 @@ def write_note(base: Path, name: str, rows: dict[str, Any]) -> None:
     write_atomic(base / FOLDER / f"{name}.json", json_bytes({"format": FORMAT, "rows": rows}))
 
 
-def writing(state: Path) -> AbstractContextManager[None]:
+def writing(state: Path) -> AbstractContextManager[object]:
     """The lock that whoever changes the state's weights holds."""
     return locked(state / FOLDER / "lock", "Waiting for another process that is preparing these weights")

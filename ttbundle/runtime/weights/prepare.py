@@ -9,11 +9,12 @@ from pathlib import Path
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hub import is_commit
+from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.bundle import Bundle, ensure_installed, open_bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
 from ttbundle.runtime.weights.edits import settle
 from ttbundle.runtime.weights.folders import Located, Place, located, override_of, places
-from ttbundle.runtime.weights.landing import hold, staging_of
+from ttbundle.runtime.weights.landing import staging_of
 from ttbundle.runtime.weights.marker import read_marker
 from ttbundle.runtime.weights.selection import require_mtp
 from ttbundle.runtime.weights.shards import all_tensors, check_shards
@@ -53,7 +54,7 @@ def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> N
 
 def _take(bundle: Bundle, place: Place) -> None:
     folder, marker = place.folder, place.marker
-    hold(folder)
+    keep_in_use(folder)
     if marker is None or read_marker(folder) != marker:
         raise Failure(f"the bundle was rebuilt while {folder} was being prepared", "Start it again.")
     digests = settle(bundle.state, folder, marker)

@@ -16,17 +16,15 @@ from ttbundle.recipe import writer
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import remove_tree, swap_in
-from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.locks import locked, not_in_use
 from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, WHEELS
 from ttbundle.runtime.bundle.recipe_files import STAGING
-from ttbundle.runtime.packages.install import not_serving
 from ttbundle.runtime.supervise.status import all_statuses
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.weights import notes
 from ttbundle.runtime.weights.folders import DRAFTER_DIR, MODEL_DIR
-from ttbundle.runtime.weights.landing import unused
 from ttbundle.ship.archive.manifest import MANIFEST
 from ttbundle.verify.bytecode import is_cached
 from ttbundle.verify.check import RECIPE_FOLDERS, SFPI, check
@@ -52,9 +50,9 @@ def idle(root: Path) -> Iterator[None]:
         for lock in (root / ".venv.lock", root / notes.FOLDER / "lock"):
             if lock.exists():
                 stack.enter_context(locked(lock, f"Waiting for another process that is changing {root}"))
-        stack.enter_context(not_serving(root / "venv"))
+        stack.enter_context(not_in_use(root / "venv"))
         for folder in weights_folders(root):
-            stack.enter_context(unused(folder))
+            stack.enter_context(not_in_use(folder))
         yield
 
 

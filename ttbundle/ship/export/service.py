@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine import BOOT_SECONDS
@@ -23,7 +24,6 @@ from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.needs import Needs
-from ttbundle.spec.values import SECRET_TEXT
 
 START_TIMEOUT = 2 * BOOT_SECONDS
 """A first start fetches the weights before its cold boot."""
@@ -65,12 +65,8 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
     options = parse_options(args, {})
     if options.action != "serve":
         raise BadUsage(f"a service only serves, so it cannot take --{options.action}", "Leave that out.")
-    secrets = [
-        f"--env {name}" for name, text in options.env.items() if is_secret(name) or SECRET_TEXT.search(text)
-    ]
-    secrets += [
-        each.flag for each in split_options(options.vllm_args) if any(map(SECRET_TEXT.search, each.values))
-    ]
+    secrets = [f"--env {name}" for name, text in options.env.items() if is_secret(name) or has_secret(text)]
+    secrets += [each.flag for each in split_options(options.vllm_args) if any(map(has_secret, each.values))]
     if secrets:
         raise BadUsage(
             f"{secrets[0]} would write a secret into a file that anyone may read",

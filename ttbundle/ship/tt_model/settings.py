@@ -7,13 +7,14 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, Option, additional_config, split_options
 from ttbundle.runtime.launch.owned import owned_argument
 from ttbundle.ship.tt_model.launch import Launch
 from ttbundle.ship.tt_model.manifest import Manifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve
 from ttbundle.spec.tables import Table, at
-from ttbundle.spec.values import SECRET_TEXT, split_hub
+from ttbundle.spec.values import split_hub
 
 _DRAFTER_VARIABLES = {
     "QWEN36_DRAFTER": "kind",
@@ -120,7 +121,7 @@ def _serve(flags: list[Option], left: list[str]) -> Table:
     args: list[str] = []
     for option in flags:
         name = f"argument {option.flag}" if option.flag else "an argument"
-        if not option.flag or any(SECRET_TEXT.search(word) or "\0" in word for word in option.words):
+        if not option.flag or any(has_secret(word) or "\0" in word for word in option.words):
             left.append(f"{name}: it holds a secret, or is malformed")
         elif owned := owned_argument(option.words):
             left.append(f"{name}: {owned[0][1]}")

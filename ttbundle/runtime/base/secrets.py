@@ -1,0 +1,43 @@
+"""What counts as a secret, wherever a text, a variable or a file is about to be shown or shipped."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+MASK = "********"
+SECRET_FILE_NAME = r"(.*[_-])?token(\.txt)?|.*\.(pem|key|env)|\.netrc|id_(rsa|ecdsa|ed25519)"
+"""An extended regular expression for a whole name, so that `find` can use it too."""
+_TOKEN = r"\bhf_[A-Za-z0-9]{30,}|-----BEGIN [A-Z ]*PRIVATE KEY-----"
+_TEXT = rf"{_TOKEN}|(?<=://)[^/\s@]+(?=@)|(?<=[?&])(\w{{0,16}}token|api_?key|sig|signature)=[^&\s]*"
+_VARIABLE = r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$"
+_SEARCHED_BYTES = 1 << 20
+
+
+def has_secret(text: str) -> bool:
+    """Whether a text holds a token, a private key, or an address with a password or a signature."""
+    return bool(re.search(_TEXT, text))
+
+
+def redact(text: str) -> str:
+    """The text with a mask in place of all that `has_secret` finds."""
+    return re.sub(_TEXT, MASK, text)
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Whether a variable is surely a secret. A number under a name such as EOS_TOKEN is a token's id."""
+    named = re.search(_VARIABLE, name, re.IGNORECASE)
+    return has_secret(value) or bool(named and value and not value.isdigit())
+
+
+def may_be_secret_variable(name: str, value: str) -> bool:
+    """Whether a variable that no spec has vouched for must be masked. In doubt it is."""
+    return has_secret(value) or bool(re.search(rf"{_VARIABLE}|(^|_)(KEY|PASSWD)$", name, re.IGNORECASE))
+
+
+def is_secret_file(path: Path) -> bool:
+    """Whether a file is named like a key, or starts with a megabyte that holds a token or a private key."""
+    if re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE):
+        return True
+    with path.open("rb") as file:
+        return bool(re.search(_TOKEN.encode(), file.read(_SEARCHED_BYTES)))
