@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.base.console import Progress
 from ttbundle.runtime.base.errors import BadUsage
@@ -40,7 +43,22 @@ def _is_copy(copy: Path, original: Path) -> bool:
 
 
 def copy_local(source: Path, target: Path) -> dict[str, str]:
-    """Make `target` an independent copy of the serving files in `source`, and return each one's sha256.
+    """Make `target` an independent copy of the model in `source`, and return each file's sha256."""
+    with stage_local(source, target) as staged:
+        staged.commit()
+    return staged.digests
+
+
+class Staged(NamedTuple):
+    """Local weights that are ready to replace a bundle's, and the function that does so."""
+
+    digests: dict[str, str]
+    commit: Callable[[], object]
+
+
+@contextmanager
+def stage_local(source: Path, target: Path) -> Iterator[Staged]:
+    """Copy the model in `source` to beside `target`, which stays as it is unless the block commits.
 
     Two calls must not share a target at once.
     """
@@ -49,15 +67,16 @@ def copy_local(source: Path, target: Path) -> dict[str, str]:
         marker = _marker(
             {name: Entry(sha256_file(target / name), (target / name).stat().st_size) for name in names}
         )
-        write_atomic(target / MARKER, marker.to_bytes())
-        return marker.digests
+        yield Staged(marker.digests, lambda: write_atomic(target / MARKER, marker.to_bytes()))
+        return
     old = read_marker(target)
     current = old.files if old else {}
     kept = {
         name: current[name] for name in names if name in current and _is_copy(target / name, source / name)
     }
     if old and len(kept) == len(names) == len(current):
-        return old.digests
+        yield Staged(old.digests, lambda: None)
+        return
 
     staging, entries, progress = staging_of(target), {}, Progress()
     with not_in_use(target):
@@ -69,11 +88,10 @@ def copy_local(source: Path, target: Path) -> dict[str, str]:
                 progress.show(f"Copying the weights: file {count} of {len(names)}")
                 reused = name in kept and link(target / name, staging / name)
                 entries[name] = kept[name] if reused else _copy(source / name, staging / name)
-            marker = _marker(entries)
-            land(target, marker, {name: entry.sha256 for name, entry in kept.items()})
+            marker, known = _marker(entries), {name: entry.sha256 for name, entry in kept.items()}
+            yield Staged(marker.digests, lambda: land(target, marker, known))
         finally:
             remove_tree(staging)
-    return marker.digests
 
 
 def _marker(entries: dict[str, Entry]) -> Marker:
