@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from ttbundle.runtime.base.secrets import has_secret, is_secret_variable
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
-from ttbundle.runtime.launch.owned import owned_argument
+from ttbundle.runtime.engine.owned import owned_argument
 from ttbundle.runtime.targets.tenstorrent import rules as tenstorrent
 from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import profile_settings, to_profile

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.engine import BOOT_SECONDS
+from ttbundle.runtime.engine.command import default_variables
 from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.targets.interface import Launch
 
@@ -62,17 +62,11 @@ def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
         "XDG_DATA_HOME": home / ".local/share",
         "XDG_STATE_HOME": home / ".local/state",
         **{name: Path(environ.get(name) or bundle.state / path).absolute() for name, path in _CACHES.items()},
-        # vLLM runs any model.py that it finds there.
-        "SAGEMAKER_MODEL_PATH": home / "no-sagemaker",
         "HF_MODEL": launch.model_dir,
         "MODEL_WEIGHTS_DIR": launch.model_dir,
         "HF_HUB_OFFLINE": 1,
         "HF_HUB_DISABLE_TELEMETRY": 1,
-        "VLLM_NO_USAGE_STATS": 1,
-        "DO_NOT_TRACK": 1,
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_ENGINE_READY_TIMEOUT_S": BOOT_SECONDS,
+        **default_variables(home),
     }
     if launch.revision:
         env["TT_MODEL_WEIGHTS_REVISION"] = launch.revision

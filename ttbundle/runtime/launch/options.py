@@ -25,6 +25,7 @@ Serving:
   --profile NAME       one of the spec's profiles (or TTBUNDLE_PROFILE)
   --env KEY=VALUE      pass a variable to the server; may be repeated
   --force-greedy       with a drafter, serve sampling requests greedily instead of refusing them
+  --plain              run stock `vllm serve`, with no start-up hook; the key and the guards stay on
   --mock-mesh          run a Tenstorrent bundle with no card
   --wait SECONDS       queue this long for busy chips
   --cpus LIST          run on these cores, such as 0-7,16 (default: those next to the chips)
@@ -48,6 +49,7 @@ _SHORT = {"-h": "--help", "-f": "--follow"}
 _SWITCHES = {
     "--no-auth": (),
     "--force-greedy": (),
+    "--plain": (),
     "--mock-mesh": (),
     "--verbose": (),
     "--no-wait": ("detach",),
@@ -83,6 +85,7 @@ class Options(NamedTuple):
     wait: float = 0
     no_auth: bool = False
     force_greedy: bool = False
+    plain: bool = False
     mock_mesh: bool = False
     no_wait: bool = False
     follow: bool = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,23 +10,16 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.engine import ENGINE_MODULES, GUARD, SHUTDOWN_SECONDS
-from ttbundle.runtime.engine.arguments import (
-    ADDITIONAL_CONFIG,
-    additional_config,
-    profile_args,
-    split_options,
-    without,
-)
-from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_of
+from ttbundle.runtime.engine.arguments import profile_args
+from ttbundle.runtime.engine.command import guard_settings, model_id, server_command, server_variables
+from ttbundle.runtime.engine.exposure import Exposure, exposure_of
+from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
 from ttbundle.runtime.launch.options import Options, parse_options
-from ttbundle.runtime.launch.owned import REFUSED_ARGUMENTS, owned_argument
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.weights import Located, locate
 
-_SERVER = "ttbundle.runtime.server"
 _LONGEST_PRIVATE_DIR = 56
 """A socket's whole path has 107 characters at most."""
 
@@ -55,12 +47,14 @@ def launch_of(
             f"{private} cannot hold sockets and aliases",
             "Set TTBUNDLE_RUNTIME_DIR to a short path of plain characters, or unset it.",
         )
+    hub = bundle.plan.weights.hub
+    model_names = (bundle.plan.name, str(located.model_dir), hub.repo if hub else "")
     return Launch(
         bundle=bundle,
         profile=profile,
         environ=environ,
         extra_env=options.env,
-        vllm_args=(*profile_args(profile), *_operator_args(bundle, located, options.vllm_args)),
+        vllm_args=(*profile_args(profile), *operator_args(options.vllm_args, model_names)),
         model_dir=located.model_dir,
         weights_id=located.weights_id,
         revision=located.revision,
@@ -73,29 +67,12 @@ def launch_of(
     )
 
 
-def _operator_args(bundle: Bundle, located: Located, args: Sequence[str]) -> list[str]:
-    hub = bundle.plan.weights.hub
-    ours = (bundle.plan.name, str(located.model_dir), hub.repo if hub else "")
-    kept = [
-        word
-        for option in split_options(args)
-        if not (option.flag == "--model" and option.value() in ours)
-        for word in option.words
-    ]
-    for flag, advice in owned_argument(kept, REFUSED_ARGUMENTS):
-        raise BadUsage(f"run.sh does not take {flag}", f"Instead: {advice}.")
-    return kept
-
-
 def exposure_for(launch: Launch, options: Options) -> Exposure:
     return exposure_of(launch.vllm_args, launch.environ, no_auth=options.no_auth)
 
 
 def served_name(launch: Launch) -> str:
-    names = [
-        option.values for option in split_options(launch.vllm_args) if option.means("--served-model-name")
-    ]
-    return names[-1][0] if names and names[-1] else launch.bundle.plan.name
+    return model_id(launch.bundle, launch.vllm_args)
 
 
 def scratch_dir(launch: Launch, port: int) -> Path:
@@ -106,17 +83,21 @@ def scratch_dir(launch: Launch, port: int) -> Path:
 def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: TargetPlan) -> LaunchPlan:
     scratch, home = scratch_dir(launch, exposure.port), environment.home_of(launch.bundle)
     env = {**environment.base_env(launch, scratch), **launch.profile.env, **share.env, **launch.extra_env}
-    extras = {
-        "LD_PRELOAD": ":".join([*environment.operator_preload(launch.environ), *share.preload]),
-        KEY: exposure.key,
-        GUARD: json.dumps(_guard_settings(launch, options, exposure, env)),
-        ENGINE_MODULES: ",".join(share.engine_modules),
-    }
-    env.update((name, value) for name, value in extras.items() if value)
+    if preload := [*environment.operator_preload(launch.environ), *share.preload]:
+        env["LD_PRELOAD"] = ":".join(preload)
+    guard = guard_settings(
+        launch.bundle,
+        launch.profile,
+        exposure,
+        {"weights": launch.weights_id, "mesh": env.get("MESH_DEVICE")},
+        no_auth=options.no_auth,
+        force_greedy=options.force_greedy,
+    )
+    env |= server_variables(exposure, guard, share.engine_modules, plain=options.plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
     return LaunchPlan(
         env=env,
-        argv=(str(launch.bundle.python), "-m", _SERVER, *_server_args(launch, exposure, share)),
+        argv=server_command(launch.bundle, launch.model_dir, [*share.args, *launch.vllm_args], exposure),
         cwd=home,
         private_dir=launch.private_dir,
         directories=(home, scratch, *share.directories),
@@ -125,48 +106,6 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: Tar
         pending=share.pending,
         notes=(*environment.notes_on(launch, env, overrides), *share.notes),
     )
-
-
-def _server_args(launch: Launch, exposure: Exposure, share: TargetPlan) -> list[str]:
-    given = [*share.args, *launch.vllm_args]
-    defaults = {
-        "--served-model-name": launch.bundle.plan.name,
-        # At its default of 0, vLLM kills the engine before it can close the chips.
-        "--shutdown-timeout": str(SHUTDOWN_SECONDS),
-        "--disable-access-log-for-endpoints": "/health",
-    }
-    fixed = {
-        "--host": exposure.host,
-        "--port": str(exposure.port),
-        "--allowed-origins": json.dumps(exposure.origins),
-    }
-    if config := additional_config(given):
-        fixed[ADDITIONAL_CONFIG] = json.dumps(config)
-    options = split_options(given)
-    unset = {flag: value for flag, value in defaults.items() if not any(o.means(flag) for o in options)}
-    return [
-        str(launch.model_dir),
-        *(word for pair in (unset | fixed).items() for word in pair),
-        *without(given, *fixed, ADDITIONAL_CONFIG),
-        # The last middleware is the outermost.
-        *("--middleware", "ttbundle.runtime.engine.guard.Guard"),
-    ]
-
-
-def _guard_settings(
-    launch: Launch, options: Options, exposure: Exposure, env: Mapping[str, str]
-) -> dict[str, object]:
-    identity = {"weights": launch.weights_id, "mesh": env.get("MESH_DEVICE")}
-    settings: dict[str, object] = {
-        "origins": exposure.origins,
-        "no_auth": options.no_auth,
-        "identity": {name: value for name, value in identity.items() if value},
-    }
-    if launch.profile.drafter:
-        plain = [name for name, profile in launch.bundle.plan.profiles.items() if not profile.drafter]
-        settings["greedy"] = "force" if options.force_greedy else "refuse"
-        settings["sampling_profile"] = "sampling" if "sampling" in plain else next(iter(plain), None)
-    return settings
 
 
 def prepare_launch(

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, Option, additional_config, split_options
-from ttbundle.runtime.launch.owned import owned_argument
+from ttbundle.runtime.engine.owned import owned_argument
 from ttbundle.ship.tt_model.launch import Launch
 from ttbundle.ship.tt_model.manifest import Manifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve

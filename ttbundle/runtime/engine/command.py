@@ -1,0 +1,95 @@
+"""The command line and the variables with which vLLM is started."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.engine import BOOT_SECONDS, ENGINE_MODULES, GUARD, PLAIN, SHUTDOWN_SECONDS
+from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, split_options, without
+from ttbundle.runtime.engine.exposure import KEY, Exposure
+
+_SERVER = "ttbundle.runtime.server"
+
+
+def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposure: Exposure) -> list[str]:
+    """Return the command that serves `model_dir`. `args` are the target's, the spec's and the operator's."""
+    defaults = {
+        "--served-model-name": bundle.plan.name,
+        # At its default of 0, vLLM kills the engine before it can close the chips.
+        "--shutdown-timeout": str(SHUTDOWN_SECONDS),
+        "--disable-access-log-for-endpoints": "/health",
+    }
+    fixed = {
+        "--host": exposure.host,
+        "--port": str(exposure.port),
+        "--allowed-origins": json.dumps(exposure.origins),
+    }
+    if config := additional_config(args):
+        fixed[ADDITIONAL_CONFIG] = json.dumps(config)
+    options = split_options(args)
+    unset = {flag: value for flag, value in defaults.items() if not any(o.means(flag) for o in options)}
+    return [
+        *(str(bundle.python), "-m", _SERVER, str(model_dir)),
+        *(word for pair in (unset | fixed).items() for word in pair),
+        *without(args, *fixed, ADDITIONAL_CONFIG),
+        # The last middleware is the outermost.
+        *("--middleware", "ttbundle.runtime.engine.guard.Guard"),
+    ]
+
+
+def model_id(bundle: Bundle, args: Sequence[str]) -> str:
+    """Return the name by which clients ask for the model."""
+    names = [option.values for option in split_options(args) if option.means("--served-model-name")]
+    return names[-1][0] if names and names[-1] else bundle.plan.name
+
+
+def default_variables(home: Path) -> dict[str, str]:
+    """Return the variables that keep vLLM private and patient. A spec may change those that are not owned."""
+    return {
+        # vLLM runs any model.py that it finds there.
+        "SAGEMAKER_MODEL_PATH": str(home / "no-sagemaker"),
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(BOOT_SECONDS),
+    }
+
+
+def server_variables(
+    exposure: Exposure, guard: Mapping[str, object], engine_modules: Sequence[str], *, plain: bool
+) -> dict[str, str]:
+    """Return the variables that carry the launcher's decisions into vLLM's process."""
+    variables = {
+        KEY: exposure.key,
+        GUARD: json.dumps(guard),
+        ENGINE_MODULES: "" if plain else ",".join(engine_modules),
+        PLAIN: "1" if plain else "",
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def guard_settings(
+    bundle: Bundle,
+    profile: Profile,
+    exposure: Exposure,
+    identity: Mapping[str, str | None],
+    *,
+    no_auth: bool,
+    force_greedy: bool,
+) -> dict[str, object]:
+    """Return what the guard must know. `identity` is what the server says of itself, such as its weights."""
+    settings: dict[str, object] = {
+        "origins": exposure.origins,
+        "no_auth": no_auth,
+        "identity": {name: value for name, value in identity.items() if value},
+    }
+    if profile.drafter:
+        others = [name for name, other in bundle.plan.profiles.items() if not other.drafter]
+        settings["greedy"] = "force" if force_greedy else "refuse"
+        settings["sampling_profile"] = "sampling" if "sampling" in others else next(iter(others), None)
+    return settings
