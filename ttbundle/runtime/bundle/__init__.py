@@ -29,6 +29,13 @@ class Bundle:
     venv: Path
     plan: Plan
     lock: Lock
+    snapshot: Path | None = None
+    """A server's own copy of the launcher and the adapter, which no rebuild touches."""
+
+    @property
+    def code(self) -> Path:
+        """The folder whose `.ttbundle/` and `vllm_models/` run: a server's snapshot, or else the root."""
+        return self.snapshot or self.root
 
     @property
     def python(self) -> Path:

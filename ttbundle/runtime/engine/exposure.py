@@ -13,6 +13,8 @@ from ttbundle.runtime.engine.arguments import convert, last_value, within
 
 KEY = "VLLM_API_KEY"
 DEFAULT_PORT = 8000
+_BACKLOG = 65535
+"""As many waiting connections as the kernel allows. Python's SOMAXCONN may be as low as 128."""
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -101,7 +103,7 @@ def claim_port(host: str, port: int) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(_BACKLOG)
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:

@@ -32,7 +32,7 @@ def aliases(launch: Launch) -> dict[Path, Path]:
     """Alias -> folder, for the folders that a search path such as PYTHONPATH could not hold."""
     return {
         launch.private_dir / f"at-{digest_of(str(folder))[:12]}": folder
-        for folder in (launch.bundle.root, launch.bundle.venv)
+        for folder in (launch.bundle.root, launch.bundle.code, launch.bundle.venv)
         if set(str(folder)) & set(":;$")
     }
 
@@ -41,12 +41,12 @@ def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
     """What every target gets. A spec's [env] may change those that `owned` does not list."""
     bundle, environ = launch.bundle, launch.environ
     listed = {folder: alias for alias, folder in aliases(launch).items()}
-    root, venv = (listed.get(folder, folder) for folder in (bundle.root, bundle.venv))
+    root, code, venv = (listed.get(folder, folder) for folder in (bundle.root, bundle.code, bundle.venv))
     home = home_of(bundle)
     env: dict[str, object] = {
         **{name: value for name, value in environ.items() if name in _LOCALE or name.startswith("LC_")},
         "PATH": f"{venv}/bin:/usr/local/bin:/usr/bin:/bin",
-        "PYTHONPATH": f"{root}/.ttbundle:{root}",
+        "PYTHONPATH": ":".join(dict.fromkeys([f"{code}/.ttbundle", str(code), str(root)])),
         # Never empty: cv2 appends a colon, and an empty entry means the current directory.
         "LD_LIBRARY_PATH": venv / "lib",
         "PYTHONSAFEPATH": 1,

@@ -32,6 +32,9 @@ Serving:
   --nice N             run at this niceness
   --detach             serve in the background, and return once ready
   --no-wait            with --detach: return at once
+  --restart-on-failure restart an engine that crashes or hangs, on the same socket
+  --hang-timeout SECONDS
+                       end an engine that has work and has not moved for this long (default: 600; 0: never)
   --verbose            show each program that is run
 
 Instead of serving:
@@ -52,6 +55,7 @@ _SWITCHES = {
     "--plain": (),
     "--mock-mesh": (),
     "--verbose": (),
+    "--restart-on-failure": (),
     "--no-wait": ("detach",),
     "--follow": ("logs",),
     "--force": ("stop",),
@@ -83,6 +87,8 @@ class Options(NamedTuple):
     cpus: frozenset[int] = frozenset()
     nice: int | None = None
     wait: float = 0
+    hang_timeout: int = 600
+    restart_on_failure: bool = False
     no_auth: bool = False
     force_greedy: bool = False
     plain: bool = False
@@ -155,6 +161,7 @@ def _cores(text: str) -> frozenset[int]:
 _VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
     "--profile": (str, "a name"),
     "--wait": (within(0, 10**9, float), "a number of seconds"),
+    "--hang-timeout": (within(0, 10**9), "a whole number of seconds"),
     "--nice": (within(-20, 19), "a whole number from -20 to 19"),
     "--cpus": (_cores, "a list of cores such as 0-7,16"),
 }

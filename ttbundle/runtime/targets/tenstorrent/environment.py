@@ -70,7 +70,7 @@ def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alia
 def _model(launch: Launch, settings: Settings) -> TargetPlan:
     if launch.bundle.plan.adapter is None:
         return TargetPlan(args=settings.config_args)
-    env = {"EXTRA_MODELS_DIR": str(launch.bundle.root / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
+    env = {"EXTRA_MODELS_DIR": str(launch.bundle.code / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
     return TargetPlan(env=env, args=settings.config_args)
 
 

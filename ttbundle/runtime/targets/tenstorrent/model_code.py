@@ -27,7 +27,13 @@ _File = tuple[str, str, os.stat_result]
 def code_digest(bundle: Bundle, *, remember: bool = False) -> str:
     """The files are read only when one of them has been touched since the digest was last remembered."""
     files = [file for name, path in _roots(bundle) for file in _walk(name, str(path), ())]
-    seen = digest_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, _, s in files])
+    # Each start copies the adapter, whose names start with a dot, so its times say nothing.
+    seen = digest_of(
+        [
+            (name, sha256_file(path)) if name[0] == "." else (name, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+            for name, path, s in files
+        ]
+    )
     for folder in (bundle.state, bundle.root):
         with suppress(OSError, Failure, KeyError):
             return str(read_versioned(folder / _MEMO, 1, "")[seen])
@@ -48,7 +54,7 @@ def _roots(bundle: Bundle) -> Iterator[tuple[str, Path]]:
     folders = {
         # A bundle's name shapes nothing.
         "." if folder.name == bundle.plan.name else f"./{folder.name}": folder
-        for folder in bundle.root.glob("vllm_models/*/")
+        for folder in bundle.code.glob("vllm_models/*/")
     }
     yield from sorted(folders.items())
     site = bundle.site_packages
