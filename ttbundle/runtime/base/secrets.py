@@ -9,7 +9,8 @@ MASK = "********"
 SECRET_FILE_NAME = r"(.*[_-])?token(\.txt)?|.*\.(pem|key|env)|\.netrc|id_(rsa|ecdsa|ed25519)"
 """An extended regular expression for a whole name, so that `find` can use it too."""
 _TOKEN = r"\bhf_[A-Za-z0-9]{30,}|-----BEGIN [A-Z ]*PRIVATE KEY-----"
-_TEXT = rf"{_TOKEN}|(?<=://)[^/\s@]+(?=@)|(?<=[?&])(\w{{0,16}}token|api_?key|sig|signature)=[^&\s]*"
+_LOGIN = r"(?<=://)(?!git@)[^/\s@]+(?=@)"  # Everyone logs in to a git host as `git`.
+_TEXT = rf"{_TOKEN}|{_LOGIN}|(?<=[?&])(\w{{0,16}}token|api_?key|sig|signature)=[^&\s]*"
 _VARIABLE = r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$"
 _SEARCHED_BYTES = 1 << 20
 

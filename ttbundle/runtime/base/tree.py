@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,15 +33,22 @@ class Tree:
         return cls({name: File(*row) for name, row in data["files"].items()}, dict(data["links"]))
 
 
-def walk(root: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Every file and link below `root`, by its relative path. Links are not followed."""
+def walk(
+    root: str | Path, prefix: str = "", skip: Callable[[str, os.DirEntry[str]], bool] | None = None
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Every file and link below `root`, by its relative path. Links are not followed.
+
+    `skip` is asked about each file and folder, and a folder that it accepts is never read.
+    """
     try:
         entries = sorted(os.scandir(root), key=lambda entry: entry.name)
     except FileNotFoundError:
         return
     for entry in entries:
+        if skip and skip(prefix + entry.name, entry):
+            continue
         if entry.is_dir(follow_symlinks=False):
-            yield from walk(entry.path, f"{prefix}{entry.name}/")
+            yield from walk(entry.path, f"{prefix}{entry.name}/", skip)
         else:
             yield prefix + entry.name, entry
 

@@ -34,6 +34,12 @@ class Package:
     """Its dependencies, where the resolver must take them from here and not from an index."""
     given: bool = False
     """It came by `--wheel`, so a rebuild keeps it although the spec does not name it."""
+    commit: str = ""
+    """For a wheel that was built from git or from a clean checkout: the commit."""
+    source_sha256: str = ""
+    """For a wheel that was built from source: the hash of the source's files."""
+    git_source: str = ""
+    """A digest of the `git+` address that named `commit`. The address itself could name a host's path."""
 
     @property
     def distribution(self) -> str | None:
