@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 
 class Failure(Exception):
@@ -59,12 +61,27 @@ def shell_code(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
+def chown_hint(blocked: str | Path) -> str:
+    """The way out if another user, usually root, has made a path inside a folder of this user's, or ""."""
+    path, user = Path(blocked).absolute(), os.geteuid()
+    owners = [(each, each.stat().st_uid) for each in (path, *path.parents) if os.access(each, os.F_OK)]
+    first_own = next((index for index, (_, owner) in enumerate(owners) if owner == user), 0)
+    if not first_own:
+        return ""
+    theirs, owner = owners[first_own - 1]
+    return (
+        f"{theirs} belongs to {f'user {owner}' if owner else 'root'}, perhaps from an earlier run. "
+        f"To take it back: sudo chown -R {user}:{os.getegid()} {shlex.quote(str(theirs))}"
+    )
+
+
 def as_failure(error: Failure | OSError) -> Failure:
     """The error as users see it."""
     if isinstance(error, Failure):
         return error
     place = f"{error.filename}: " if error.filename else ""
-    return Failure(f"{place}{error.strerror or error}", _OS_HINTS.get(error.errno or 0, ""))
+    hint = chown_hint(os.fsdecode(error.filename)) if place and isinstance(error, PermissionError) else ""
+    return Failure(f"{place}{error.strerror or error}", hint or _OS_HINTS.get(error.errno or 0, ""))
 
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
