@@ -3,14 +3,16 @@ import http.server
 import socket
 import tarfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
 from support.cards import Cards, put
 
+from ttbundle.runtime.base import download
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.tenstorrent import TARGET, sfpi_install
+from ttbundle.runtime.targets.tenstorrent import TARGET
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
 
 ARCHIVE = "mirror/releases/download/7.89.0/sfpi_7.89.0_x86_64_debian.txz"
@@ -66,6 +68,27 @@ def test_once_installed_it_is_not_fetched_again(bundle, environ, tmp_path, capsy
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize("trouble", ["silence", "trickle", "cut", "busy"])
+def test_a_download_in_trouble_is_tried_again(bundle, environ, monkeypatch, trouble):
+    def once(handler):
+        monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", usual)
+        if trouble == "silence":
+            handler.rfile.read(1)  # Until the client hangs up.
+            return
+        handler.send_response(503 if trouble == "busy" else 200)
+        handler.send_header("Content-Length", "9999")
+        handler.end_headers()
+        while trouble == "trickle":
+            handler.wfile.write(b"x")
+            time.sleep(0.05)
+
+    usual = http.server.SimpleHTTPRequestHandler.do_GET
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", once)
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.5)
+    TARGET.after_install(bundle, environ)
+    assert (bundle.root / "sfpi/7.89.0" / COMPILER).is_file()
+
+
 def test_an_archive_with_another_hash_is_not_unpacked(bundle, environ, tmp_path, capsys):
     with (tmp_path / ARCHIVE).open("ab") as archive:
         archive.write(bytes(4))
@@ -79,7 +102,8 @@ def test_with_its_source_out_of_reach_only_real_chips_are_refused(
     bundle, environ, tmp_path, capsys, monkeypatch, silent
 ):
     Cards(tmp_path / "host", "p300c")
-    monkeypatch.setattr(sfpi_install, "_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
     with socket.socket() as source:
         source.bind(("127.0.0.1", 0))
         if silent:
