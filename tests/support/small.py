@@ -36,7 +36,7 @@ def _package(store, name, origin, files, links=()):
             (root / path).chmod(0o755 if text.startswith("#!") else 0o644)
         for path, target in links:
             (root / path).symlink_to(target)
-        store.unpacked(package, PYTHON).land(scratch / "entry")
+        store.unpacked(package, PYTHON).commit(scratch / "entry")
     return package
 
 

@@ -20,9 +20,8 @@ def info(as_json: bool) -> None:
     """Show where the store is, and its size."""
     from ttbundle.runtime.base.console import size
     from ttbundle.runtime.packages.store import open_store
-    from ttbundle.runtime.packages.upkeep import usage
 
-    found = usage(open_store(os.environ))
+    found = open_store(os.environ).usage()
     if as_json:
         echo_json(vars(found))
     else:
@@ -38,10 +37,9 @@ def info(as_json: bool) -> None:
 def prune(days: float, everything: bool, as_json: bool) -> None:
     """Remove packages that no recent install used. Installed bundles do not need them."""
     from ttbundle.runtime.base.console import size
-    from ttbundle.runtime.packages import upkeep
     from ttbundle.runtime.packages.store import open_store
 
-    removed = upkeep.prune(open_store(os.environ), 0 if everything else days)
+    removed = open_store(os.environ).prune(0 if everything else days)
     if as_json:
         echo_json(vars(removed))
     else:

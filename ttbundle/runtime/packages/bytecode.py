@@ -99,4 +99,4 @@ def keep_bytecode(venv: Path, scratch: Path, entry: Entry, names: Collection[str
             os.link(f"{venv}/{name}", f"{staging}/files/{name}")
         except OSError:
             shutil.copyfile(f"{venv}/{name}", f"{staging}/files/{name}")
-    return entry.land(staging).files
+    return entry.commit(staging).files

@@ -50,7 +50,7 @@ def _solve(sources: Sources) -> list[RepoDataRecord]:
     call = solve(
         [sources.channel()],
         sources.request.conda,
-        gateway=Gateway(cache_dir=sources.store.tools / "repodata", client=client),
+        gateway=Gateway(cache_dir=sources.store.downloads / "conda", client=client),
         platforms=["linux-64", "noarch"],
         virtual_packages=[
             GenericVirtualPackage(PackageName(name), Version(version), BuildString("0"))

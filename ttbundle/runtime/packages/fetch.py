@@ -108,4 +108,4 @@ def _add(entry: Entry, package: Package, moves: layout.Moves, site: str, scratch
     staging = scratch / os.urandom(8).hex()
     (staging / "files").mkdir(parents=True)
     layout.lay_out(moves, package, site, staging / "files")
-    entry.land(staging)
+    entry.commit(staging)

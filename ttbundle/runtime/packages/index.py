@@ -91,9 +91,7 @@ def _compile(
         tools.uv(
             sources.store, "compile", *arguments, *sources.platform, "--quiet", "--refresh", "-o", str(output)
         )
-    except Failure as failure:
-        if type(failure) is not Failure or failure.hint:
-            raise
+    except tools.ToolFailed as failure:
         raise BadUsage(
             f"the packages cannot be resolved:\n{failure.message}",
             "Change [packages] in the spec. A package that has no wheel on the index can come by --wheel.",

@@ -1,98 +1,142 @@
-"""The package store: each package unpacked once, as it will lie in an environment, with its files' hashes."""
+"""The package store: each package unpacked once, as it will lie in an environment, with its files' hashes.
+
+TTBUNDLE_CACHE_DIR may name a folder that holds other things too, so only names that we give count as ours.
+"""
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import Failure, chown_hint
 from ttbundle.runtime.base.files import read_versioned
-from ttbundle.runtime.base.locks import locked
-from ttbundle.runtime.base.tree import Tree, scan
+from ttbundle.runtime.base.locks import is_locked, locked
+from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
+from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle.lockfile import Lock, Package
 
-FORMAT = 1
+LAYOUT = 1
 """Part of each entry's name. Raise it when `layout` changes what an entry holds."""
+_LISTING, _LISTING_FORMAT = "tree.json", 1
+_OWNER = "owner"
+"""The lock file of a scratch folder. The installers of older bundles sweep the store by it too."""
+_ENTRY = re.compile(r"(packages|bytecode)/[0-9a-f]{64}-py3\.\d+-v\d+(\+\w+)?|tools/\w+-\w+-\d+-[0-9a-f]{20}")
+_SCRATCH = re.compile(rf"{SCRATCH}\w+|tmp\w{{8}}")
+_DAY = 24 * 60 * 60
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the store: `files/`, and the list of their hashes."""
+
     folder: Path
 
     @property
     def files(self) -> Path:
+        """The folder that mirrors an environment."""
         return self.folder / "files"
 
     def tree(self) -> Tree | None:
-        """What it should hold, or None if it is missing or its list is damaged."""
+        """Return what the entry should hold, or None if it is missing or its list is damaged."""
         try:
-            return Tree.from_json(read_versioned(self.folder / "tree.json", FORMAT, ""))
+            return Tree.from_json(read_versioned(self.folder / _LISTING, _LISTING_FORMAT, ""))
         except (OSError, Failure, KeyError, TypeError, ValueError, AttributeError):
             return None
 
-    def land(self, staging: Path) -> Tree:
-        """Take over a scratch folder that holds `files/`."""
+    def commit(self, staging: Path) -> Tree:
+        """List the `files/` of a scratch folder, and make that folder this entry."""
         tree = scan(staging / "files")
-        listing = {"format": FORMAT, **tree.to_json()}
-        (staging / "tree.json").write_text(json.dumps(listing))
+        (staging / _LISTING).write_text(json.dumps({"format": _LISTING_FORMAT, **tree.to_json()}))
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         if self.tree() is None:
             self.discard(staging.parent)
         try:
             staging.rename(self.folder)
         except OSError:
-            if self.tree() is None:  # Or else another install has just landed the same.
+            if self.tree() is None:  # Otherwise another install has just committed the same.
                 raise
         return tree
 
     def mark_used(self) -> None:
+        """Put off the day on which a prune takes this entry."""
         with suppress(OSError):
             os.utime(self.folder)
 
     def discard(self, scratch: Path) -> None:
+        """Move the entry into a scratch folder in one step, after saving what is not as we wrote it."""
+        if (tree := self.tree()) and not self.folder.is_symlink():
+            record = {f"files/{name}": file.sha256 for name, file in tree.files.items()}
+            listed = {_LISTING, *(f"files/{name}" for name in tree.links)}
+            names = [
+                name for name, _ in walk(self.folder) if name not in listed and not name.endswith(".pyc")
+            ]
+            save_aside(self.folder, not_ours(self.folder, names, record), self.folder.parents[1])
         with suppress(FileNotFoundError):
             self.folder.rename(scratch / os.urandom(8).hex())
 
 
 @dataclass(frozen=True)
+class Usage:
+    """How much a store holds, or how much a prune took from it."""
+
+    path: Path
+    packages: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Store:
+    """The folder that installs copy from. No installed bundle depends on it."""
+
     root: Path
 
     @property
     def tools(self) -> Path:
+        """The folder of the installer's own tools."""
         return self.root / "tools"
 
     @property
+    def downloads(self) -> Path:
+        """What uv and rattler remember of their indexes."""
+        return self.tools / f"{SCRATCH}indexes"
+
+    @property
     def proofs(self) -> Path:
+        """The folder that has an empty file for each import check that has passed."""
         return self.root / "proofs"
 
     def unpacked(self, package: Package, python: str) -> Entry:
+        """The entry of a package's own files."""
         return Entry(self.root / "packages" / _key(package, python))
 
     def bytecode(self, package: Package, python: str) -> Entry:
+        """The entry of a package's bytecode."""
         return Entry(self.root / "bytecode" / _key(package, python))
 
     @contextmanager
-    def in_use(self) -> Iterator[Path]:
-        """Keep `prune` away, and lend a scratch folder on the store's disk."""
+    def in_use(self, *, alone: bool = False) -> Iterator[Path]:
+        """Keep `prune` away, or with `alone` every install, and lend a scratch folder on the store's disk."""
+        busy = "Waiting for installs to end" if alone else "Waiting for a prune to end"
         with ExitStack() as stack:
             try:
-                stack.enter_context(locked(self.root / "use.lock", "Waiting for a prune to end", shared=True))
+                stack.enter_context(locked(self.root / "use.lock", busy, shared=not alone))
                 with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
                     self._sweep()
-                    scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
-                    stack.enter_context(locked(scratch / "owner"))
+                    scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp", prefix=SCRATCH))
+                    stack.enter_context(locked(scratch / _OWNER))
             except OSError as error:
                 raise Failure(
                     f"cannot write to the package store {self.root}: {error.strerror}",
-                    "Set TTBUNDLE_CACHE_DIR to a folder that you can write to, with a few gigabytes free.",
+                    chown_hint(error.filename or self.root)
+                    or "Set TTBUNDLE_CACHE_DIR to a folder that you can write to, with a few gigabytes free.",
                 ) from None
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             yield scratch
@@ -101,14 +145,12 @@ class Store:
         """Remove the scratch folders of installs that were killed."""
         (self.root / "tmp").mkdir(exist_ok=True)
         for scratch in (self.root / "tmp").iterdir():
-            with suppress(OSError), (scratch / "owner").open("a") as owner:
-                fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(scratch)
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        with locked(self.root / "use.lock", "Waiting for installs to end"):
-            yield
+            owner = scratch / _OWNER
+            with suppress(OSError):
+                if scratch.name.startswith(SCRATCH):
+                    owner.touch()  # The kill may have come before it was made, or after it was removed.
+                if _SCRATCH.fullmatch(scratch.name) and not owner.stat().st_size and not is_locked(owner):
+                    shutil.rmtree(scratch)
 
     def filling(self, lock: Lock) -> AbstractContextManager[object]:
         """One install fills the store at a time, so that the others reuse what it fetched."""
@@ -116,12 +158,37 @@ class Store:
             return nullcontext()
         return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
 
+    def _entries(self) -> list[Path]:
+        """All that we keep here, whichever version of ttbundle made it."""
+        entries = [
+            path for path in self.root.glob("*/*") if _ENTRY.fullmatch(f"{path.parent.name}/{path.name}")
+        ]
+        checks = [path for path in self.proofs.glob("[0-9a-f]" * 64) if not path.lstat().st_size]
+        return [*entries, *checks, *self.tools.glob(self.downloads.name)]
+
+    def usage(self) -> Usage:
+        """Count the packages, and the bytes of all that we keep."""
+        folders = [path for path in self._entries() if path.is_dir()]
+        size = sum(file.stat(follow_symlinks=False).st_size for path in folders for _, file in walk(path))
+        return Usage(self.root, sum(path.parent.name == "packages" for path in folders), size)
+
+    def prune(self, days: float) -> Usage:
+        """Remove what no install has used for that many days, and return how much that was."""
+        with self.in_use(alone=True) as scratch:
+            before = self.usage()
+            for path in self._entries():
+                if path.lstat().st_mtime <= time.time() - days * _DAY:
+                    Entry(path).discard(scratch)
+            after = self.usage()
+        return Usage(self.root, before.packages - after.packages, before.bytes - after.bytes)
+
 
 def open_store(environ: Mapping[str, str]) -> Store:
+    """The store that these variables name. Nothing is made or read yet."""
     # Path.home() raises for a container's user who has no home. Only using the store may fail.
     caches = environ.get("XDG_CACHE_HOME") or Path("/", os.path.expanduser("~"), ".cache")  # noqa: PTH111
     return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())
 
 
 def _key(package: Package, python: str) -> str:
-    return f"{package.sha256}-py{python}-v{FORMAT}"
+    return f"{package.sha256}-py{python}-v{LAYOUT}"

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from importlib import invalidate_caches
@@ -14,10 +12,10 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
-from ttbundle.runtime.base.processes import signal_on_parent_death
+from ttbundle.runtime.base.programs import run
+from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tree import differing
 from ttbundle.runtime.packages.store import Entry, Store
 
@@ -32,36 +30,41 @@ _OUT_OF_REACH = ("Failed to fetch", "Request failed", "error sending request", "
 _PIP_OUT_OF_REACH = ("NewConnectionError", "ProxyError", "ConnectTimeoutError", "NameResolutionError")
 
 
+class ToolFailed(Failure):
+    """uv or pip failed, and not for want of the network or of space. The message is what it said."""
+
+
 def require(store: Store, group: str) -> None:
     """Make a group of tools importable."""
     if all(find_spec(module) for module in _MODULES[group]):
         return
     pins = Path(__file__).with_name(f"{group}.txt")
     entry = Entry(store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:20]}")
-    with locked(store.tools / f"{group}.lock"):
+    with store.in_use() as scratch, locked(store.tools / f"{group}.lock"):
         if (tree := entry.tree()) is None or differing(entry.files, tree.files):
-            staging = store.tools / f"{group}.new"
-            remove_tree(staging)
-            remove_tree(entry.folder)
-            arguments = ["--target", str(staging / "files"), "--require-hashes", "--no-deps"]
+            entry.discard(scratch)
+            arguments = ["--target", str(scratch / "entry/files"), "--require-hashes", "--no-deps"]
             arguments += ["--only-binary", ":all:", "-r", str(pins)]
             if group == "uv":
                 say("Fetching the installer's tools")
-                _first_install(store, arguments)
+                _run([*_first_installer(), *arguments], store)
             else:
                 uv(store, "install", *arguments, "--no-cache")
-            entry.land(staging)
+            entry.commit(scratch / "entry")
     entry.mark_used()
     sys.path.append(str(entry.files))
     invalidate_caches()
 
 
-def _first_install(store: Store, arguments: Sequence[str]) -> None:
+def _first_installer() -> list[str]:
+    """The command that installs our uv: the host's uv, or else pip."""
     if host_uv := shutil.which("uv"):
-        _run([host_uv, "pip", "install", "--python", sys.executable, "--no-cache", *arguments], store)
-        return
-    pip = [sys.executable, "-E", "-m", "pip", "install", "--no-user", "--no-compile", "--no-cache-dir"]
-    _run([*pip, "--retries", "1", "--disable-pip-version-check", *arguments], store)
+        return [host_uv, "pip", "install", "--python", sys.executable, "--no-cache"]
+    pip = ["-m", "pip"]
+    if Path(sys.prefix, ".ttbundle").is_dir():  # A bundle's own Python has pip only as a wheel.
+        pip = [str(next(Path(sys.prefix).glob("lib/python*/ensurepip/_bundled/pip-*.whl")) / "pip")]
+    options = ["--no-user", "--no-compile", "--no-cache-dir", "--retries", "1", "--disable-pip-version-check"]
+    return [sys.executable, "-E", "-B", *pip, "install", *options]
 
 
 def uv(store: Store, command: str, *arguments: str) -> str:
@@ -80,24 +83,16 @@ def _run(command: Sequence[str], store: Store) -> str:
     }
     if "PIP_INDEX_URL" in env and not env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}:
         env["UV_DEFAULT_INDEX"] = env["PIP_INDEX_URL"]
-    env |= {"UV_CACHE_DIR": str(store.tools / "uv-cache"), "NO_COLOR": "1", "PIP_REQUIRE_VIRTUALENV": "0"}
-    # Not in the caller's directory, whose own project settings uv would read.
-    result = subprocess.run(
-        command,
-        preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
-        env=env,
-        cwd="/",
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    env |= {"UV_CACHE_DIR": str(store.downloads / "uv"), "NO_COLOR": "1", "PIP_REQUIRE_VIRTUALENV": "0"}
+    # In the caller's directory, uv would read the settings of whatever project lies there.
+    result = run(command, env=env, cwd="/", check=False)
     if result.returncode:
-        raise _failure(result.stderr.strip())
+        raise _failure(redact(result.stderr.strip()))
     return result.stdout
 
 
 def _failure(output: str) -> Failure:
+    """Tell the causes apart by what uv or pip said, since their exit codes do not."""
     if "No module named pip" in output:
         return Failure(
             f"{sys.executable} has no pip, and uv is not on PATH",
@@ -112,4 +107,4 @@ def _failure(output: str) -> Failure:
             f"the Python package index is out of reach:\n{output}",
             "Check the network, or name a mirror in UV_DEFAULT_INDEX and PIP_INDEX_URL.",
         )
-    return Failure(output)
+    return ToolFailed(output)
