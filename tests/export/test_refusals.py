@@ -21,6 +21,7 @@ from ttbundle.ship.export.systemd import unit
         (["--model", "other/model"], "does not take --model"),
         (["--api-key", "secret"], "set VLLM_API_KEY"),
         (["--env", "MY_TOKEN=secret"], "anyone may read"),
+        (["--env", "WANDB_APIKEY=secret"], "anyone may read"),
         (["--env", "PROXY=http://me:secret@proxy"], "^--env PROXY would write"),
         (["--otlp-traces-endpoint=http://traces/?token=secret"], "^--otlp-traces-endpoint would write"),
         (["--max-num-seqs", "64"], "cannot work"),

@@ -122,10 +122,32 @@ def test_other_bodies_reach_vllm_untouched(call, settings, body):
         ({"temperature": "0.7"}, ["temperature"]),
         ({"temperature": 0, "repetition_penalty": 1.1, "n": 2}, ["repetition_penalty", "n"]),
         ({"sampling_params": {"temperature": 1}}, ["temperature"]),
+        ({"temperature": 1, "sampling_params": {}}, ["temperature"]),
+        ({"response_format": {"type": "text"}, "min_tokens": 0, "tool_choice": "auto", "text": {}}, []),
     ],
 )
 def test_only_settings_that_would_change_the_answer_count_as_sampling(request_body, named):
     assert sampling_settings(request_body) == named
+
+
+@pytest.mark.parametrize("mode", ["refuse", "force"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("min_tokens", 5),
+        ("allowed_token_ids", [7]),
+        ("bad_words", ["a"]),
+        ("structured_outputs", {"regex": "a+"}),
+        ("response_format", {"type": "json_object"}),
+        ("text", {"format": {"type": "json_schema"}}),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "function", "function": {"name": "f"}}),
+    ],
+)
+def test_with_a_drafter_a_limit_on_the_answers_form_is_never_dropped(call, mode, name, value):
+    start, body = call({"greedy": mode}, json.dumps({"temperature": 0, name: value}).encode())
+    assert start["status"] == 400
+    assert f"would ignore {name}." in json.loads(body["body"])["error"]["message"]
 
 
 NAMES = st.sampled_from(

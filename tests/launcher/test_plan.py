@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.bundles import ttbundle
-from support.stand_in import run_sh
+from support.stand_in import SPEC, run_sh, stand_in_bundle
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import open_bundle
@@ -81,6 +81,9 @@ def test_naming_the_bundles_own_model_changes_nothing(qwen):
         ("--config x.yaml", "does not take --config"),
         ("--api_k=s3cret", "VLLM_API_KEY"),
         ("--uds /x", "one guarded HTTP server"),
+        ("-asc 4", "does not take --api-server-count"),
+        ("-as=4", "does not take --api-server-count"),
+        ("-dpm", "one guarded HTTP server"),
         ("--host 0.0.0.0", "--no-auth"),
         ("--host 127.0.0.1 --hos=::", "--no-auth"),
         ("--host=", "an IP address"),
@@ -139,6 +142,14 @@ def test_printing_needs_no_install_writes_nothing_and_masks_secrets(qwen, host):
     assert sorted(qwen.rglob("*")) == before
     assert not host.state.exists()
     assert not host.private.exists()
+
+
+def test_the_operators_secrets_are_masked_and_a_specs_token_id_is_passed(tmp_path):
+    bundle = stand_in_bundle(tmp_path, SPEC.replace("[env]", '[env]\nEOS_TOKEN = "2"'))
+    shell = run_sh(bundle, "--print", "--env", "WANDB_APIKEY=s3cret", "--env", "DB_PASSWORD=1234").stdout
+    assert "EOS_TOKEN=2 " in shell
+    assert 'WANDB_APIKEY="${WANDB_APIKEY:?}"' in shell
+    assert 'DB_PASSWORD="${DB_PASSWORD:?}"' in shell
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)

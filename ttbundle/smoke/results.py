@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
-from ttbundle.runtime.launch.printing import MASK
+from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.supervise.logs import plain
 
 FORMAT = 1

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
+from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.launch.printing import is_secret
 from ttbundle.runtime.supervise.status import READY, Status, read_status
 from ttbundle.smoke import agreement, folder, servers
 from ttbundle.smoke.client import Client, Model, base_url
@@ -88,7 +88,8 @@ def _secrets(environ: Mapping[str, str]) -> list[str]:
     return [
         value.strip()
         for name, value in environ.items()
-        if name in (KEY, OTHER_KEY) or (is_secret(name) and len(value) >= _SHORTEST_SECRET)
+        if name in (KEY, OTHER_KEY)
+        or (may_be_secret_variable(name, value) and len(value) >= _SHORTEST_SECRET)
     ]
 
 

@@ -14,9 +14,16 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.plan import Profile
 
 ADDITIONAL_CONFIG = "--additional-config"
+_LONG_FORMS = {
+    **dict.fromkeys(("-as", "-asc"), "--api-server-count"),
+    "-dpm": "--data-parallel-multi-port-external-lb",
+}
+"""The short forms of the flags that the launcher refuses. The server checks again, with vLLM's own parser."""
 
 
 class Option(NamedTuple):
+    """One flag of a command line, with its values."""
+
     words: tuple[str, ...]
     """As typed: a flag and its values. Words before the first flag make an option with no flag."""
 
@@ -26,14 +33,18 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return self._name.partition(".")[0].replace("_", "-")
+        """The flag in its usual spelling, without its keys or value."""
+        flag = self._name.partition(".")[0].replace("_", "-")
+        return _LONG_FORMS.get(flag, flag)
 
     @property
     def keys(self) -> list[str]:
+        """The path into a JSON flag, as in `--flag.outer.inner`."""
         return self._name.split(".")[1:]
 
     @property
     def values(self) -> tuple[str, ...]:
+        """The values, whether they came after an equals sign or as words."""
         if not self._name:
             return self.words
         _, equals, value = self.words[0].partition("=")
@@ -44,6 +55,7 @@ class Option(NamedTuple):
         return len(self.flag) > len("--") and flag.startswith(self.flag)
 
     def value(self) -> str:
+        """Return the only value, and refuse more or fewer."""
         if len(self.values) != 1:
             raise BadUsage(f"{self.flag} takes one value, and got {len(self.values)}", "See ./run.sh --help.")
         return self.values[0]
@@ -54,6 +66,7 @@ def _is_flag(word: str) -> bool:
 
 
 def split_options(args: Iterable[str]) -> list[Option]:
+    """Group a command line's words by flag."""
     groups: list[list[str]] = []
     for word in args:
         if _is_flag(word) or not groups:
@@ -69,12 +82,13 @@ def last_value(args: Iterable[str], flag: str) -> str | None:
 
 
 def without(args: Iterable[str], *flags: str) -> list[str]:
+    """Return `args` with every use of `flags` left out."""
     kept = (option for option in split_options(args) if not any(map(option.means, flags)))
     return [word for option in kept for word in option.words]
 
 
 def profile_args(profile: Profile) -> list[str]:
-    """`[serve]` as vLLM arguments."""
+    """Return a profile's `[serve]` as vLLM arguments."""
     args = []
     for key, value in profile.serve.items():
         name = key.replace("_", "-")
@@ -128,6 +142,7 @@ def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def convert(flag: str, text: str, reader: Callable[[str], Any], wanted: str) -> Any:
+    """Read a flag's value with `reader`, or refuse it, saying what is `wanted`."""
     try:
         return reader(text)
     except ValueError:
@@ -135,6 +150,8 @@ def convert(flag: str, text: str, reader: Callable[[str], Any], wanted: str) -> 
 
 
 def within(low: int, high: int, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    """Return a reader for `convert` that takes a number from `low` to `high`."""
+
     def read(text: str) -> Any:
         if not low <= (number := kind(text)) <= high:
             raise ValueError(text)

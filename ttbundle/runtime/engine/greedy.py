@@ -15,43 +15,73 @@ _ROUTES = (
     "/generate",
 )
 _NESTED = "sampling_params"
+"""Where /generate takes its settings. The other routes accept this key and ignore it."""
 
-# Each setting with the values at which it does nothing.
-_RANDOM: Mapping[str, tuple[object, ...]] = {
-    "temperature": (0,),
-    "top_p": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
-}
-_RESHAPING: Mapping[str, tuple[object, ...]] = {
+_Neutral = Mapping[str, tuple[object, ...]]
+"""Settings, each with the values at which it does nothing. A dot leads into an object."""
+_RANDOM: _Neutral = {"temperature": (0,), "top_p": (1,), "top_k": (0, -1), "min_p": (0,)}
+_RESHAPING: _Neutral = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
     "repetition_penalty": (1,),
     "use_beam_search": (False,),
     "logit_bias": ({},),
 }
+_CONSTRAINING: _Neutral = {
+    "min_tokens": (0,),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "thinking_token_budget": (),
+    "structured_outputs": ({},),
+    "response_format.type": ("text",),
+    "text.format.type": ("text",),
+    "output_config.format": (),
+    # vLLM forces a call of a tool with a grammar.
+    "tool_choice.type": ("auto", "none"),
+}
 
 
 def generates(path: str) -> bool:
+    """Return whether the route at `path` generates text."""
     return path.rstrip("/").endswith(_ROUTES)
 
 
 def sampling_settings(request: Mapping[str, Any]) -> list[str]:
-    """The settings under which this request's answer would differ from the greedy one."""
-    if isinstance(request.get(_NESTED), dict):
-        request = request[_NESTED]
-    greedy = request.get("temperature") == 0 or request.get("top_k") == 1
-    neutral = {**({} if greedy else _RANDOM), **_RESHAPING, "n": (1,)}
-    return [name for name, values in neutral.items() if request.get(name) not in (None, *values)]
+    """Return the settings under which this request's answer would differ from the greedy one."""
+    found = []
+    for settings in _levels(request):
+        greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
+        found += _in_effect(settings, {**({} if greedy else _RANDOM), **_RESHAPING, "n": (1,)})
+    return found + constraints(request)
+
+
+def constraints(request: Mapping[str, Any]) -> list[str]:
+    """Return the settings that restrict the answer's form. A client relies on them, so none is dropped."""
+    return [name for settings in _levels(request) for name in _in_effect(settings, _CONSTRAINING)]
 
 
 def as_greedy(request: Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(request.get(_NESTED), dict):
-        return {**request, _NESTED: _greedy(request[_NESTED])}
-    return _greedy(request)
+    """Return the request with greedy decoding in place of its sampling settings."""
+    outer, *nested = (
+        {name: value for name, value in settings.items() if name not in _RANDOM and name not in _RESHAPING}
+        # Left out, these two would come from the model's generation_config.json.
+        | {"temperature": 0, "repetition_penalty": 1}
+        for settings in _levels(request)
+    )
+    return outer | {_NESTED: nested[0]} if nested else outer
 
 
-def _greedy(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in settings.items() if name not in _RANDOM and name not in _RESHAPING}
-    # Left out, these two would come from the model's generation_config.json.
-    return {**kept, "temperature": 0, "repetition_penalty": 1}
+def _levels(request: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [request, request[_NESTED]] if isinstance(request.get(_NESTED), dict) else [request]
+
+
+def _in_effect(settings: Mapping[str, Any], neutral: _Neutral) -> list[str]:
+    found = []
+    for path, values in neutral.items():
+        value: Any = settings
+        for key in path.split("."):
+            # A text may stand for a whole object, as in `"tool_choice": "required"`.
+            value = value.get(key) if isinstance(value, Mapping) else value
+        if value not in (None, *values):
+            found.append(path.partition(".")[0])
+    return found

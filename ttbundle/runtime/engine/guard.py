@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.engine import GUARD, HANG_UP
 from ttbundle.runtime.engine.exposure import KEY, address
-from ttbundle.runtime.engine.greedy import as_greedy, generates, sampling_settings
+from ttbundle.runtime.engine.greedy import as_greedy, constraints, generates, sampling_settings
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -103,14 +103,15 @@ class Guard:
             return body  # vLLM explains what is wrong with it.
         if not isinstance(request, dict):
             return body
-        if self._rules.greedy == "refuse" and (asked := sampling_settings(request)):
+        if asked := (sampling_settings if self._rules.greedy == "refuse" else constraints)(request):
+            forcing = "" if constraints(request) else " --force-greedy serves such requests greedily."
             profile = self._rules.sampling_profile
             way = f"--profile {profile}" if profile else "a `sampling` profile that has `drafter = false`"
             return Refusal(
                 400,
                 "BadRequestError",
                 f"This server's drafter decodes greedily, and would ignore {', '.join(asked)}. Leave that "
-                f"out, or start the server with {way}. --force-greedy serves such requests greedily.",
+                f"out, or start the server with {way}.{forcing}",
             )
         return json.dumps(as_greedy(request)).encode()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.arguments import profile_args
 from ttbundle.runtime.engine.command import guard_settings, model_id, server_command, server_variables
@@ -34,6 +35,8 @@ class LaunchPlan(NamedTuple):
     files: Mapping[Path, str]
     pending: Sequence[str]
     notes: Sequence[str]
+    secrets: Sequence[str] = ()
+    """The variables whose values must not be shown."""
 
 
 def launch_of(
@@ -105,6 +108,12 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: Tar
         files=share.files,
         pending=share.pending,
         notes=(*environment.notes_on(launch, env, overrides), *share.notes),
+        # A spec holds no secret, or it would not have been built.
+        secrets=[
+            name
+            for name, value in env.items()
+            if value != launch.profile.env.get(name) and may_be_secret_variable(name, value)
+        ],
     )
 
 

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import json
-import re
 from shlex import join, quote
 
+from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.launch.plan import LaunchPlan
 
-MASK = "********"
-
-
-def is_secret(name: str) -> bool:
-    return bool(re.search(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", name.upper()))
-
 
 def as_json(plan: LaunchPlan) -> str:
-    env = {name: MASK if is_secret(name) else value for name, value in plan.env.items()}
+    """Return the plan as JSON, with a mask in place of each secret."""
+    env = {name: MASK if name in plan.secrets else value for name, value in plan.env.items()}
     return json.dumps(
         {"env": env, "argv": plan.argv, "cwd": str(plan.cwd), "pending": plan.pending}, indent=2
     )
 
 
 def as_shell(plan: LaunchPlan) -> str:
-    """A subshell, so that pasting it into a terminal changes nothing there."""
+    """Return shell that repeats the launch, and reads each secret from its own environment.
+
+    It is a subshell, so that pasting it into a terminal changes nothing there.
+    """
     lines = [f"# Not known until ./install.sh has run: {', '.join(plan.pending)}"] if plan.pending else []
     private = quote(str(plan.private_dir))
     folders = dict.fromkeys([*plan.directories, *(path.parent for path in (*plan.links, *plan.files))])
@@ -41,7 +39,7 @@ def as_shell(plan: LaunchPlan) -> str:
         if text.startswith("#!"):
             lines.append(join(["chmod", "+x", str(path)]))
     variables = [
-        f'{name}="${{{name}:?}}"' if is_secret(name) else f"{name}={quote(value)}"
+        f'{name}="${{{name}:?}}"' if name in plan.secrets else f"{name}={quote(value)}"
         for name, value in plan.env.items()
     ]
     command = [join(option.words) for option in split_options(plan.argv)]

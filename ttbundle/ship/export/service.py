@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.base.secrets import has_secret
+from ttbundle.runtime.base.secrets import has_secret, may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine import BOOT_SECONDS
@@ -19,7 +19,6 @@ from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.exposure import KEY, Exposure, is_loopback
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import exposure_for, prepare_launch
-from ttbundle.runtime.launch.printing import is_secret
 from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
@@ -65,7 +64,7 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
     options = parse_options(args, {})
     if options.action != "serve":
         raise BadUsage(f"a service only serves, so it cannot take --{options.action}", "Leave that out.")
-    secrets = [f"--env {name}" for name, text in options.env.items() if is_secret(name) or has_secret(text)]
+    secrets = [f"--env {name}" for name, text in options.env.items() if may_be_secret_variable(name, text)]
     secrets += [each.flag for each in split_options(options.vllm_args) if any(map(has_secret, each.values))]
     if secrets:
         raise BadUsage(
