@@ -50,8 +50,9 @@ def test_what_a_run_as_root_left_is_named_with_the_way_to_take_it_back():
                 put(store.root / "packages/new")
             with pytest.raises(PermissionError) as elsewhere:
                 put(Path("/no-folder-of-this-user"))
+            hints = [as_failure(each.value).hint for each in (pruning, writing, elsewhere)]
         finally:
             os.seteuid(0)
-    for failure in (pruning.value, as_failure(writing.value)):
-        assert failure.hint.endswith(f"sudo chown -R 4242:{os.getegid()} '{store.root}'")
-    assert "chown" not in as_failure(elsewhere.value).hint
+    way_out = f"sudo chown -R 4242:{os.getegid()} '{store.root}'"
+    assert [way_out in hint for hint in hints] == [True, True, False]
+    assert "chown" not in hints[-1]

@@ -88,7 +88,7 @@ def _compile(
     )
     output.write_text(f'lock-version = "1.0"\ncreated-by = "ttbundle"\n{"".join(rows) or "packages = []"}')
     try:
-        tools.uv(
+        tools.uv_pip(
             sources.store, "compile", *arguments, *sources.platform, "--quiet", "--refresh", "-o", str(output)
         )
     except tools.ToolFailed as failure:

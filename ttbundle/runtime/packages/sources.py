@@ -110,7 +110,7 @@ class Sources:
             f"{self._requirement(package, local)} --hash=sha256:{package.sha256}\n" for package in packages
         ]
         (folder / "pins.txt").write_text("".join(lines))
-        tools.uv(
+        tools.uv_pip(
             self.store,
             *("install", "-r", str(folder / "pins.txt"), "--require-hashes", "--no-deps", *self.platform),
             *("--prefix", str(folder / "prefix"), "--cache-dir", str(self.scratch / "uv")),
@@ -165,7 +165,7 @@ class Sources:
             raise Failure(f"the package index has no {file}", "Check packages.vllm in the spec.")
 
         target = self.folder() / file
-        listing = tools.uv(self.store, "compile", "-", "--quiet", "--no-header", "--emit-index-url")
+        listing = tools.uv_pip(self.store, "compile", "-", "--quiet", "--no-header", "--emit-index-url")
         default, *extra = re.findall(r"index-url (\S+)", listing)
         indexes = [*extra, default]
         return asyncio.run(fetch())

@@ -28,7 +28,10 @@ LAYOUT = 1
 _LISTING, _LISTING_FORMAT = "tree.json", 1
 _OWNER = "owner"
 """The lock file of a scratch folder. The installers of older bundles sweep the store by it too."""
-_ENTRY = re.compile(r"(packages|bytecode)/[0-9a-f]{64}-py3\.\d+-v\d+(\+\w+)?|tools/\w+-\w+-\d+-[0-9a-f]{20}")
+_ENTRY = re.compile(
+    r"(packages|bytecode)/[0-9a-f]{64}-py3\.\d+-v\d+(\+\w+)?"
+    r"|tools/(uv|conda|pinning|wheel|catalog)-(.+-)?[0-9a-f]{16,}"
+)
 _SCRATCH = re.compile(rf"{SCRATCH}\w+|tmp\w{{8}}")
 _DAY = 24 * 60 * 60
 

@@ -49,7 +49,7 @@ def require(store: Store, group: str) -> None:
                 say("Fetching the installer's tools")
                 _run([*_first_installer(), *arguments], store)
             else:
-                uv(store, "install", *arguments, "--no-cache")
+                uv_pip(store, "install", *arguments, "--no-cache")
             entry.commit(scratch / "entry")
     entry.mark_used()
     sys.path.append(str(entry.files))
@@ -67,12 +67,17 @@ def _first_installer() -> list[str]:
     return [sys.executable, "-E", "-B", *pip, "install", *options]
 
 
-def uv(store: Store, command: str, *arguments: str) -> str:
-    """Run `uv pip COMMAND` and return what it prints."""
+def uv(store: Store, *arguments: str) -> str:
+    """Run uv, and return what it prints."""
     require(store, "uv")
     from uv import find_uv_bin
 
-    return _run([find_uv_bin(), "pip", command, "--python", sys.executable, *arguments], store)
+    return _run([find_uv_bin(), *arguments], store)
+
+
+def uv_pip(store: Store, command: str, *arguments: str) -> str:
+    """Run `uv pip COMMAND`, and return what it prints."""
+    return uv(store, "pip", command, "--python", sys.executable, *arguments)
 
 
 def _run(command: Sequence[str], store: Store) -> str:
