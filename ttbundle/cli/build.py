@@ -18,8 +18,9 @@ _wheels = click.option(
     "--wheel",
     "wheels",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Add a wheel, or replace the package of that name. Rebuilds keep it.",
+    type=click.Path(),
+    metavar="[NAME=]SOURCE",
+    help="Add or replace a package: a wheel, an sdist, a folder or git+URL@REF. Rebuilds keep it.",
 )
 
 
@@ -53,7 +54,7 @@ def lock(spec: str, upgrade: bool, as_json: bool) -> None:
 )
 @json_option
 def build(
-    spec: str, output: Path | None, wheels: Sequence[Path], then_install: bool, upgrade: bool, as_json: bool
+    spec: str, output: Path | None, wheels: Sequence[str], then_install: bool, upgrade: bool, as_json: bool
 ) -> None:
     """Write a bundle from a spec, or bring one up to date."""
     from ttbundle.recipe.build import build
@@ -79,7 +80,7 @@ def build(
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @_wheels
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")
-def serve(source: str, output: Path | None, wheels: Sequence[Path], args: Sequence[str]) -> None:
+def serve(source: str, output: Path | None, wheels: Sequence[str], args: Sequence[str]) -> None:
     """Build and install as needed, then serve.
 
     All other arguments go to the bundle's run.sh: --print, --detach, --profile, --port and vLLM's own.

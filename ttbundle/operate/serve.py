@@ -13,7 +13,7 @@ from ttbundle.runtime.packages.store import open_store
 
 
 def serve(
-    source: str, output: Path | None, wheels: Sequence[Path], args: Sequence[str], environ: Mapping[str, str]
+    source: str, output: Path | None, wheels: Sequence[str], args: Sequence[str], environ: Mapping[str, str]
 ) -> None:
     if "-o" in args:
         raise BadUsage(

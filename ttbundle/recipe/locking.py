@@ -1,4 +1,8 @@
-"""Which lock a spec starts from, and what has to be pinned on top of it."""
+"""Pinning a spec: the lock beside it, for `ttbundle lock`, and a bundle's own, for `ttbundle build`.
+
+A build keeps as many pins as it can. It takes them from the spec's lock first, and then from the last
+build's, which also has what `--wheel` and the install have added.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +12,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ttbundle.recipe.local_wheels import WheelFinder, Wheels, distributions
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.hub import is_commit, resolve_commit
 from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
 from ttbundle.runtime.packages import pin
 from ttbundle.runtime.packages.stacks import request_for
 from ttbundle.runtime.packages.store import Store
+from ttbundle.runtime.packages.wheels import fits
 from ttbundle.spec.catalog import CATALOG
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import hub_refs
 from ttbundle.spec.schema import Spec
 
-Wheels = dict[Package, Path]
-
 
 @dataclass(frozen=True)
 class Locked:
+    """The lock that `ttbundle lock` wrote, and a line for each pin that it changed."""
+
     path: Path
     lock: Lock
     changes: list[str]
 
 
 def request_of(spec: Spec) -> Request:
+    """What a spec asks of the resolvers."""
     packages = spec.packages
     return request_for(
         spec.target.kind,
@@ -68,33 +76,8 @@ def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
     return max((lock for lock in locks if lock and alike(lock)), key=nearness, default=None)
 
 
-def local_wheels(
-    spec: Spec, request: Request, given: Sequence[Path] = (), skip: Sequence[Package] = ()
-) -> Wheels:
-    """The wheels given by `--wheel`, and the spec's own that neither those nor `skip` replace."""
-    sources = {
-        name: Path(path) for name, path in spec.packages.wheels.items() if name not in request.hub_wheels
-    }
-    if not sources and not given:
-        return {}
-    from ttbundle.runtime.packages.wheels import choose, describe
-
-    wheels = {replace(describe(path, "local", path.name, request), given=True): path for path in given}
-    names = [package.distribution for package in wheels]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise BadUsage(f"--wheel gives {twice} twice", "Give one wheel for each package.")
-    for name, source in sources.items():
-        if name not in (*names, *(package.distribution for package in skip)):
-            files = source.iterdir() if source.is_dir() else [source]
-            path = Path(choose(name, map(str, files), str(source), request))
-            wheels[describe(path, "local", path.name, request)] = path
-    return wheels
-
-
 def pin_revisions(spec: Spec, earlier: Sequence[Lock]) -> dict[str, str]:
     """A commit for each branch or tag that the spec names. The first lock to have one wins."""
-    from ttbundle.runtime.base.hub import is_commit, resolve_commit
-
     known: Mapping[str, str] = {ref: sha for lock in reversed(earlier) for ref, sha in lock.revisions.items()}
     floating = [ref for ref in hub_refs(spec) if not is_commit(ref.revision)]
     return dict(sorted((str(ref), known.get(str(ref)) or resolve_commit(ref)) for ref in floating))
@@ -112,8 +95,9 @@ def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
     spec = loaded.spec
     request, own = request_of(spec), own_lock(loaded)
     earlier = [own] if own and not upgrade else []
-    wheels = [*local_wheels(spec, request), *_hub_wheels(store, request, own, upgrade=upgrade)]
-    lock = pin.settle(store, request, None if upgrade else starting_lock(loaded, request), wheels)
+    finder = WheelFinder(store, request, [package for lock in earlier for package in lock.wheels])
+    wheels = [*finder.named(spec.packages.wheels, ()), *_hub_wheels(store, request, own, upgrade=upgrade)]
+    lock = pin.update_lock(store, request, None if upgrade else starting_lock(loaded, request), wheels)
     lock = replace(lock, revisions=pin_revisions(spec, earlier))
     path = loaded.lineage[0].with_suffix(".lock")
     write_atomic(path, lock.to_bytes())
@@ -152,12 +136,15 @@ def _copy_out(loaded: LoadedSpec) -> LoadedSpec:
 
 
 def say_unpinned(lock: Lock) -> None:
+    """Name the Hub sources that nothing has reached yet."""
     for source in sorted(set(lock.unpinned.values())):
         names = ", ".join(name for name, each in lock.unpinned.items() if each == source)
         say(f"Not pinned yet: {names}, from {source}. The first install or `lock` to reach it pins them.")
 
 
 def changes_between(old: Lock, new: Lock) -> list[str]:
+    """A line for each package or revision that differs."""
+
     def versions(lock: Lock) -> dict[str, str]:
         return {each.name: f"{each.version} ({each.sha256[:8]})" for each in lock.packages} | {
             **lock.revisions
@@ -171,8 +158,46 @@ def changes_between(old: Lock, new: Lock) -> list[str]:
     ]
 
 
-def _lock_in(folder: Path) -> Lock | None:
-    """The lock of the last build. A rebuild mends a damaged one, unless that could lose a wheel."""
+def lock_for_build(
+    loaded: LoadedSpec, folder: Path, store: Store, given: Sequence[str | Path], *, upgrade: bool
+) -> tuple[Lock, dict[str, Path]]:
+    """The lock of the bundle in `folder`, and its local wheels by file name. `given` came by `--wheel`."""
+    spec, request = loaded.spec, request_of(loaded.spec)
+    own, last = own_lock(loaded), None if upgrade else _last_lock(folder)
+    earlier = [lock for lock in (own, last) if lock]
+
+    finder = WheelFinder(store, request, [package for lock in earlier for package in lock.wheels])
+    files = finder.given(map(str, given))
+    files |= _still_given(last, folder, request, distributions(files))
+    files |= finder.named(spec.packages.wheels, distributions(files))
+    extra = distributions(package for package in files if package.given)
+    on_hub = [
+        each for name, each in pin.hub_pins(earlier, request).items() if name not in distributions(files)
+    ]
+
+    base = starting_lock(loaded, request)
+    lock = _pin_packages(store, request, [*files, *on_hub], base, last)
+    revisions, locked_revisions = pin_revisions(spec, earlier), own.revisions if own else {}
+    if not base or _asks_for_more(base, request, files, extra) or revisions.keys() - locked_revisions.keys():
+        say("This build pinned what the spec's lock does not; `ttbundle lock` pins it for every build")
+    if loaded.bundle:  # bundle.toml names commits, and only its lock knows their branches.
+        revisions = {**locked_revisions, **revisions}
+    return replace(lock, revisions=revisions), {package.file: path for package, path in files.items()}
+
+
+def _pin_packages(
+    store: Store, request: Request, wheels: Sequence[Package], base: Lock | None, last: Lock | None
+) -> Lock:
+    """Start from `base`, unless it would need resolving and the last build has already done that to it."""
+    start = base
+    if base and last and last.lineage == base.lineage and not pin.needs_no_resolving(base, request, wheels):
+        start = last
+    lock = pin.update_lock(store, request, start, wheels, last.packages if last else ())
+    return replace(lock, based_on=base.lineage if base and base.lineage != lock.digest else "")
+
+
+def _last_lock(folder: Path) -> Lock | None:
+    """The lock of the last build. A rebuild replaces a damaged one, unless that could lose a wheel."""
     try:
         return read_lock(folder / LOCK)
     except (FileNotFoundError, Failure):
@@ -184,44 +209,18 @@ def _lock_in(folder: Path) -> Lock | None:
         return None
 
 
-def lock_for_build(
-    loaded: LoadedSpec, folder: Path, store: Store, given: Sequence[str | Path], *, upgrade: bool
-) -> tuple[Lock, dict[str, Path]]:
-    """The bundle's lock, and the files of its local wheels."""
-    built = None if upgrade else _lock_in(folder)
-    spec, own = loaded.spec, own_lock(loaded)
-    request = request_of(spec)
-    base, earlier = starting_lock(loaded, request), [lock for lock in (own, built) if lock]
-
-    kept = [each for each in built.wheels if each.given] if built else []
-    files = local_wheels(spec, request, [*map(Path, given)], kept)
-    for package in kept:
-        if built and all(package.distribution != each.distribution for each in files):
-            files[package] = _kept_wheel(folder / WHEELS / package.file, package, built.request, request)
-    names = {package.distribution for package in files}
-    wheels = [*files, *(each for name, each in pin.hub_pins(earlier, request).items() if name not in names)]
-
-    # The spec's lock rules. Where it falls short, what the last build and its install added to it holds.
-    extends_base = base and built and built.lineage == base.lineage
-    previous = built if base and extends_base and not pin.still_holds(base, request, wheels) else base
-    lock = pin.settle(store, request, previous, wheels, built.packages if built else ())
-    revisions = pin_revisions(spec, earlier)
-    if (
-        not base
-        or _outgrown(base, request, wheels)
-        or revisions.keys() - (own.revisions if own else {}).keys()
-    ):
-        say("This build pinned what the spec's lock does not; `ttbundle lock` pins it for every build")
-    if own and loaded.bundle:  # bundle.toml names commits, and only its lock knows their branches.
-        revisions = {**own.revisions, **revisions}
-    based_on = base.lineage if base and base.lineage != lock.digest else ""
-    lock = replace(lock, revisions=revisions, based_on=based_on)
-    return lock, {package.file: path for package, path in files.items()}
+def _still_given(last: Lock | None, folder: Path, request: Request, replaced: set[str]) -> Wheels:
+    """The wheels that an earlier `--wheel` gave, and that this build does not replace."""
+    if not last:
+        return {}
+    return {
+        package: _kept_wheel(folder / WHEELS / package.file, package, last.request, request)
+        for package in last.wheels
+        if package.given and package.distribution not in replaced
+    }
 
 
 def _kept_wheel(path: Path, package: Package, then: Request, now: Request) -> Path:
-    from ttbundle.runtime.packages.wheels import fits
-
     if not path.is_file() or sha256_file(path) != package.sha256:
         fault = "is missing or has changed"
     elif then.vllm_from_sdist != now.vllm_from_sdist or not fits(path.name, now):
@@ -235,11 +234,10 @@ def _kept_wheel(path: Path, package: Package, then: Request, now: Request) -> Pa
     )
 
 
-def _outgrown(base: Lock, request: Request, wheels: Sequence[Package]) -> bool:
-    """Whether the spec asks for more than `base` pins. `--wheel` is no part of the spec."""
-    given = {each.distribution for each in wheels if each.given}
+def _asks_for_more(base: Lock, request: Request, files: Wheels, extra: set[str]) -> bool:
+    """Whether the spec asks for more than `base` pins. The packages in `extra` are no part of the spec."""
     old, new = (
-        {each.sha256 for each in some if each.origin == "local" and each.distribution not in given}
-        for some in (base.wheels, wheels)
+        {each.sha256 for each in some if each.origin == "local" and each.distribution not in extra}
+        for some in (base.wheels, files)
     )
     return old != new or replace(base.request, glibc=request.glibc) != request

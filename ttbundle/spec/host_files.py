@@ -28,7 +28,7 @@ def with_files(data: Table, folder_of: Callable[[Key], Path]) -> tuple[Table, li
         is_switch = place[:-1] == ("env",) and not owned_variable(str(key[-1]))
         if place == ("serve", "args") and isinstance(value, list):
             try:
-                _settle_args(value, folder_of(key))
+                _inline_template(value, folder_of(key))
             except ValueError as error:
                 problems.append(Problem(key, str(error)))
         elif is_switch and isinstance(value, str) and _is_authors(value, folder_of(key)):
@@ -36,7 +36,7 @@ def with_files(data: Table, folder_of: Callable[[Key], Path]) -> tuple[Table, li
     return data, problems
 
 
-def _settle_args(args: list[object], folder: Path) -> None:
+def _inline_template(args: list[object], folder: Path) -> None:
     # What is not text stays in its place, for the schema to judge.
     end, lost = 0, []
     for option in split_options(map(str, args)):

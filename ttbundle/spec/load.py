@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,25 +15,28 @@ import tomli
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import is_bundle
-from ttbundle.runtime.packages.names import provided_by
+from ttbundle.runtime.packages.names import name_of, provided_by
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.host_files import with_files
-from ttbundle.spec.inherit import inherited
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
-from ttbundle.spec.tables import Key, Table, at, walk
-from ttbundle.spec.values import WrittenFloat, is_remote, normalised, split_hub
+from ttbundle.spec.tables import Key, Table, at, merged, split, walk, without
+from ttbundle.spec.values import NAME, WrittenFloat, is_remote, split_hub
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
 MAX_LINEAGE = 8
 _BUNDLE_SPEC = "bundle.toml"
+_OF_THE_WEIGHTS = ("name", "description", "weights", "serve.served_model_name")
+_OF_THE_TARGET = ("target", "packages", "adapter", "drafter", "profiles")
 
 
 @dataclass(frozen=True)
 class LoadedSpec:
+    """A checked spec, and the files that it came from."""
+
     spec: Spec
     """Its local paths are absolute."""
     lineage: tuple[Path, ...]
@@ -60,7 +64,7 @@ def load_spec(ref: str) -> LoadedSpec:
     for path, layer in reversed(layers.items()):
         found = unset_problems(layer.get("unset", ()), data, ("unset",))
         problems += [replace(problem, file=_shown(path)) for problem in found]
-        data = inherited(data, layer)
+        data = _inherited(data, layer)
     data, unshipped = with_files(data, lambda key: _origin(key, data, layers).parent)
     spec, faults = checked(data)
     faults += unshipped
@@ -72,6 +76,20 @@ def load_spec(ref: str) -> LoadedSpec:
     # bundle.toml build the same bytes again.
     spec = Spec.model_validate(tomli.loads(dump_toml(spec.written())))
     return LoadedSpec(spec, tuple(layers), first.parent == CATALOG)
+
+
+def _inherited(parent: Table, child: Table) -> Table:
+    """`child` laid over `parent`, less what it unsets and what describes something that it replaces."""
+    dropped = [*child.get("unset", ())]
+    if any(_differs(at(parent, key), at(child, key)) for key in (("weights", "repo"), ("weights", "path"))):
+        dropped += _OF_THE_WEIGHTS
+    if _differs(at(parent, ("target", "kind")) or "cpu", at(child, ("target", "kind"))):
+        dropped += _OF_THE_TARGET
+    return merged(without(parent, map(split, dropped)), without(child, [("extends",), ("unset",)]))
+
+
+def _differs(old: object, new: object) -> bool:
+    return new is not None and new != old
 
 
 def _find(ref: str, folder: Path) -> Path:
@@ -105,11 +123,12 @@ def _read_lineage(path: Path) -> dict[Path, Table]:
     return layers
 
 
-def _read(path: Path) -> Table:
+def read_toml(path: Path, newest_format: int) -> Table:
+    """Read a spec or config.toml, within limits of size and depth."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise _invalid(path, (), f"is larger than {MAX_BYTES // 1024} KiB, too large for a spec")
+        raise _invalid(path, (), f"is larger than {MAX_BYTES // 1024} KiB, too large for a file of settings")
     try:
         layer = tomli.loads(content.decode("utf-8-sig"), parse_float=WrittenFloat)
         if any(len(key) > MAX_NESTING for key, _ in walk(layer)):
@@ -120,9 +139,21 @@ def _read(path: Path) -> Table:
         raise _invalid(path, (), f"is not valid TOML: {error}{_lookalike(error)}") from None
     except RecursionError:
         raise _invalid(path, (), f"nests tables or lists more than {MAX_NESTING} deep") from None
-    version, unset = layer.get("format"), layer.get("unset", [])
-    if isinstance(version, int) and version > FORMAT:
-        raise _invalid(path, ("format",), f"is newer than {FORMAT}, which this ttbundle reads; upgrade it")
+    if isinstance(version := layer.get("format"), int) and version > newest_format:
+        raise _invalid(
+            path, ("format",), f"is newer than {newest_format}, which this ttbundle reads; upgrade it"
+        )
+    return layer
+
+
+def absolute_source(text: str, folder: Path) -> str:
+    """A path as it is meant by a file in `folder`. An address stays as it is."""
+    return text if is_remote(text) else str(folder / os.path.expanduser(text))  # noqa: PTH111
+
+
+def _read(path: Path) -> Table:
+    layer = read_toml(path, FORMAT)
+    unset = layer.get("unset", [])
     if not isinstance(layer.get("extends", ""), str):
         raise _invalid(path, ("extends",), "must be one catalog name or path, in quotes")
     if not isinstance(unset, list) or not all(isinstance(key, str) for key in unset):
@@ -138,15 +169,17 @@ def _lookalike(error: ValueError) -> str:
 
 
 def _normalise(layer: Table, folder: Path) -> None:
-    """Settle what must mean the same in every file before one is laid over another."""
+    """Put names and paths in one form, so that one file can be laid over another."""
     if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
-        named = {normalised(name): source for name, source in wheels.items()}
+        named = {
+            name_of(name) if re.fullmatch(NAME, name) else name: source for name, source in wheels.items()
+        }
         layer["packages"]["wheels"] = {provided_by(name) or name: source for name, source in named.items()}
     for name in ("kind", "arch"):
         if isinstance(text := at(layer, ("target", name)), str):
             layer["target"][name] = text.lower()
     for key, text in _local_paths(layer):
-        at(layer, key[:-1])[key[-1]] = str(folder / os.path.expanduser(text))  # noqa: PTH111
+        at(layer, key[:-1])[key[-1]] = absolute_source(text, folder)
     if isinstance(text := at(layer, ("weights", "repo")), str) and not has_secret(text):
         # What is not a repo stays as it is, for the schema to report.
         with suppress(ValueError):

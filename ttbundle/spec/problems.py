@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -15,6 +16,8 @@ from ttbundle.spec.tables import Key, dotted, split
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong with a key."""
+
     key: Key
     message: str
     """Continues a sentence that the key begins."""
@@ -27,9 +30,11 @@ class Problem:
 
 
 class InvalidSpec(BadUsage):
-    def __init__(self, problems: Sequence[Problem]) -> None:
+    """A spec, or the host's config.toml, has these problems."""
+
+    def __init__(self, problems: Sequence[Problem], what: str = "the spec") -> None:
         self.problems = problems
-        heading = [f"the spec has {len(problems)} problems"] if len(problems) > 1 else []
+        heading = [f"{what} has {len(problems)} problems"] if len(problems) > 1 else []
         super().__init__("\n  ".join([*heading, *map(str, problems)]))
 
 
@@ -59,14 +64,14 @@ _ELSEWHERE = {
 
 
 def near_miss(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
-    from difflib import get_close_matches
-
+    """A suggestion to append to a message, if one of the choices is close to the word."""
     lowered = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), lowered, n=1, cutoff=cutoff)
     return f"; did you mean {lowered[close[0]]}?" if close else ""
 
 
 def from_validation(error: ValidationError) -> list[Problem]:
+    """Reword pydantic's errors as problems."""
     problems = []
     for each in error.errors():
         key, kind = each["loc"], each["type"]

@@ -58,7 +58,7 @@ class Packages(Section):
     requirements: list[v.RequirementText] = Field(default=[], description="Packages from the index.")
     wheels: dict[v.Name, v.WheelSource] = Field(
         default={},
-        description="Package name to a wheel, or a folder that holds it: local, or hf://org/repo/path.",
+        description="Package name to a wheel, an sdist, a folder, git+URL@REF or hf://org/repo/path.",
     )
 
 

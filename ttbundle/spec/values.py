@@ -11,8 +11,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.launch.owned import owned_variable
-from ttbundle.runtime.packages.names import ON_NO_INDEX, provided_by
+from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.tables import walk
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
@@ -42,17 +43,14 @@ def split_hub(text: str) -> tuple[str, str | None, str]:
 
 
 def hub_ref(text: str) -> HubRef:
-    """From a value that the schema has already put in its one form."""
+    """The repo and revision of a value that the schema has already put in its one form."""
     repo, _, revision = text.partition("@")
     return HubRef(repo, revision or "main")
 
 
 def is_remote(source: str) -> bool:
-    return "://" in source
-
-
-def normalised(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()
+    """Whether a package's source is an address, and not a path."""
+    return "://" in source or is_git(source)
 
 
 def _as_text(value: Any) -> Any:
@@ -77,11 +75,17 @@ def _hub_model(text: str) -> str:
     return f"{repo}@{revision}" if revision else repo
 
 
-def _wheel_source(text: str) -> str:
+def wheel_source(text: str) -> str:
+    """Check a package's source, and put a Hub address in its one form."""
     if not is_remote(text):
         return text
+    if is_git(text):
+        parse_git(text)
+        return text.strip()
     if not _HUB.match(text):
-        raise ValueError("must be hf://org/repo[@revision][/path] or a local path; download the wheel first")
+        raise ValueError(
+            "must be a path, git+URL@REF or hf://org/repo[@revision][/path]; download the wheel first"
+        )
     repo, revision, path = split_hub(text)
     return f"hf://{repo}{f'@{revision}' if revision else ''}{path}"
 
@@ -106,12 +110,13 @@ def _argument(text: str) -> str:
 
 
 def requirement(text: str) -> str:
+    """Check one entry of packages.requirements."""
     from packaging.requirements import InvalidRequirement, Requirement
 
     if re.search(r"[@/]|\.(whl|zip|tar\.gz)$", text):
         raise ValueError("is a URL or a path, which cannot be pinned; put the wheel under [packages.wheels]")
     try:
-        name = normalised(Requirement(text).name)
+        name = name_of(Requirement(text).name)
     except (InvalidRequirement, RecursionError):
         raise ValueError('must be a requirement such as "transformers==5.17.0"') from None
     if name in ON_NO_INDEX:
@@ -154,7 +159,7 @@ ClassName = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a class")]
 ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written as module:Class")]
 Revision = Annotated[str, _matching(r"\w[\w.+-]*(/\w[\w.+-]*)*", "a commit, a tag or a branch")]
 HubModel = Annotated[str, AfterValidator(_hub_model)]
-WheelSource = Annotated[Filled, AfterValidator(_wheel_source)]
+WheelSource = Annotated[Filled, AfterValidator(wheel_source)]
 MeshName = Annotated[str, AfterValidator(_mesh)]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable"), AfterValidator(_variable)]
 Argument = Annotated[Text, AfterValidator(_argument)]

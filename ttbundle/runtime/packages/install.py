@@ -94,8 +94,8 @@ def _pin(bundle: Bundle, store: Store) -> None:
     pins, failures = pin.reach_hub(store, lock.request, lock.unpinned)
     if failures:
         raise pin.out_of_reach(lock.request, failures)
-    settled = pin.settle(store, lock.request, lock, [*pins, *lock.wheels])
-    lock = replace(settled, revisions=lock.revisions, based_on=lock.lineage)
+    updated = pin.update_lock(store, lock.request, lock, [*pins, *lock.wheels])
+    lock = replace(updated, revisions=lock.revisions, based_on=lock.lineage)
     replace_file(bundle.root, LOCK, lock.to_bytes())
 
 

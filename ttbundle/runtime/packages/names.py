@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 
-ON_NO_INDEX = ("tt-metal-models", "tt-model", "vllm-tt-plugin")
+TT_METAL_MODELS = "tt-metal-models"
+"""The package that holds tt-metal's `models` folder."""
+ON_NO_INDEX = (TT_METAL_MODELS, "tt-model", "vllm-tt-plugin")
 """Anyone could publish under these names, so no index is ever asked for them."""
 
 
 def name_of(text: str) -> str:
-    """The normalised name at the start of a requirement."""
+    """The normalised form of a package's name, or of the name at the start of a requirement."""
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", text.strip(), maxsplit=1)[0]).lower()
 
 
 def name_in_wheel(file: str) -> str:
+    """The normalised name of the package in a wheel, from the wheel's path."""
     return name_of(file.rpartition("/")[2].partition("-")[0])
 
 

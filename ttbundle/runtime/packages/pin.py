@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HUB_SOURCE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/?(?P<path>.*)")
 
 
-def settle(
+def update_lock(
     store: Store,
     request: Request,
     previous: Lock | None,
@@ -35,7 +35,7 @@ def settle(
     """
     local = {package.distribution for package in wheels if package.origin == "local"}
     request = replace(request, hub_wheels={k: v for k, v in request.hub_wheels.items() if k not in local})
-    if previous and still_holds(previous, request, wheels):
+    if previous and needs_no_resolving(previous, request, wheels):
         packages = _with(previous, wheels)
     else:
         packages = _resolve(store, request, previous, wheels, spare)
@@ -68,18 +68,18 @@ def _resolve(
     with store.in_use() as scratch:
         tools.require(store, "pinning")
         origin = sources.Sources(store, request, scratch)
-        settled = list(wheels)
+        fixed = list(wheels)
         if same("conda"):
-            settled += [each for each in old.packages if each.origin == "conda"]
+            fixed += [each for each in old.packages if each.origin == "conda"]
         else:
-            settled += conda.solve_conda(origin)
+            fixed += conda.solve_conda(origin)
         vllm = old.find("vllm")
         if "vllm" not in {*request.hub_wheels, *(each.distribution for each in wheels)}:
             reusable = vllm and vllm.origin == "index" and same("vllm", "python")
-            settled.append(vllm if vllm and reusable else index.pin_vllm(origin))
+            fixed.append(vllm if vllm and reusable else index.pin_vllm(origin))
         known = {each.name: each for each in (*spare, *old.packages) if each.origin == "index"}
         preferred = [each for each in known.values() if each.distribution != "vllm"]
-        return (*settled, *index.resolve(origin, settled, preferred))
+        return (*fixed, *index.resolve(origin, fixed, preferred))
 
 
 def asks_the_same(one: Request, other: Request) -> bool:
@@ -87,7 +87,7 @@ def asks_the_same(one: Request, other: Request) -> bool:
     return replace(one, hub_wheels=other.hub_wheels, glibc=other.glibc) == other
 
 
-def still_holds(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
+def needs_no_resolving(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
     """Whether `wheels` can take their places in `previous` with no new resolution."""
     names = {package.distribution for package in wheels}
     unpinned = request.hub_wheels.keys() - names

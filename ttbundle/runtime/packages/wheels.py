@@ -20,13 +20,14 @@ _NEWEST_GLIBC = 40
 
 
 def requirements_in(metadata: bytes) -> list[str]:
+    """The requirements that a METADATA file lists."""
     texts = BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
     # PyTorch's own index labels its CPU builds; conda-forge's is the same version without the label.
     return [re.sub(r"^(torch\w*\s*==\s*[\d.]+)\+cpu", r"\1", text) for text in texts]
 
 
 def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Request) -> Package:
-    """Pin a wheel file."""
+    """The lock's record of a wheel file, which must be able to serve in this bundle."""
     from packaging.requirements import Requirement
     from packaging.utils import parse_wheel_filename
 
@@ -40,7 +41,7 @@ def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Re
         raise BadUsage(
             f"{path} is not a wheel: {error}", "Build or download it again, and keep its name."
         ) from None
-    if name in ("torch", "torchvision"):
+    if name in ("torch", "torchvision") and any(text.startswith("pytorch ") for text in request.conda):
         raise BadUsage(
             f"{path.name} cannot be used: {name} comes from conda-forge", "Set packages.torch instead."
         )
@@ -62,7 +63,7 @@ def choose(name: str, files: Iterable[str], place: str, request: Request) -> str
     if not found:
         raise BadUsage(
             f"{place} holds no wheel of {name}",
-            f"Mend packages.wheels.{name}, or supply it with --wheel FILE.",
+            f"Fix packages.wheels.{name}, or supply it with --wheel FILE.",
         )
     fitting = [file for file in found if fits(file, request)]
     if len({tuple(file.rpartition("/")[2].split("-")[:-3]) for file in fitting}) > 1:
@@ -86,6 +87,7 @@ def best_wheel(files: Sequence[str], request: Request) -> str:
 
 
 def fits(file: str, request: Request) -> bool:
+    """Whether a wheel of this name runs on the bundle's Python and platform."""
     return _rank(file, request) is not None
 
 

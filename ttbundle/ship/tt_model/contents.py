@@ -9,9 +9,10 @@ from posixpath import basename, dirname, normpath
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ttbundle.recipe.tt_model import MANIFEST, METADATA
+from ttbundle.runtime.packages.names import name_of
 from ttbundle.ship.tt_model.manifest import Deps
 from ttbundle.spec.tables import Table
-from ttbundle.spec.values import normalised, requirement
+from ttbundle.spec.values import requirement
 
 _GENERATED = (MANIFEST, "run.sh", "install.sh", "README.md")
 _PREPARE = "prepare_model_dir.py"
@@ -47,7 +48,7 @@ def to_packages(deps: Deps, wheels: Collection[str], pins: str, overrides: str) 
         if not _STOCK_OVERRIDES.match(line)
     ]
     for number, line in _lines(pins):
-        if normalised(re.split(r"[^\w.-]", line)[0]) in wheels:
+        if name_of(line) in wheels:
             continue
         if torch := re.fullmatch(r"torch\s*==\s*([\d.]+)(\+cpu)?", line):
             packages["torch"] = torch[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,21 +39,34 @@ def require(store: Store, group: str) -> None:
     if all(find_spec(module) for module in _MODULES[group]):
         return
     pins = Path(__file__).with_name(f"{group}.txt")
-    entry = Entry(store.tools / f"{group}-{sys.implementation.cache_tag}-{sha256_file(pins)[:20]}")
-    with store.in_use() as scratch, locked(store.tools / f"{group}.lock"):
+
+    def install(scratch: Path, folder: Path) -> None:
+        arguments = ["--target", str(folder), "--require-hashes", "--no-deps"]
+        arguments += ["--only-binary", ":all:", "-r", str(pins)]
+        if group == "uv":
+            say("Fetching the installer's tools")
+            _run([*_first_installer(), *arguments], store)
+        else:
+            uv_pip(store, "install", *arguments, "--no-cache")
+
+    sys.path.append(str(made_once(store, group, sha256_file(pins), install)))
+    invalidate_caches()
+
+
+def made_once(store: Store, kind: str, digest: str, fill: Callable[[Path, Path], None]) -> Path:
+    """The store's folder for this kind and digest.
+
+    If it is missing or damaged, `fill` is first called with a scratch folder and the folder to fill.
+    """
+    entry = Entry(store.tools / f"{kind}-{sys.implementation.cache_tag}-{digest[:20]}")
+    with store.in_use() as scratch, locked(store.tools / f"{kind}.lock"):
         if (tree := entry.tree()) is None or differing(entry.files, tree.files):
             entry.discard(scratch)
-            arguments = ["--target", str(scratch / "entry/files"), "--require-hashes", "--no-deps"]
-            arguments += ["--only-binary", ":all:", "-r", str(pins)]
-            if group == "uv":
-                say("Fetching the installer's tools")
-                _run([*_first_installer(), *arguments], store)
-            else:
-                uv_pip(store, "install", *arguments, "--no-cache")
+            (scratch / "entry/files").mkdir(parents=True)
+            fill(scratch, scratch / "entry/files")
             entry.commit(scratch / "entry")
     entry.mark_used()
-    sys.path.append(str(entry.files))
-    invalidate_caches()
+    return entry.files
 
 
 def _first_installer() -> list[str]:

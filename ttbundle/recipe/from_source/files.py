@@ -1,0 +1,119 @@
+"""Which of a source's files count, and writing files into a wheel whose bytes depend on nothing else."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import io
+import os
+import shutil
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.base.secrets import is_secret_file
+from ttbundle.runtime.base.tree import walk
+
+MAX_FILES = 50_000
+MAX_BYTES = 10**9
+BUILD_FILES = ("pyproject.toml", "setup.py")
+MEDIA = (
+    *("bmp", "gif", "jpeg", "jpg", "png", "svg", "tif", "tiff", "webp"),
+    *("avi", "flac", "mov", "mp3", "mp4", "ogg", "wav", "ipynb", "pdf"),
+    *("ckpt", "gguf", "onnx", "pt", "pth", "refpt", "safetensors", "tensorbin"),
+)
+"""The endings of pictures, sound, film, documents and weights, which a plain package leaves out."""
+_LITTER = ("__pycache__", ".pyc", ".egg-info", "~")
+_NOT_SOURCE = ("pyvenv.cfg", ".ttbundle")
+"""A folder that holds one of these is an environment or a bundle."""
+
+
+class SourceTree(NamedTuple):
+    """The files of a source that may enter its wheel."""
+
+    folder: Path
+    shown: str
+    """The source, as messages name it."""
+    files: Mapping[str, Path]
+    sha256: str
+
+
+def is_project(names: Collection[str]) -> bool:
+    """Whether a folder with these files says how to build it."""
+    return any(name in names for name in BUILD_FILES)
+
+
+def require_small(shown: str, count: int, total: int) -> None:
+    """Refuse a source that is far larger than any package."""
+    if count > MAX_FILES or total > MAX_BYTES:
+        raise BadUsage(
+            f"{shown} holds more than {MAX_FILES} files or {size(MAX_BYTES)}, too much to build a wheel from",
+            "Name the package's own folder (in git: #subdirectory=DIR), or build its wheel yourself.",
+        )
+
+
+def read_tree(folder: Path, shown: str) -> SourceTree:
+    """List and hash a source, without hidden files (.git and .env hold secrets) or earlier builds."""
+    project = any((folder / name).is_file() for name in BUILD_FILES)
+
+    def skip(name: str, entry: os.DirEntry[str]) -> bool:
+        if entry.name.startswith(".") or entry.name.endswith(_LITTER):
+            return True
+        if entry.is_dir():
+            is_output = project and name in ("build", "dist")
+            return is_output or any(Path(entry, sign).exists() for sign in _NOT_SOURCE)
+        return not project and entry.name.rpartition(".")[2].lower() in MEDIA
+
+    files, strays, total = {}, [], 0
+    for name, entry in walk(folder, skip=skip):
+        if entry.is_file() and (not entry.is_symlink() or Path(entry).resolve().is_relative_to(folder)):
+            files[name] = Path(entry)
+            total += entry.stat().st_size
+        else:
+            strays.append(name)
+        require_small(shown, len(files) + len(strays), total)
+    if strays:
+        say(f"Leaving out of {shown} what is neither a file nor a link to one of its own: {_some(strays)}")
+    hashes = {name: [sha256_file(path), _is_executable(path)] for name, path in files.items()}
+    return SourceTree(folder, shown, files, digest_of(hashes))
+
+
+def write_wheel(wheel: Path, files: Mapping[str, Path], shown: str) -> None:
+    """Write `files`, which hold a .dist-info folder, as a wheel with a new RECORD."""
+    if secrets := [name for name, path in files.items() if is_secret_file(path)]:
+        raise BadUsage(
+            f"{shown} holds what looks like a secret, and bundles get shared: {_some(secrets)}",
+            "Move it out of the package. If it is no secret, build the wheel yourself and give that file.",
+        )
+    info = next(name.partition("/")[0] for name in files if name.partition("/")[0].endswith(".dist-info"))
+    record, rows = f"{info}/RECORD", io.StringIO()
+    # Nothing is compressed, because each host's zlib would give other bytes.
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name in sorted(files.keys() - {record}):
+            path = files[name]
+            with path.open("rb") as source, archive.open(_member(name, _is_executable(path)), "w") as target:
+                shutil.copyfileobj(source, target)
+            digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_file(path))).decode().rstrip("=")
+            csv.writer(rows).writerow((name, f"sha256={digest}", path.stat().st_size))
+        csv.writer(rows).writerow((record, "", ""))
+        archive.writestr(_member(record, executable=False), rows.getvalue())
+
+
+def _member(name: str, executable: bool) -> zipfile.ZipInfo:
+    if not name.isprintable():
+        raise BadUsage(f"a wheel cannot hold a file named {name!r}", "Rename it, or remove it.")
+    member = zipfile.ZipInfo(name)
+    member.external_attr = (0o100755 if executable else 0o100644) << 16
+    return member
+
+
+def _is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o100)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

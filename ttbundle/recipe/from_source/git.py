@@ -1,0 +1,119 @@
+"""Fetching one folder of one commit, and no more: tt-metal's whole repository is gigabytes."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ttbundle.recipe.from_source.files import MEDIA, is_project, require_small
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
+from ttbundle.runtime.base.programs import ProgramFailed, run
+from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.packages.store import Store
+from ttbundle.spec.git_source import GitSource
+
+_SETTINGS = (
+    # The same commit must give the same files, whatever this user's settings are.
+    *("core.autocrlf=false", "core.eol=lf", "core.hooksPath=/dev/null", "core.fsmonitor=false"),
+    # A transfer that has stopped moving ends after a minute.
+    *("http.lowSpeedLimit=1", "http.lowSpeedTime=60", "gc.auto=0", "maintenance.auto=false"),
+)
+_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+"""Set inside a git hook, where they would turn these commands on the user's own repository."""
+_LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
+
+
+def resolve(source: GitSource, store: Store) -> str:
+    """The commit that a branch, a tag or a commit's first letters stand for."""
+    if re.fullmatch(r"[0-9a-f]{40}", source.ref):
+        return source.ref
+    with store.in_use() as scratch:
+        repository, ref = _repository(source, scratch), source.ref
+        listed = _ask(source, repository, "ls-remote", "origin", ref, f"{ref}^{{}}").splitlines()
+        commits = {name: commit for commit, name in map(str.split, listed)}
+        # An annotated tag is listed twice, and ^{} marks its commit.
+        for name in (f"{ref}^{{}}", ref, f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
+            if name in commits:
+                return commits[name]
+        if re.fullmatch(r"[0-9a-f]{7,39}", ref):
+            # No server finds a commit by its first letters, so this fetches the history without its files.
+            _ask(source, repository, "fetch", "--quiet", "--filter=tree:0", "--tags", "origin")
+            with suppress(ProgramFailed):
+                return _git(repository, "rev-parse", "--verify", f"{ref}^{{commit}}")
+    raise _no_such(source, f"branch, tag or commit {ref}")
+
+
+def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
+    """Fetch the source's folder at `commit`, and return where it lies."""
+    say(f"Fetching {source.folder or 'the files'} of {redact(source.url)}@{commit[:12]}")
+    repository = _repository(source, scratch)
+    try:
+        _ask(source, repository, "fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", commit)
+    except NeedsNetwork:
+        _ask(source, repository, "ls-remote", "origin", "HEAD")  # If this works, the commit is at fault.
+        raise _no_such(source, f"commit {commit}") from None
+    try:
+        names = _git(repository, "ls-tree", "-r", "--name-only", f"{commit}:{source.folder}").splitlines()
+    except ProgramFailed:
+        raise _no_such(source, f"folder {source.folder} at {commit[:12]}") from None
+    require_small(redact(source.url), len(names), 0)
+    patterns = [f"/{source.folder}/**" if source.folder else "/**"]
+    if not is_project(names):
+        patterns += [f"!*.{each}" for ending in MEDIA for each in (ending, ending.upper())]
+    _git(repository, "sparse-checkout", "set", "--no-cone", *patterns)
+    _ask(source, repository, "checkout", "--quiet", "--detach", commit)
+    return repository / source.folder
+
+
+def commit_of_checkout(folder: Path) -> str:
+    """The commit of the checkout that a folder is in, if the folder is exactly as it was committed."""
+    with suppress(Failure):
+        commit, _ = _git(folder, "rev-parse", "HEAD", "HEAD:./").split()
+        if not _git(folder, "status", "--porcelain", "--", "."):
+            return commit
+    return ""
+
+
+def _repository(source: GitSource, scratch: Path) -> Path:
+    """An empty repository, under the source's name: a plain package is imported by its folder's name."""
+    name = re.sub(
+        r"\W", "_", source.url.removesuffix("/.git").rstrip("/").rpartition("/")[2].removesuffix(".git")
+    )
+    repository = scratch / "git" / (name or "repository")
+    repository.mkdir(parents=True)
+    _git(repository, "init", "--quiet", "--template=")
+    _git(repository, "remote", "add", "origin", source.url)
+    if source.url.startswith("file:"):
+        _git(repository, "config", "remote.origin.uploadpack", _LOCAL_SERVER)
+    return repository
+
+
+def _ask(source: GitSource, repository: Path, *arguments: str) -> str:
+    """Run a command that reaches the server."""
+    try:
+        return _git(repository, *arguments)
+    except ProgramFailed as failure:
+        raise NeedsNetwork(
+            f"cannot read {redact(source.url)}:\n{failure.output}",
+            "Check the address and the network. A private one needs an ssh key or a credential helper.",
+        ) from None
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    if not shutil.which("git"):
+        raise Failure(
+            "a git+ source needs git, which is not on PATH",
+            "Install git, or name a folder, an sdist or a wheel of that package.",
+        )
+    env = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY}
+    env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
+    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    return run(["git", *settings, *arguments], cwd=folder, env=env).stdout.strip()
+
+
+def _no_such(source: GitSource, what: str) -> Failure:
+    return BadUsage(f"{redact(source.url)} has no {what}", "Fix the source: git+URL@REF[#subdirectory=DIR].")

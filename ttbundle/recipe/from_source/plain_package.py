@@ -1,0 +1,110 @@
+"""Making a wheel of a folder of Python code that has no build files, such as tt-metal's `models`."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from ttbundle.recipe.from_source.files import SourceTree, write_wheel
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.packages.names import TT_METAL_MODELS, name_of
+
+_TEST = re.compile(r"(^|/)(tests?/|(test_[^/]*|conftest)\.py$)")
+_ENTRY_POINT = re.compile(r"vllm[^/]*\.py$")
+_LARGEST_MODULE = 2_000_000
+"""Anything larger is generated data, whose syntax tree would take gigabytes."""
+_IN_EVERY_BUNDLE = ("torch", "torchvision", "tracy", "tt_lib", "ttnn", "vllm", "vllm_tt_plugin")
+_SAME_NAME = """
+    accelerate blobfile click datasets diffusers einops ftfy huggingface_hub jinja2 librosa loguru matplotlib
+    networkx numpy packaging pandas psutil pydantic pytest pytz qwen_vl_utils regex requests rich safetensors
+    scipy sentencepiece soundfile tabulate termcolor tiktoken timm tokenizers tqdm transformers
+    typing_extensions
+"""
+_DISTRIBUTIONS = {module: name_of(module) for module in _SAME_NAME.split()} | {
+    "PIL": "pillow",
+    "cv2": "opencv-python-headless",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
+"""The package that provides each module. No other is guessed, since anyone could publish under its name."""
+
+
+def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> None:
+    """Write the wheel: the code and its data, the tests that the code imports, and what it needs."""
+    package = tree.folder.name
+    files = {f"{package}/{file}": path for file, path in tree.files.items()}
+    code = [file for file in files if file.endswith(".py") and not _TEST.search(file.partition("/")[2])]
+    if not code or not package.isidentifier():
+        raise BadUsage(
+            f"{tree.shown} holds no wheel{f' of {name}' if name else ''}, has no pyproject.toml or setup.py, "
+            "and is not a Python package",
+            "Name a wheel, an sdist, a project, or the folder that is imported, such as tt-metal's models.",
+        )
+    say(f"Building a wheel from {tree.shown}")
+    imports = cache(lambda file: set(_imports(file, files[file])))
+    imported = _reached(code, files, imports)
+    kept = {
+        file: path
+        for file, path in files.items()
+        if file in imported or not _TEST.search(file.partition("/")[2])
+    }
+    # A collection of models imports far more than serving needs, so its classes for vLLM decide.
+    served = _reached([file for file in code if _ENTRY_POINT.search(file)] or code, files, imports)
+    modules = {module.partition(".")[0] for file in served for module in imports(file)}
+    modules -= {package, *sys.stdlib_module_names, *_IN_EVERY_BUNDLE}
+    if unknown := ", ".join(sorted(modules - _DISTRIBUTIONS.keys())):
+        say(
+            f"Parts of it also import {unknown}. If your model uses those, add them to packages.requirements."
+        )
+    requires = sorted(_DISTRIBUTIONS[module] for module in modules & _DISTRIBUTIONS.keys())
+
+    name = name or (TT_METAL_MODELS if package == "models" else name_of(package.strip("_")))
+    version = f"0+h{tree.sha256[:12]}"
+    stem = f"{name.replace('-', '_')}-{version}"
+    headers = {
+        "METADATA": ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        + [f"Requires-Dist: {each}" for each in requires],
+        "WHEEL": ["Wheel-Version: 1.0", "Generator: ttbundle", "Root-Is-Purelib: true", "Tag: py3-none-any"],
+    }
+    for file, lines in headers.items():
+        (scratch / file).write_text("\n".join([*lines, ""]))
+        kept[f"{stem}.dist-info/{file}"] = scratch / file
+    write_wheel(output / f"{stem}-py3-none-any.whl", kept, tree.shown)
+
+
+def _reached(start: Iterable[str], files: Collection[str], imports: Callable[[str], set[str]]) -> set[str]:
+    """The files that `start` imports, directly or not, with `start` itself."""
+    reached, waiting = set(), list(start)
+    while waiting:
+        if (file := waiting.pop()) in files and file not in reached:
+            reached.add(file)
+            waiting += [f"{parent}/__init__.py" for parent in Path(file).parents]
+            paths = (module.replace(".", "/") for module in imports(file))
+            waiting += [path + ending for path in paths for ending in (".py", "/__init__.py")]
+    return reached
+
+
+def _imports(file: str, path: Path) -> Iterator[str]:
+    """The full name of every module that a file may import, also from inside a function."""
+    if path.stat().st_size > _LARGEST_MODULE:
+        return
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # Python reports it, with its place, if serving ever imports this file.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = file.split("/")[: -node.level] if node.level else []
+            if module := ".".join(filter(None, [*above, node.module])):
+                yield module
+                yield from (f"{module}.{alias.name}" for alias in node.names)

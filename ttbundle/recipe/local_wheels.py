@@ -1,0 +1,104 @@
+"""Which wheels a bundle carries: those of `--wheel`, else the spec's, else the host's."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.bundle.lockfile import Package, Request
+from ttbundle.runtime.packages.names import name_in_wheel, name_of, provided_by
+from ttbundle.runtime.packages.store import Store
+from ttbundle.runtime.packages.wheels import choose, describe
+from ttbundle.spec.git_source import is_git, parse_git
+from ttbundle.spec.values import NAME, is_remote
+
+Wheels = dict[Package, Path]
+_SDISTS = (".tar.gz", ".tgz", ".zip")
+
+
+@dataclass(frozen=True)
+class WheelFinder:
+    """Turns sources into wheel files, building those that are not wheels yet."""
+
+    store: Store
+    request: Request
+    pins: Sequence[Package]
+    """The wheels of earlier locks. They know the commit of each branch, and what each wheel came from."""
+
+    def given(self, options: Iterable[str]) -> Wheels:
+        """The wheels of `--wheel [NAME=]SOURCE` options."""
+        wheels: Wheels = {}
+        for text in options:
+            named = None if os.path.exists(text) else re.fullmatch(rf"({NAME})=(?P<source>.+)", text)  # noqa: PTH110
+            name, source = (name_of(named[1]), named["source"]) if named else (None, text)
+            # A shell does not expand ~ after NAME=.
+            package, path = self._find(name, os.path.expanduser(source))  # noqa: PTH111
+            if package.distribution in distributions(wheels):
+                raise BadUsage(f"--wheel gives {package.distribution} twice", "Give each package once.")
+            wheels[replace(package, given=True)] = path
+        return wheels
+
+    def named(self, sources: Mapping[str, str], skip: Collection[str]) -> Wheels:
+        """The wheels of a [packages.wheels] table, but for those in `skip` and those on the Hub."""
+        return dict(
+            self._find(name, source)
+            for name, source in sources.items()
+            if name not in skip and not source.startswith("hf://")
+        )
+
+    def _find(self, name: str | None, source: str) -> tuple[Package, Path]:
+        package, path = self._from_git(name, source) if is_remote(source) else self._from_path(name, source)
+        if name not in (None, package.name, package.distribution):
+            raise BadUsage(
+                f"{redact(source)} gives {package.name}, not {name}", "Fix the name or the source."
+            )
+        # A bundle's own spec names only the wheel, so its lock has to remember the source.
+        known = next((each for each in self.pins if each.sha256 == package.sha256), None)
+        if known and not package.source_sha256:
+            package = replace(
+                package, commit=known.commit, source_sha256=known.source_sha256, git_source=known.git_source
+            )
+        return package, path
+
+    def _from_git(self, name: str | None, source: str) -> tuple[Package, Path]:
+        from ttbundle.recipe.from_source import from_git
+
+        if not is_git(source):
+            raise BadUsage(
+                f"--wheel cannot fetch {redact(source)}",
+                "Write a repository as git+URL@REF, and put an hf:// source in [packages.wheels].",
+            )
+        try:
+            parsed = parse_git(source)
+        except ValueError as error:
+            raise BadUsage(f"--wheel {redact(source)} {error}") from None
+        return from_git(name, parsed, self.store, self.request, self.pins)
+
+    def _from_path(self, name: str | None, source: str) -> tuple[Package, Path]:
+        path = Path(source)
+        if not source or not (os.path.isfile(path) or os.path.isdir(path)):  # noqa: PTH112, PTH113
+            raise BadUsage(
+                f"--wheel names {redact(source)!r}, which is neither a file nor a folder",
+                "Give a wheel, an sdist, a folder or git+URL@REF.",
+            )
+        if path.is_file() and not source.endswith(_SDISTS):
+            return describe(path, "local", path.name, self.request), path
+        names = {str(file): name_in_wheel(file.name) for file in path.glob("*.whl")}
+        if name and name in {*names.values(), *map(provided_by, names.values())}:
+            wheel = Path(choose(name, names, source, self.request))
+            return describe(wheel, "local", wheel.name, self.request), wheel
+        from ttbundle.recipe.from_source import from_folder, from_sdist
+
+        if path.is_file():
+            return from_sdist(path, self.store, self.request)
+        return from_folder(name, path, self.store, self.request)
+
+
+def distributions(packages: Iterable[Package]) -> set[str]:
+    """The names under which these packages are installed."""
+    return {package.distribution or package.name for package in packages}
