@@ -11,11 +11,11 @@ import pytest
 import zstandard
 from support.bundles import clean_env, offline_env, run, succeeds, ttbundle
 from support.hub import tiny_model
+from support.plans import prepare_launch
 from support.small import LONG, SITE, TAG, flip, put, small_bundle, snapshot
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
 from ttbundle.ship.archive import tar

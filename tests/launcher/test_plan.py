@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.bundles import ttbundle
+from support.plans import prepare_launch
 from support.stand_in import SPEC, run_sh, stand_in_bundle
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.engine.arguments import last_value, split_options
 from ttbundle.runtime.launch.options import parse_options
-from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.launch.printing import as_shell
 
 
@@ -94,7 +94,7 @@ def test_naming_the_bundles_own_model_changes_nothing(qwen):
         ("--env s3cret", "KEY=VALUE"),
         ("--cpus 3-1", "list of cores"),
         ("--wait nan", "seconds"),
-        ("--mock-mesh", "no mesh to mock"),
+        ("--mock-mesh", "cpu bundle, which does not take --mock-mesh"),
         ("--status --stop", "do not go together"),
         ("--force", "goes with --stop"),
         ("--allowed-origins *", "a list such as"),

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import openai
 import pytest
+from support.plans import prepare_launch
 from support.stand_in import eventually
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.supervise.status import folder_of, is_held
 
 # The client deprecates plain completions, whose short prompts keep these tests quick.
@@ -113,7 +113,8 @@ class TestWithAKey:
     def test_the_model_list_says_which_weights_are_served(self, server):
         client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY)
         launch, _ = prepare_launch(open_bundle(server.bundle, server.env), server.env)
-        assert client.models.with_raw_response.list().headers["x-ttbundle-weights"] == launch.weights_id
+        headers = client.models.with_raw_response.list().headers
+        assert headers["x-ttbundle-weights"] == launch.weights.weights_id
 
     def test_200_requests_at_a_concurrency_of_16_all_succeed(self, server):
         client = openai.OpenAI(base_url=f"{server.status().url}/v1", api_key=KEY, max_retries=0)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 from support.cards import put
+from support.plans import prepare_launch
 
 from ttbundle.operate.caches import caches_of
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.launch.layout import lay_out, make_private
-from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.tenstorrent import TARGET
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
 PATHS = ("TT_CACHE_PATH", "TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT", "DFLASH_WEIGHTS")
@@ -35,7 +35,7 @@ def boot(environ, cards):
     def start(root, *argv, waiting=print, **env):
         launch, plan = prepare_launch(open_bundle(root, env), environ | env, argv)
         make_private(launch.private_dir)
-        with TARGET.claim(launch, waiting) as claim:
+        with Tenstorrent().claim(launch, waiting) as claim:
             lay_out(plan._replace(links=claim.plan.links, files=claim.plan.files))
             mine = [position for position in range(4) if cards.address(position) in claim.chips]
 

@@ -22,7 +22,7 @@ def visible(cards, mesh, grant=None):
 
 
 def hold(cards, mesh=TWO, wait=0, waiting=print):
-    return boards.hold(cards.host, mesh, cards.host.devices(), wait, waiting)
+    return boards.lock(cards.host, mesh, cards.host.devices(), wait, waiting)
 
 
 @pytest.mark.parametrize(

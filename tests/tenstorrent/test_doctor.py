@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from support.cards import Cards, put
+from support.plans import prepare_launch
 
 from ttbundle.cli.doctor import doctor
 from ttbundle.operate.doctor import examine_bundle, examine_host
 from ttbundle.runtime.engine.diagnosis import diagnose
 from ttbundle.runtime.launch.layout import make_private
-from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.tenstorrent import TARGET
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
 
 def failures(findings):
@@ -21,7 +22,9 @@ def failures(findings):
 
 @pytest.fixture
 def cheap_failures(make_bundle, environ):
-    return lambda *argv, **how: failures(TARGET.check(prepare_launch(make_bundle(**how), environ, argv)[0]))
+    return lambda *argv, **how: failures(
+        Tenstorrent().check(prepare_launch(make_bundle(**how), environ, argv)[0])
+    )
 
 
 def test_a_healthy_host_passes(cards, environ, cheap_failures):
@@ -95,7 +98,7 @@ def test_a_server_is_pinned_to_its_cards_numa_node(cards, make_bundle, environ):
     for grant, cpus in (("2,3", {8, 9, 24}), ("0,1", set())):
         launch, _ = prepare_launch(make_bundle(), environ | {"TT_VISIBLE_DEVICES": grant})
         make_private(launch.private_dir)
-        with TARGET.claim(launch, print) as claim:
+        with Tenstorrent().claim(launch, print) as claim:
             assert claim.cpus == cpus
 
 
@@ -105,7 +108,7 @@ def test_a_card_that_looks_healthy_and_does_not_open_fails(cards, make_bundle, e
         bundle.python,
         "#!/bin/sh\necho 'Device 0 init: failed to initialize FW! Try resetting the board.'; exit 1",
     )
-    found = failures(examine_bundle(bundle, environ, []))
+    found = failures(examine_bundle(bundle, environ, Options()))
     assert list(found) == ["open"]
     assert "tt-smi -r" in found["open"]
 
@@ -116,7 +119,7 @@ def test_too_little_memory_fails(cards, environ):
 
 
 def test_a_cpu_bundle_needs_no_card(make_bundle, environ):
-    assert failures(examine_bundle(make_bundle(kind="cpu"), environ, [])) == {}
+    assert failures(examine_bundle(make_bundle(kind="cpu"), environ, Options())) == {}
 
 
 def test_doctor_reports_as_json_and_exits_with_3_for_no_card(make_bundle, environ):
@@ -138,7 +141,7 @@ def test_doctor_reports_as_json_and_exits_with_3_for_no_card(make_bundle, enviro
     ],
 )
 def test_a_known_death_has_its_remedy(log, remedy):
-    assert remedy in diagnose(log.splitlines(), 1, TARGET.known_failures).hint
+    assert remedy in diagnose(log.splitlines(), 1, Tenstorrent().known_failures).hint
 
 
 def test_the_models_own_error_is_not_blamed_on_the_plugin_or_on_a_warning():
@@ -148,4 +151,4 @@ def test_the_models_own_error_is_not_blamed_on_the_plugin_or_on_a_warning():
         '  File "/v/models/a.py", line 1',
         "TypeError: mine",
     ]
-    assert "TypeError: mine" in diagnose(log, 1, TARGET.known_failures).message
+    assert "TypeError: mine" in diagnose(log, 1, Tenstorrent().known_failures).message

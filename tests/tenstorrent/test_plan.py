@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 from support.cards import Cards, put
+from support.plans import prepare_launch
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
 from ttbundle.runtime.engine.arguments import last_value
 from ttbundle.runtime.launch.layout import lay_out
-from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.tenstorrent import TARGET
-from ttbundle.runtime.targets.tenstorrent.owned import VARIABLES
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
 
 @pytest.fixture
@@ -187,7 +186,7 @@ def test_the_rules_hold_against_the_operators_arguments(make_bundle, plan_of, ar
 
 def test_a_spec_cannot_set_a_variable_that_would_be_overwritten(make_bundle, environ):
     launch, _ = prepare_launch(make_bundle(), environ)
-    unowned = TARGET.plan(launch).env.keys() - VARIABLES.keys()
+    unowned = Tenstorrent().plan(launch).env.keys() - Tenstorrent.owned_variables.keys()
     own = make_bundle("[env]\n" + "".join(f'{name} = "mine"\n' for name in unowned))
     env = prepare_launch(own, environ)[1].env
     assert {env[name] for name in unowned} == {"mine"}

@@ -12,11 +12,11 @@ from pathlib import Path
 import openai
 import pytest
 from support.bundles import clean_env, free_port, run, succeeds, ttbundle, write_spec
+from support.plans import prepare_launch
 from support.stand_in import eventually, run_sh
 
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.launch.layout import lay_out
-from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.tenstorrent.chips import as_written
 from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 from support.cards import Cards, put
+from support.plans import prepare_launch
 
 from ttbundle.runtime.base import download
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.tenstorrent import TARGET
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
 
 ARCHIVE = "mirror/releases/download/7.89.0/sfpi_7.89.0_x86_64_debian.txz"
@@ -45,7 +45,7 @@ def bundle(make_bundle, mirror, tmp_path, monkeypatch):
 
 def verdict(bundle, environ, *argv):
     launch, _ = prepare_launch(bundle, environ, argv)
-    return [str(finding.failure) for finding in TARGET.check(launch) if finding.failure]
+    return [str(finding.failure) for finding in Tenstorrent().check(launch) if finding.failure]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,9 @@ def verdict(bundle, environ, *argv):
 )
 def test_the_named_release_is_installed_from_any_source(bundle, environ, mirror, tmp_path, source):
     Cards(tmp_path / "host", "p300c").with_sfpi("7.88.0")
-    TARGET.after_install(bundle, environ | {SOURCE: source.format(url=mirror, file=tmp_path / ARCHIVE)})
+    Tenstorrent().after_install(
+        bundle, environ | {SOURCE: source.format(url=mirror, file=tmp_path / ARCHIVE)}
+    )
     plan = prepare_launch(bundle, environ)[1]
     used = plan.links[Path(plan.env["TT_METAL_RUNTIME_ROOT"], "runtime/sfpi")]
     assert used == bundle.root / "sfpi/7.89.0"
@@ -62,9 +64,9 @@ def test_the_named_release_is_installed_from_any_source(bundle, environ, mirror,
 
 
 def test_once_installed_it_is_not_fetched_again(bundle, environ, tmp_path, capsys):
-    TARGET.after_install(bundle, environ)
+    Tenstorrent().after_install(bundle, environ)
     capsys.readouterr()
-    TARGET.after_install(bundle, environ)
+    Tenstorrent().after_install(bundle, environ)
     assert capsys.readouterr().err == ""
 
 
@@ -85,14 +87,14 @@ def test_a_download_in_trouble_is_tried_again(bundle, environ, monkeypatch, trou
     usual = http.server.SimpleHTTPRequestHandler.do_GET
     monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", once)
     monkeypatch.setattr(download, "STALL_SECONDS", 0.5)
-    TARGET.after_install(bundle, environ)
+    Tenstorrent().after_install(bundle, environ)
     assert (bundle.root / "sfpi/7.89.0" / COMPILER).is_file()
 
 
 def test_an_archive_with_another_hash_is_not_unpacked(bundle, environ, tmp_path, capsys):
     with (tmp_path / ARCHIVE).open("ab") as archive:
         archive.write(bytes(4))
-    TARGET.after_install(bundle, environ)
+    Tenstorrent().after_install(bundle, environ)
     assert "sha256" in capsys.readouterr().err
     assert [path.name for path in (bundle.root / "sfpi").iterdir()] == [".lock"]
 
@@ -108,7 +110,7 @@ def test_with_its_source_out_of_reach_only_real_chips_are_refused(
         source.bind(("127.0.0.1", 0))
         if silent:
             source.listen()
-        TARGET.after_install(bundle, environ | {SOURCE: f"http://127.0.0.1:{source.getsockname()[1]}"})
+        Tenstorrent().after_install(bundle, environ | {SOURCE: f"http://127.0.0.1:{source.getsockname()[1]}"})
     assert "SFPI 7.89.0 is not installed" in capsys.readouterr().err
     [refusal] = verdict(bundle, environ)
     assert SOURCE in refusal

@@ -10,21 +10,40 @@ import click
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
 
 
-@cli.command()
+class _WithTargetOptions(click.Command):
+    """A command that also takes the targets' own options. They are imported only when it is used."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        from ttbundle.runtime.targets import TARGET_OPTIONS
+
+        params = super().get_params(ctx)
+        for flag, option in TARGET_OPTIONS.items():
+            value = click.Path(dir_okay=False, resolve_path=True) if option.takes_file else None
+            text = f"Check for a start with {flag}."
+            params = [click.Option([flag], type=value, is_flag=not value, help=text), *params]
+        return params
+
+
+@cli.command(cls=_WithTargetOptions)
 @click.argument("bundle", required=False, type=click.Path(file_okay=False, path_type=Path))
 @click.option("--profile", help="Check for this profile.")
-@click.option("--mock-mesh", is_flag=True, help="Check for a start with --mock-mesh.")
 @json_option
-def doctor(bundle: Path | None, profile: str | None, mock_mesh: bool, as_json: bool) -> int:
-    """Check that this host can serve BUNDLE, or any bundle, and say what mends it if not."""
+def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target: str | bool | None) -> int:
+    """Check that this host can serve BUNDLE, or any bundle, and say what fixes it if not."""
     from ttbundle.operate.doctor import examine_bundle, examine_host
     from ttbundle.runtime.bundle import open_bundle
+    from ttbundle.runtime.launch.options import Options, profile_in
 
-    argv = [f"--profile={profile}"] * bool(profile) + ["--mock-mesh"] * mock_mesh
+    given = {
+        f"--{name.replace('_', '-')}": "" if value is True else value
+        for name, value in for_target.items()
+        if value
+    }
     if bundle:
-        findings = examine_bundle(open_bundle(bundle, os.environ), os.environ, argv)
-    elif argv:
-        raise click.UsageError("--profile and --mock-mesh need a BUNDLE.")
+        options = Options(profile=profile or profile_in(os.environ), target=given)
+        findings = examine_bundle(open_bundle(bundle, os.environ), os.environ, options)
+    elif profile or given:
+        raise click.UsageError(f"{next(iter(given), '--profile')} needs a BUNDLE.")
     else:
         findings = examine_host(os.environ)
     failures = [finding.failure for finding in findings if finding.failure]
@@ -53,15 +72,13 @@ def doctor(bundle: Path | None, profile: str | None, mock_mesh: bool, as_json: b
 @json_option
 def caches(bundle: Path, prune: bool, as_json: bool) -> None:
     """Show the tensor and kernel caches of BUNDLE, with their sizes."""
-    from dataclasses import asdict
-
     from ttbundle.operate.caches import caches_of
     from ttbundle.runtime.base.console import size
     from ttbundle.runtime.bundle import open_bundle
 
     found = caches_of(open_bundle(bundle, os.environ), os.environ, prune=prune)
     if as_json:
-        echo_json([asdict(cache) for cache in found])
+        echo_json([cache._asdict() for cache in found])
         return
     for cache in found:
         use = f"used by {cache.kept_for}" if cache.kept_for else "removed" if cache.pruned else "unused"

@@ -22,7 +22,7 @@ def list_catalog(as_json: bool) -> None:
         echo_json(specs)
         return
     rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
-    rows += [(s["name"], s["mesh"] or s["target"], s["license"] or "", s["description"]) for s in specs]
+    rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in specs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -39,7 +39,7 @@ def check(spec: str, as_json: bool) -> int:
         echo_json(result := verdict(spec))
         return 0 if result["ok"] else BadUsage.exit_code
     result = summary(spec)
-    click.echo(f"{result['name']} is valid: {result['weights']} on {result['mesh'] or result['target']}")
+    click.echo(f"{result['name']} is valid: {result['weights']} on {result['hardware']}")
     click.echo(f"profiles: {', '.join(result['profiles'])}")
     return 0
 

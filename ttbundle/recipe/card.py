@@ -8,12 +8,13 @@ import re
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan, Profile
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.targets import target_for
 
 _NON_COMMERCIAL = re.compile(r"(^|-)nc(-|$)|non-?commercial|research", re.IGNORECASE)
 
 
 def licence_notice(plan: Plan) -> str | None:
+    """Return a warning if the weights may not be used commercially."""
     licence = plan.weights.license
     if licence and _NON_COMMERCIAL.search(licence):
         return f"The weights of {plan.name} are for non-commercial use only ({licence})."
@@ -21,15 +22,14 @@ def licence_notice(plan: Plan) -> str | None:
 
 
 def hub_tags(plan: Plan) -> list[str]:
-    """tt-model finds bundles by these tags, and can pull only those that have an adapter."""
-    profile = plan.profile(DEFAULT_PROFILE)
+    """Return the card's tags. tt-model finds bundles by them, and can pull only those with an adapter."""
     for_tt_model = ["tt-model-cache", "thin"] if plan.adapter else []
-    hardware = [text.lower() for text in (profile.arch, profile.mesh) if text]
+    hardware = target_for(plan.kind).describe(plan.profile(DEFAULT_PROFILE)).tags
     return ["ttbundle", "vllm", *for_tt_model, *hardware]
 
 
 def model_card(plan: Plan, lock: Lock) -> str:
-    """Every text in it has passed the spec's patterns, so none can be read as markup."""
+    """Return the card. Every text in it has passed the spec's patterns, so none can be read as markup."""
     weights = plan.weights
     front = {
         "license": weights.license,
@@ -68,22 +68,16 @@ def model_card(plan: Plan, lock: Lock) -> str:
         "",
         "| `--profile` | Hardware | Context | Drafter |",
         "|---|---|---|---|",
-        *map(_row, plan.profiles.values()),
+        *(_row(plan, profile) for profile in plan.profiles.values()),
     ]
     return "\n".join(lines) + "\n"
 
 
-def hardware(profile: Profile) -> str:
-    if not profile.mesh:
-        return "CPU"
-    chips = parse_mesh(profile.mesh).chips
-    return f"{profile.mesh}: {chips} {profile.arch} chip{'s' * (chips > 1)}"
-
-
-def _row(profile: Profile) -> str:
+def _row(plan: Plan, profile: Profile) -> str:
+    hardware = target_for(plan.kind).describe(profile).description
     context = profile.serve.get("max_model_len", "the model's")
     drafter = f"{_link(profile.drafter.weights)}; greedy only" if profile.drafter else "none"
-    return f"| `{profile.name}` | {hardware(profile)} | {context} | {drafter} |"
+    return f"| `{profile.name}` | {hardware} | {context} | {drafter} |"
 
 
 def _link(ref: HubRef) -> str:

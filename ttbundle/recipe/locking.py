@@ -21,9 +21,9 @@ from ttbundle.runtime.base.hub import is_commit, resolve_commit
 from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
 from ttbundle.runtime.packages import pin
-from ttbundle.runtime.packages.stacks import request_for
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import fits
+from ttbundle.runtime.targets import target_for
 from ttbundle.spec.catalog import CATALOG
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import hub_refs
@@ -42,7 +42,7 @@ class Locked:
 def request_of(spec: Spec) -> Request:
     """What a spec asks of the resolvers."""
     packages = spec.packages
-    return request_for(
+    return target_for(spec.target.kind).stack.request(
         spec.target.kind,
         python=packages.python,
         vllm=packages.vllm,
@@ -62,7 +62,7 @@ def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
     """The spec's lock, or else the nearest of its parent's and the catalog's, which are known to work."""
 
     def alike(lock: Lock | None) -> bool:
-        return lock is not None and lock.request.vllm_from_sdist == request.vllm_from_sdist
+        return lock is not None and lock.request.target == request.target
 
     own = own_lock(loaded)
     if alike(own) and loaded.lineage[0].with_suffix(".lock").exists():
@@ -223,7 +223,7 @@ def _still_given(last: Lock | None, folder: Path, request: Request, replaced: se
 def _kept_wheel(path: Path, package: Package, then: Request, now: Request) -> Path:
     if not path.is_file() or sha256_file(path) != package.sha256:
         fault = "is missing or has changed"
-    elif then.vllm_from_sdist != now.vllm_from_sdist or not fits(path.name, now):
+    elif then.target != now.target or not fits(path.name, now):
         fault = "was for another target or Python"
     else:
         say(f"Keeping {package.file} from an earlier --wheel; --upgrade drops it")

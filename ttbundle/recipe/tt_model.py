@@ -11,7 +11,7 @@ from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan
 from ttbundle.runtime.engine.arguments import profile_args
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.targets import target_for
 
 MANIFEST = "tt_kernel_manifest.json"
 METADATA = "vllm_metadata.json"
@@ -22,11 +22,12 @@ CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasonin
 
 
 def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
-    """The manifest describes the default profile. tt-model serves by run.sh, so it cannot go stale."""
+    """Return both files, for a bundle with an adapter. The manifest describes the default profile."""
     profile = plan.profile(DEFAULT_PROFILE)
-    if not plan.adapter or not profile.mesh:
+    if not plan.adapter:
         return {}
-    chips, ttnn, vllm = parse_mesh(profile.mesh).chips, lock.find("ttnn"), lock.find("vllm")
+    chips = target_for(plan.kind).describe(profile).devices
+    ttnn, vllm = lock.find("ttnn"), lock.find("vllm")
     named = (*RESOURCES, *CAPABILITIES.values())
     rest = replace(profile, serve={key: value for key, value in profile.serve.items() if key not in named})
     wheels = sorted(f"{WHEELS}/{package.file}" for package in lock.packages if package.origin == "local")

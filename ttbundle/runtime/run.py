@@ -31,10 +31,10 @@ def main(root: Path, argv: Sequence[str]) -> int:
     if options.action in ("status", "logs", "stop"):
         return _operate(bundle, options)
     if options.action == "vllm-help":
-        return _vllm_help(bundle, environ, argv)
+        return _vllm_help(bundle, environ, options)
     from ttbundle.runtime.launch.printing import as_json, as_shell
 
-    _, plan = prepare_launch(bundle, environ, argv)
+    _, plan = prepare_launch(bundle, environ, options)
     for note in plan.notes:
         say(note)
     print(as_json(plan) if options.action == "print-json" else as_shell(plan))
@@ -54,7 +54,7 @@ def _operate(bundle: Bundle, options: Options) -> int:
     return commands.stop_server(bundle, port, force=options.force, as_json=options.json)
 
 
-def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) -> int:
+def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
     from ttbundle.runtime.base.files import remove_tree
     from ttbundle.runtime.base.programs import run
     from ttbundle.runtime.engine import PARSE_ONLY
@@ -63,7 +63,7 @@ def _vllm_help(bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str]) 
     if not bundle.installed:
         raise BadUsage("vLLM is not installed yet, so it cannot list its arguments", "Run ./install.sh.")
     # No running server has port 0, so this TMPDIR is nobody's.
-    _, plan = prepare_launch(bundle, environ, [*argv, "--port", "0"])
+    _, plan = prepare_launch(bundle, environ, options._replace(vllm_args=(*options.vllm_args, "--port", "0")))
     lay_out(plan)
     try:
         return run(

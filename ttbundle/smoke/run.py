@@ -14,7 +14,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.exposure import KEY, key_in
-from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.options import parse_options, profile_in
 from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.supervise.status import READY, Status, read_status
 from ttbundle.smoke import agreement, folder, servers
@@ -133,10 +133,11 @@ def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -
     if request.model:
         raise BadUsage("--model goes with --url", "A bundle's own server is asked for its model's id.")
     if request.serve_args:
-        if parse_options(request.serve_args, {}).action != "serve":
+        options = parse_options(request.serve_args, environ)
+        if options.action != "serve":
             raise BadUsage("after --, smoke takes only run.sh's options for serving", "See ./run.sh --help.")
         # Now, and not once the reference has booted.
-        prepare_launch(bundle, environ, request.serve_args)
+        prepare_launch(bundle, environ, options)
     elif request.against and Path(request.against).resolve() == bundle.root:
         raise BadUsage(_ITSELF, _ITSELF_HINT)
 
@@ -148,7 +149,7 @@ def _subject(
     if request.url is None:
         return servers.bundle_server(bundle, request.port, request.serve_args, environ, journal)
     client = Client(base_url("--url", request.url), key_in(environ))
-    profile = parse_options((), environ).profile
+    profile = profile_in(environ)
     return nullcontext(servers.identify(bundle, client, request.model, profile, environ, journal))
 
 

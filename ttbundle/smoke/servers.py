@@ -17,7 +17,7 @@ from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.supervise.display import progress_line
 from ttbundle.runtime.supervise.status import RUN, STOPPING, Status, all_statuses
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
 from ttbundle.smoke.client import Client, Model, base_url, read_json
 from ttbundle.smoke.journal import Journal
@@ -27,7 +27,11 @@ from ttbundle.smoke.owner import owned_server
 OTHER_KEY = "TTBUNDLE_AGAINST_KEY"
 _LIST_SECONDS = 30
 # These were set for the bundle under test, and would make the reference wrong in the same way.
-_NOT_FOR_THE_OTHER = ("TTBUNDLE_PROFILE", "TT_MODEL_WEIGHTS_REVISION", "MESH_DEVICE", "TT_CACHE_PATH")
+_NOT_FOR_THE_OTHER = (
+    "TTBUNDLE_PROFILE",
+    "TT_MODEL_WEIGHTS_REVISION",
+    *(name for target in TARGETS.values() for name in (*target.setting_overrides, *target.cache_overrides)),
+)
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,8 @@ def identify(
         )
     if not (listing.weights or client.local):
         journal.note(f"{client.url} does not tell its weights: only the id {found[0]} was checked.")
-    mesh = listing.mesh or settings.mesh
-    return Server(Model(client, found[0], listing.contexts[found[0]]), parse_mesh(mesh).chips if mesh else 0)
+    hardware = target_for(bundle.plan.kind).describe(replace(settings, mesh=listing.mesh or settings.mesh))
+    return Server(Model(client, found[0], listing.contexts[found[0]]), hardware.devices)
 
 
 @contextmanager

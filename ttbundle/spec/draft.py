@@ -15,7 +15,8 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.secrets import redact
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.targets import DEFAULT_KIND, kinds_taking, target_for
+from ttbundle.runtime.targets.interface import Target, model_size
 from ttbundle.spec.problems import InvalidSpec
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
@@ -23,21 +24,7 @@ from ttbundle.spec.tables import Table, at
 from ttbundle.spec.values import split_hub
 
 _CONFIG = "config.json"
-_CPU_CACHE_BYTES = 1 << 30
 _UNSURE_CONTEXT = 2048
-_TENSTORRENT_CONTEXT = 32768
-_TENSTORRENT_NOTES = """
-# The plugin and the model's code are on no index. Name their wheels here, or give them by --wheel.
-# [packages.wheels]
-# vllm-tt-plugin = "./wheels"
-# tt-metal-models = "./wheels"
-
-# Leave this out if the plugin already knows the model.
-# [adapter]
-# arch = {arch}
-# main_class = "my_module:MyModel"
-# code = "./adapter"
-"""
 
 
 def init_spec(source: str, output: Path | None, name: str | None, mesh: str | None) -> Path:
@@ -53,7 +40,7 @@ def init_spec(source: str, output: Path | None, name: str | None, mesh: str | No
         name = safe_name(folder.name if local else weights["repo"].partition("/")[2])
         # `build` writes to ./<name>, which must not be the weights' own folder.
         if local and Path(name).resolve() == folder:
-            name = safe_name(name[:56]) + ("-tt" if mesh else "-cpu")
+            name = f"{safe_name(name[:56])}-{_target(mesh).suffix}"
     text = draft(name, weights, config, mesh)
     output = output or Path(f"{name}.toml")
     if os.path.lexists(output):
@@ -63,46 +50,26 @@ def init_spec(source: str, output: Path | None, name: str | None, mesh: str | No
 
 
 def draft(name: str, weights: Table, config: Table, mesh: str | None) -> str:
-    inner = config.get("text_config")
-    language = config | inner if isinstance(inner, dict) else config
-    context = _size(language, "max_position_embeddings", "n_positions", "seq_length") or _UNSURE_CONTEXT
-    data: Table = {"name": name, "weights": {key: value for key, value in weights.items() if value}}
-    notes = ""
-    if mesh:
-        shape = parse_mesh(mesh)
-        if not shape.arch:
-            raise BadUsage(f"{shape.name} names no architecture", "Give a mesh by name, such as P150x2.")
-        data["target"] = {"kind": "tenstorrent", "arch": shape.arch, "mesh": shape.name}
-        # vLLM's own defaults for these two fail on the plugin.
-        data["serve"] = {"max_num_seqs": 32, "block_size": 64}
-        data["serve"]["max_model_len"] = min(context, _TENSTORRENT_CONTEXT)
-        notes = _TENSTORRENT_NOTES.format(arch=json.dumps(str(at(config, ("architectures", 0)) or "")))
-    else:
-        data["target"] = {"kind": "cpu"}
-        data["serve"] = {"max_model_len": min(context, _cpu_context(language))}
+    context = model_size(config, "max_position_embeddings", "n_positions", "seq_length") or _UNSURE_CONTEXT
+    target = _target(mesh)
+    drafted = target.draft(config, context, {"mesh": mesh} if mesh else {})
+    data: Table = {
+        "name": name,
+        "weights": {key: value for key, value in weights.items() if value},
+        "target": {"kind": target.kind, **drafted.target},
+        "serve": dict(drafted.serve),
+    }
     if problems := checked(data)[1]:
         raise InvalidSpec(problems)
-    return dump_toml(data) + notes
+    return dump_toml(data) + drafted.comments
+
+
+def _target(mesh: str | None) -> Target:
+    return target_for(kinds_taking("target.mesh")[0] if mesh else DEFAULT_KIND)
 
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-._")[:64].rstrip("-._") or "model"
-
-
-def _cpu_context(config: Table) -> int:
-    """The longest context, as a power of two, whose 16-bit keys and values fit the CPU's cache."""
-    layers = _size(config, "num_hidden_layers", "n_layer", "num_layers")
-    heads = _size(config, "num_attention_heads", "n_head")
-    width = _size(config, "head_dim") or _size(config, "hidden_size", "n_embd") // (heads or 1)
-    per_token = 2 * 2 * layers * (_size(config, "num_key_value_heads") or heads) * width
-    if not per_token:
-        return _UNSURE_CONTEXT
-    # vLLM keeps a block of the cache for itself.
-    return 1 << max(_CPU_CACHE_BYTES * 9 // 10 // per_token, 1).bit_length() - 1
-
-
-def _size(config: Table, *keys: str) -> int:
-    return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), 0)
 
 
 def _from_folder(folder: Path) -> tuple[Table, Table]:

@@ -9,14 +9,17 @@ import tomli_w
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, plan
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan, Profile
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
-from ttbundle.spec.schema import FORMAT, Drafter, Override, Spec
+from ttbundle.runtime.targets import target_for
+from ttbundle.spec.schema import FORMAT, Drafter, Hardware, Override, Spec, Target
 from ttbundle.spec.tables import Table, merged, split, without
 from ttbundle.spec.values import hub_ref
 
+SHARED_TARGET_KEYS = frozenset(Target.model_fields) - frozenset(Hardware.model_fields)
+"""The keys under [target] that no profile may change."""
+
 
 def hub_refs(spec: Spec) -> list[HubRef]:
-    """The weights, their config's source and every profile's drafter."""
+    """List the Hub repos of the weights, their config and every profile's drafter."""
     drafters = [spec.drafter, *(override.drafter for override in spec.profiles.values())]
     texts = [_weights_ref(spec), spec.weights.config_from, *(each.weights for each in drafters if each)]
     return list(dict.fromkeys(hub_ref(text) for text in texts if text))
@@ -41,6 +44,7 @@ def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
 
 
 def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
+    """Return the launcher's plan. `local_files` has the sha256 of each file of local weights."""
     hub, config_from = _weights_ref(spec), spec.weights.config_from
     return Plan(
         name=spec.name,
@@ -78,19 +82,29 @@ def dump_toml(data: Table) -> str:
 def profile_settings(spec: Spec) -> Iterator[tuple[str, Override]]:
     """Each profile's settings in full: the spec's own, with the profile's laid over them."""
     base = spec.model_dump(exclude_unset=True, include=set(Override.model_fields))
-    base = without(base, [("target", "kind"), ("target", "arch")])
+    base = without(base, [("target", key) for key in SHARED_TARGET_KEYS])
     for name, override in ({DEFAULT_PROFILE: Override()} | spec.profiles).items():
         kept = without(base, map(split, override.unset))
         yield name, Override.model_validate(merged(kept, override.written()))
 
 
+def target_keys(spec: Spec, settings: Override) -> Table:
+    """Return the keys under [target] that a profile has or inherits, but for the kind."""
+    keys: Table = spec.target.model_dump(include=SHARED_TARGET_KEYS - {"kind"}, exclude_defaults=True)
+    keys.update(settings.target.model_dump(exclude_defaults=True))
+    return keys
+
+
 def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
-    mesh, drafter = settings.target.mesh, settings.drafter
-    return Profile(
+    """Return a profile as the launcher reads it, given its settings in full."""
+    target, drafter = target_for(spec.target.kind), settings.drafter
+    keys = target_keys(spec, settings)
+    profile = Profile(
         name=name,
-        arch=spec.target.arch or (parse_mesh(mesh).arch if mesh else None),
-        mesh=mesh,
-        config=settings.target.config,
+        arch=keys.pop("arch", None),
+        mesh=keys.pop("mesh", None),
+        config=keys.pop("config", {}),
+        hardware=keys,
         serve=settings.serve.model_dump(exclude_none=True, exclude={"args"}),
         args=settings.serve.args,
         env=settings.env,
@@ -98,8 +112,9 @@ def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
         if drafter and drafter.weights
         else None,
         # There is one kind of drafter, so `false` needs no parent to say which it turns off.
-        drafter_off=Drafter().kind if drafter is False and mesh else None,
+        drafter_off=Drafter().kind if drafter is False and target.takes("drafter") else None,
     )
+    return target.with_defaults(profile)
 
 
 def _weights_ref(spec: Spec) -> str | None:

@@ -15,18 +15,19 @@ from ttbundle.runtime.base.secrets import has_secret, is_secret_variable
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.owned import owned_argument
-from ttbundle.runtime.targets.tenstorrent import rules as tenstorrent
+from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.targets import kinds_taking, target_for
 from ttbundle.spec.problems import Problem, from_validation, near_miss
-from ttbundle.spec.resolve import profile_settings, to_profile
+from ttbundle.spec.resolve import SHARED_TARGET_KEYS, profile_settings, target_keys, to_profile
 from ttbundle.spec.schema import Override, Serve, Spec
 from ttbundle.spec.tables import Key, Table, at, split, walk, without
 
-_NOT_CPU = 'applies only with target.kind = "tenstorrent"'
+_OTHER_TARGET = "applies only with target.kind = "
 _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
 
 
 def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
-    """The spec, or every problem at once."""
+    """Return the spec, or every problem at once."""
     problems = list(value_problems(data))
     spec, invalid = validated(data)
     problems += _unreported(invalid, problems)
@@ -43,6 +44,7 @@ def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
 
 
 def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[Problem]:
+    """Yield a problem for each key in `unset` that `table` does not have, or may not lose."""
     for name in unset:
         key = split(name)
         if name == "drafter":
@@ -54,6 +56,7 @@ def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[P
 
 
 def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
+    """Return the spec, or the problems with its keys and their types."""
     try:
         return Spec.model_validate(data), []
     except ValidationError as error:
@@ -63,13 +66,13 @@ def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
 def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
     """One mistake gets one line: skip what concerns a key at fault, or the table that holds it."""
     faulty = {each.key for each in old} | {each.key[:-1] for each in old if isinstance(each.key[-1], str)}
-    kind_unknown = any(each.key in (("target",), ("target", "kind")) for each in old)
-    return [
-        each for each in new if each.key not in faulty and not (kind_unknown and each.message == _NOT_CPU)
-    ]
+    if any(each.key in (("target",), ("target", "kind")) for each in old):
+        new = [each for each in new if not each.message.startswith(_OTHER_TARGET)]
+    return [each for each in new if each.key not in faulty]
 
 
 def value_problems(data: Table) -> Iterator[Problem]:
+    """Yield a problem for each value that may never enter a bundle, such as a secret."""
     for key, value in walk(data):
         text = value if isinstance(value, str) else ""
         if is_secret_variable(str(key[-1]), text) if key[-2:-1] == ("env",) else has_secret(text):
@@ -103,7 +106,8 @@ def _rule_problems(spec: Spec) -> Iterator[Problem]:
     for name, override in spec.profiles.items():
         yield from unset_problems(override.unset, written, ("profiles", name, "unset"))
         for key in override.unset:
-            if split(key)[0] not in Override.model_fields or key in ("target.kind", "target.arch"):
+            table, _, inner = key.partition(".")
+            if table not in Override.model_fields or (table == "target" and inner in SHARED_TARGET_KEYS):
                 yield Problem(("profiles", name, "unset"), f"names {key}, which all profiles share")
     settings = dict(profile_settings(spec))
     yield from _profiles_problems(spec, settings)
@@ -129,22 +133,18 @@ def _profiles_problems(spec: Spec, profiles: Mapping[str, Override]) -> Iterator
 
 
 def _settings_problems(spec: Spec, name: str, settings: Override) -> Iterator[Problem]:
-    profile = to_profile(spec, name, settings)
+    target = target_for(spec.target.kind)
+    for variable in settings.env:
+        if advice := owned_variable(variable, target.kind):
+            yield Problem(("env", variable), f"cannot be set in a spec: {advice}")
     yield from _argument_problems(settings.serve)
-    if spec.target.kind == "cpu":
-        given = {
-            "target.mesh": profile.mesh,
-            "target.arch": spec.target.arch,
-            "target.config": profile.config,
-            "adapter": spec.adapter,
-            "drafter": settings.drafter,
-        }
-        for key in filter(given.get, given):
-            yield Problem(split(key), _NOT_CPU)
-        return
-    if settings.drafter and not settings.drafter.weights:
+    tables = {"adapter": spec.adapter, "drafter": settings.drafter}
+    for key in (*(f"target.{each}" for each in target_keys(spec, settings)), *filter(tables.get, tables)):
+        if not target.takes(key):
+            yield Problem(split(key), _OTHER_TARGET + " or ".join(f'"{kind}"' for kind in kinds_taking(key)))
+    if target.takes("drafter") and settings.drafter and not settings.drafter.weights:
         yield Problem(("drafter", "weights"), "is required")
-    for key, message in tenstorrent.problems(profile):
+    for key, message in target.problems(to_profile(spec, name, settings)):
         yield Problem(split(key), message if message.startswith(("is ", "must ")) else f"is wrong: {message}")
 
 

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_validator,
+)
 
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
 from ttbundle.spec.tables import Table, walk
 
@@ -14,10 +25,12 @@ MAX_PROFILES = 100
 
 
 class Section(BaseModel):
+    """A table of a spec. It refuses unknown keys, and converts no value."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
     def written(self) -> Table:
-        """Only the keys that were given, so that the result can be laid over another table."""
+        """Return only the keys that were given, so that the result can be laid over another table."""
         return self.model_dump(exclude_unset=True)
 
 
@@ -35,18 +48,36 @@ class Weights(Section):
     license: v.Word | None = Field(default=None, description="The weights' licence, as the Hub names it.")
 
 
-class Hardware(Section):
-    mesh: v.MeshName | None = Field(
-        default=None, description="The chips' shape: N150, P150x2, T3K, (1, 2)..."
-    )
-    config: dict[str, Any] = Field(default={}, description="The Tenstorrent plugin's settings.")
+def _target_keys(*, per_profile: bool) -> type[Section]:
+    """Return a section with the keys that the targets take under [target]."""
+    fields: dict[str, Any] = {}
+    for target in TARGETS.values():
+        for name, key in target.spec_keys.items():
+            if key.per_profile == per_profile:
+                kind: Any = Annotated[key.type, AfterValidator(_reader(key.read))] if key.read else key.type
+                field = Field(default=key.default, description=key.description)
+                fields[name] = (kind | None if key.default is None else kind, field)
+    return create_model("TargetKeys", __base__=Section, **fields)
 
 
-class Target(Hardware):
+def _reader(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def validate(value: Any) -> Any:
+        try:
+            return read(value)
+        except BadUsage as error:
+            raise ValueError(f"is wrong: {error.message}. {error.hint}") from None
+
+    return validate
+
+
+class Hardware(_target_keys(per_profile=True)):  # type: ignore[misc]
+    """What a profile may change of the target."""
+
+
+class Target(_target_keys(per_profile=False), Hardware):  # type: ignore[misc]
     """What the model runs on."""
 
-    kind: Literal["cpu", "tenstorrent"] = "cpu"
-    arch: Literal["blackhole", "wormhole_b0"] | None = Field(default=None, description="Default: the mesh's.")
+    kind: Literal[tuple(TARGETS)] = DEFAULT_KIND  # type: ignore[valid-type]
 
 
 class Packages(Section):
@@ -193,7 +224,7 @@ class SpecFile(Spec):
 
 
 def json_schema() -> Table:
-    """The schema of one file, for editors."""
+    """Return the schema of one file, for editors."""
     schema = SpecFile.model_json_schema()
     for _, node in list(walk(schema)):
         # TOML has no null, so an editor should not offer it.

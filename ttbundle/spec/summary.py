@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.targets import target_for
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.problems import InvalidSpec
@@ -20,6 +22,7 @@ def summary(ref: str) -> dict[str, Any]:
         "file": str(loaded.lineage[0]),
         "target": spec.target.kind,
         "mesh": spec.target.mesh,
+        "hardware": target_for(plan.kind).describe(plan.profile(DEFAULT_PROFILE)).label or plan.kind,
         "weights": str(plan.weights.hub or spec.weights.path),
         "license": spec.weights.license,
         "profiles": list(plan.profiles),

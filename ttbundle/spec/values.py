@@ -8,11 +8,8 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import HubRef
-from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
-from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.tables import walk
 
@@ -90,19 +87,6 @@ def wheel_source(text: str) -> str:
     return f"hf://{repo}{f'@{revision}' if revision else ''}{path}"
 
 
-def _mesh(text: str) -> str:
-    try:
-        return parse_mesh(text).name
-    except BadUsage as error:
-        raise ValueError(f"is wrong: {error.message}. {error.hint}") from None
-
-
-def _variable(name: str) -> str:
-    if advice := owned_variable(name):
-        raise ValueError(f"cannot be set in a spec: {advice}")
-    return name
-
-
 def _argument(text: str) -> str:
     if re.match(r"--[\w.-]+\s", text):
         raise ValueError("holds a flag and its value; write them as two items")
@@ -160,8 +144,7 @@ ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written a
 Revision = Annotated[str, _matching(r"\w[\w.+-]*(/\w[\w.+-]*)*", "a commit, a tag or a branch")]
 HubModel = Annotated[str, AfterValidator(_hub_model)]
 WheelSource = Annotated[Filled, AfterValidator(wheel_source)]
-MeshName = Annotated[str, AfterValidator(_mesh)]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable"), AfterValidator(_variable)]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable")]
 Argument = Annotated[Text, AfterValidator(_argument)]
 RequirementText = Annotated[str, AfterValidator(requirement)]
 Pattern = Annotated[Filled, AfterValidator(_pattern)]

@@ -21,6 +21,8 @@ _REMEDY = "Restore it from version control, or delete it and run `ttbundle lock`
 
 @dataclass(frozen=True)
 class Package:
+    """One pinned file."""
+
     name: str
     version: str
     origin: Literal["conda", "index", "hub", "local"]
@@ -63,6 +65,8 @@ class Request:
     excludes: Sequence[str] = ()
     hub_wheels: Mapping[str, str] = field(default_factory=dict)
     """Package name -> `hf://` source."""
+    target: str = "cpu"
+    """The kind of target that it is for."""
 
     @property
     def site_packages(self) -> str:
@@ -71,6 +75,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Lock:
+    """A request, and the packages and revisions that answer it."""
+
     request: Request
     packages: Sequence[Package]
     revisions: Mapping[str, str] = field(default_factory=dict)
@@ -79,7 +85,7 @@ class Lock:
     """In a bundle whose packages have moved on from the spec's lock: that lock's digest."""
 
     def find(self, name: str) -> Package | None:
-        """The Python distribution of that (normalised) name, from whichever layer holds it."""
+        """Return the Python distribution of that (normalised) name, from whichever layer holds it."""
         return next((package for package in self.packages if package.distribution == name), None)
 
     @property
@@ -107,8 +113,11 @@ class Lock:
         return self.request.site_packages
 
     def to_bytes(self) -> bytes:
-        """One package to a line, so that a diff shows what changed."""
-        head = {"format": FORMAT, "request": asdict(self.request), "revisions": dict(self.revisions)}
+        """Return the file's content, with one package to a line, so that a diff shows what changed."""
+        request = asdict(self.request)
+        # The first release ignores an unknown key up here, but calls one in "request" damage.
+        head = {"format": FORMAT, "target": request.pop("target"), "request": request}
+        head |= {"revisions": dict(self.revisions)}
         head |= {"based_on": self.based_on} if self.based_on else {}
         rows = ",\n".join(
             "    " + json.dumps({key: value for key, value in asdict(package).items() if value})
@@ -118,10 +127,11 @@ class Lock:
 
 
 def read_lock(path: Path) -> Lock:
+    """Read a lock of this release or an earlier one."""
     data = read_versioned(path, FORMAT, _REMEDY)
     try:
         lock = Lock(
-            request=Request(**_frozen(data["request"])),
+            request=Request(**_frozen(data["request"]), target=_target_of(data)),
             packages=tuple(Package(**_frozen(row)) for row in data["packages"]),
             revisions=dict(data["revisions"]),
             based_on=data.get("based_on", ""),
@@ -133,6 +143,11 @@ def read_lock(path: Path) -> Lock:
     if not whole:
         raise Failure(f"{path} is damaged", _REMEDY)
     return lock
+
+
+def _target_of(data: dict[str, Any]) -> str:
+    # The first release did not record it. Of its two targets, only one took vLLM from the sdist.
+    return str(data.get("target") or ("tenstorrent" if data["request"]["vllm_from_sdist"] else "cpu"))
 
 
 def _frozen(row: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ _REMEDY = "Make the bundle again with `ttbundle build`."
 
 @dataclass(frozen=True)
 class Weights:
+    """Where the model's weights come from."""
+
     hub: HubRef | None
     """None for local weights, which `build` copies into the bundle's `weights/`."""
     files: Mapping[str, str] = field(default_factory=dict)
@@ -28,12 +30,16 @@ class Weights:
 
 @dataclass(frozen=True)
 class Adapter:
+    """The class that runs the model on the target."""
+
     arch: str
     main_class: str
 
 
 @dataclass(frozen=True)
 class Drafter:
+    """The settings of speculative decoding."""
+
     kind: str
     weights: HubRef
     block: int
@@ -43,6 +49,8 @@ class Drafter:
 
 @dataclass(frozen=True)
 class Profile:
+    """One way to serve the bundle, with all that it inherits filled in."""
+
     name: str
     arch: str | None = None
     mesh: str | None = None
@@ -55,10 +63,14 @@ class Profile:
     drafter: Drafter | None = None
     drafter_off: str | None = None
     """The kind of drafter that `drafter = false` turned off here; its model may have it on by default."""
+    hardware: Mapping[str, Any] = field(default_factory=dict)
+    """The keys under [target] that have no field above."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the launcher knows of the spec."""
+
     name: str
     kind: str
     weights: Weights
@@ -67,6 +79,7 @@ class Plan:
     smoke: Sequence[Mapping[str, Any]] = ()
 
     def profile(self, name: str) -> Profile:
+        """Return the profile of that name, or refuse with the names that there are."""
         if name not in self.profiles:
             raise BadUsage(
                 f"{self.name} has no profile {name!r}", f"Choose one of: {', '.join(self.profiles)}."
@@ -74,10 +87,16 @@ class Plan:
         return self.profiles[name]
 
     def to_bytes(self) -> bytes:
-        return json_bytes({"format": FORMAT, **asdict(self)})
+        """Return the file's content."""
+        data = asdict(self)
+        for profile in data["profiles"].values():
+            if not profile["hardware"]:  # The first release would call the key damage.
+                del profile["hardware"]
+        return json_bytes({"format": FORMAT, **data})
 
 
 def read_plan(path: Path) -> Plan:
+    """Read a bundle's plan."""
     data = read_versioned(path, FORMAT, _REMEDY)
     try:
         return Plan(

@@ -55,25 +55,36 @@ def is_loopback(host: str) -> bool:
 
 
 def exposure_of(args: Sequence[str], environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
-    """Read vLLM's arguments, and refuse to face a network with no key unless `no_auth` says to."""
-    given = last_value(args, "--host")
-    host = convert(
-        "--host", "127.0.0.1" if given in (None, "localhost") else given or "", address, "an IP address"
-    )
+    """Read vLLM's arguments and the caller's key."""
+    return with_key(exposure_in(args), environ, no_auth=no_auth)
+
+
+def with_key(exposure: Exposure, environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
+    """Add the caller's key, and refuse to face a network with none unless `no_auth` says to."""
     key = key_in(environ)
     if key and no_auth:
         raise BadUsage(f"--no-auth was given, but {KEY} is set", "Drop one of them.")
-    if not (key or no_auth or is_loopback(host)):
+    if not (key or no_auth or is_loopback(exposure.host)):
         raise BadUsage(
-            f"listening on {host} would let anyone on the network use this server",
+            f"listening on {exposure.host} would let anyone on the network use this server",
             f"Set {KEY} in the environment, or give --no-auth if that is what you want.",
         )
+    return exposure._replace(key=key)
+
+
+def host_address(flag: str, text: str | None) -> str:
+    """Read the value of an option that says where to listen. The default is the loopback."""
+    return "127.0.0.1" if text in (None, "localhost") else convert(flag, text or "", address, "an IP address")
+
+
+def exposure_in(args: Sequence[str]) -> Exposure:
+    """Read where vLLM's arguments have the server listen. The result has no key yet."""
     origins = last_value(args, "--allowed-origins") or "[]"
     port = port_in(args)
     return Exposure(
-        host=host,
+        host=host_address("--host", last_value(args, "--host")),
         port=DEFAULT_PORT if port is None else port,
-        key=key,
+        key="",
         origins=convert(
             "--allowed-origins", origins, _origins, """a list such as '["http://localhost:3000"]'"""
         ),

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.command import default_variables
 from ttbundle.runtime.engine.exposure import KEY
+from ttbundle.runtime.targets import TARGETS
 from ttbundle.runtime.targets.interface import Launch
 
+REVISION = "TT_MODEL_WEIGHTS_REVISION"
 _CACHES = {
     "HF_HOME": ".hf",
     "XDG_CACHE_HOME": ".cache",
     "TRITON_CACHE_DIR": ".cache/triton",
     "TORCHINDUCTOR_CACHE_DIR": ".cache/inductor",
 }
-_OVERRIDES = (*_CACHES, "TT_MODEL_WEIGHTS_REVISION", "LD_PRELOAD")
+_OVERRIDES = (*_CACHES, REVISION, "LD_PRELOAD")
 _LOCALE = ("LANG", "LANGUAGE", "TZ")
-_NOTABLE = ("TT_", "TTNN_", "VLLM_", "HF_MODEL", "MODEL_WEIGHTS_DIR", "MESH_DEVICE", "ARCH_NAME")
+_NOTABLE = (
+    *("VLLM_", "HF_MODEL", "MODEL_WEIGHTS_DIR"),
+    *(prefix for target in TARGETS.values() for prefix in target.notable_variables),
+)
 _QUIET = (KEY, "TT_MODEL_PRINT")
 
 
 def home_of(bundle: Bundle) -> Path:
+    """Return the server's home and working directory."""
     return bundle.state / ".cache/home"
 
 
 def aliases(launch: Launch) -> dict[Path, Path]:
-    """Alias -> folder, for the folders that a search path such as PYTHONPATH could not hold."""
+    """Return alias -> folder, for the folders that a search path such as PYTHONPATH could not hold."""
     return {
         launch.private_dir / f"at-{digest_of(str(folder))[:12]}": folder
         for folder in (launch.bundle.root, launch.bundle.code, launch.bundle.venv)
@@ -37,8 +43,8 @@ def aliases(launch: Launch) -> dict[Path, Path]:
     }
 
 
-def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
-    """What every target gets. A spec's [env] may change those that `owned` does not list."""
+def base_env(launch: Launch, scratch: Path, library_path: Sequence[str]) -> dict[str, str]:
+    """Return the variables that every target gets. A spec may change those that are not owned."""
     bundle, environ = launch.bundle, launch.environ
     listed = {folder: alias for alias, folder in aliases(launch).items()}
     root, code, venv = (listed.get(folder, folder) for folder in (bundle.root, bundle.code, bundle.venv))
@@ -48,7 +54,7 @@ def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
         "PATH": f"{venv}/bin:/usr/local/bin:/usr/bin:/bin",
         "PYTHONPATH": ":".join(dict.fromkeys([f"{code}/.ttbundle", str(code), str(root)])),
         # Never empty: cv2 appends a colon, and an empty entry means the current directory.
-        "LD_LIBRARY_PATH": venv / "lib",
+        "LD_LIBRARY_PATH": ":".join([f"{venv}/lib", *library_path]),
         "PYTHONSAFEPATH": 1,
         "PYTHONNOUSERSITE": 1,
         "PYTHONDONTWRITEBYTECODE": 1,
@@ -62,25 +68,25 @@ def base_env(launch: Launch, scratch: Path) -> dict[str, str]:
         "XDG_DATA_HOME": home / ".local/share",
         "XDG_STATE_HOME": home / ".local/state",
         **{name: Path(environ.get(name) or bundle.state / path).absolute() for name, path in _CACHES.items()},
-        "HF_MODEL": launch.model_dir,
-        "MODEL_WEIGHTS_DIR": launch.model_dir,
+        "HF_MODEL": launch.weights.model_dir,
+        "MODEL_WEIGHTS_DIR": launch.weights.model_dir,
         "HF_HUB_OFFLINE": 1,
         "HF_HUB_DISABLE_TELEMETRY": 1,
         **default_variables(home),
     }
-    if launch.revision:
-        env["TT_MODEL_WEIGHTS_REVISION"] = launch.revision
+    if launch.weights.revision:
+        env[REVISION] = launch.weights.revision
     return {name: str(value) for name, value in env.items()}
 
 
 def operator_preload(environ: Mapping[str, str]) -> list[str]:
-    """The caller's LD_PRELOAD, with its relative paths tied to the caller's directory."""
+    """Return the caller's LD_PRELOAD, with its relative paths made absolute."""
     entries = environ.get("LD_PRELOAD", "").replace(":", " ").split()
     return [str(Path(entry).absolute()) if "/" in entry and entry[0] != "$" else entry for entry in entries]
 
 
 def notes_on(launch: Launch, env: Mapping[str, str], target_overrides: Collection[str]) -> list[str]:
-    """Which of the caller's variables count, and which were left out though they look as if they would."""
+    """Say which of the caller's variables count, and which look as if they would but are left out."""
     environ, honoured = launch.environ, (*_OVERRIDES, *target_overrides)
     switches = [name for profile in launch.bundle.plan.profiles.values() for name in profile.env]
     families = (*_NOTABLE, *(name.partition("_")[0] + "_" for name in switches))
@@ -99,5 +105,8 @@ def notes_on(launch: Launch, env: Mapping[str, str], target_overrides: Collectio
 
 
 def private_dir(environ: Mapping[str, str]) -> Path:
-    """Not under TMPDIR or XDG_RUNTIME_DIR: those change between logins, and the caches record this path."""
+    """Return the user's private directory.
+
+    It is not under TMPDIR or XDG_RUNTIME_DIR: those change between logins, and the caches record this path.
+    """
     return Path(environ.get("TTBUNDLE_RUNTIME_DIR") or "/tmp").absolute() / f"ttbundle-{os.getuid()}"

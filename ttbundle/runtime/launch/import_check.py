@@ -6,7 +6,7 @@ import json
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +20,8 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.launch.environment import private_dir
 from ttbundle.runtime.launch.layout import lay_out, make_private
-from ttbundle.runtime.launch.options import parse_options
-from ttbundle.runtime.launch.plan import LaunchPlan, exposure_for, launch_of, plan_launch
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
 from ttbundle.runtime.targets import target_for
 
 _PROVED = ".ttbundle/proved"
@@ -32,7 +32,7 @@ _SHOWN_LINES = 12
 def prove(bundle: Bundle, environ: Mapping[str, str], known: Path) -> None:
     """`known` is a folder that remembers what has passed, so that the same is never proved twice."""
     key, record = _key(bundle), bundle.venv / _PROVED
-    proof = target_for(bundle.plan.kind).proof(bundle)
+    proof = target_for(bundle.plan.kind).import_check(bundle)
     if not (record.exists() and record.read_text() == key):
         if not (known / key).exists():
             say("Checking that the server can start")
@@ -41,8 +41,8 @@ def prove(bundle: Bundle, environ: Mapping[str, str], known: Path) -> None:
                 write_atomic(known / key, b"")
         with suppress(OSError):  # A read-only folder is proved again next time.
             write_atomic(record, key.encode())
-    if proof.obstacle:
-        say(f"It cannot serve yet: {proof.obstacle}")
+    if proof.blocker:
+        say(f"It cannot serve yet: {proof.blocker}")
 
 
 def _key(bundle: Bundle) -> str:
@@ -55,16 +55,15 @@ def _key(bundle: Bundle) -> str:
     return digest_of([bundle.lock.digest, code, str(bundle.plan.adapter), profiles])
 
 
-def _trial(bundle: Bundle, scratch: Path, profile: str, arguments: Sequence[str]) -> LaunchPlan:
+def _trial(bundle: Bundle, scratch: Path, profile: str, target_options: Mapping[str, str]) -> LaunchPlan:
     """A launch in which nothing of the caller's counts, and that writes only in `scratch`."""
-    options = parse_options(["--profile", profile, *arguments], {})
-    launch = replace(launch_of(replace(bundle, state=scratch), {}, options), private_dir=scratch)
-    share = target_for(bundle.plan.kind).plan(launch)
-    return plan_launch(launch, options, exposure_for(launch, options), share)
+    options = Options(profile=profile, target=target_options)
+    launch = launch_of(replace(bundle, state=scratch), {}, options)
+    return preview(launch._replace(private_dir=scratch), options)
 
 
 def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    proof = target_for(bundle.plan.kind).proof(bundle)
+    proof = target_for(bundle.plan.kind).import_check(bundle)
     make_private(private_dir(environ))
     with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
         plans = {name: _trial(bundle, Path(scratch), name, proof.options) for name in bundle.plan.profiles}
@@ -74,7 +73,7 @@ def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
         task = {
             "check": proof.check,
             "adapter": adapter and vars(adapter),
-            "profiles": {} if proof.obstacle else {name: each.argv[3:] for name, each in plans.items()},
+            "profiles": {} if proof.blocker else {name: each.argv[3:] for name, each in plans.items()},
         }
         command = [str(bundle.python), "-m", "ttbundle.runtime.engine.import_check"]
         try:

@@ -15,7 +15,7 @@ _SEEDS = (".cache/vllm", ".cache/triton", ".cache/inductor")
 
 
 def make_private(folder: Path) -> None:
-    """Code is loaded through this folder, and its name is known, so nobody else may have made it."""
+    """Make a folder that only this user can write to. Code is loaded through it, and its name is known."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
@@ -26,6 +26,7 @@ def make_private(folder: Path) -> None:
 
 
 def lay_out(plan: LaunchPlan) -> None:
+    """Make the plan's folders, links and files, and leave those that are already right."""
     make_private(plan.private_dir)
     for folder in plan.directories:
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import Option, convert, split_options, within
-from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.targets import TARGET_OPTIONS
+from ttbundle.runtime.targets.devices import parse_cpu_list
 
-HELP = """\
+_TARGET_HELP = "\n".join(
+    f"  {flag + ' FILE' * option.takes_file:<21}{option.help}" for flag, option in TARGET_OPTIONS.items()
+)
+HELP = f"""\
 Usage: ./run.sh [OPTIONS] [vLLM arguments]
 
 Serve this bundle with vLLM's OpenAI API, installing it and fetching its weights if need be.
@@ -26,7 +30,7 @@ Serving:
   --env KEY=VALUE      pass a variable to the server; may be repeated
   --force-greedy       with a drafter, serve sampling requests greedily instead of refusing them
   --plain              run stock `vllm serve`, with no start-up hook; the key and the guards stay on
-  --mock-mesh          run a Tenstorrent bundle with no card
+{_TARGET_HELP}
   --wait SECONDS       queue this long for busy chips
   --cpus LIST          run on these cores, such as 0-7,16 (default: those next to the chips)
   --nice N             run at this niceness
@@ -53,7 +57,6 @@ _SWITCHES = {
     "--no-auth": (),
     "--force-greedy": (),
     "--plain": (),
-    "--mock-mesh": (),
     "--verbose": (),
     "--restart-on-failure": (),
     "--no-wait": ("detach",),
@@ -77,13 +80,20 @@ _PATH_FLAGS = (
     "--tool-parser-plugin",
 )
 _KEYWORDS = ("auto", "vllm")
+_TARGET_FILES = [flag for flag, option in TARGET_OPTIONS.items() if option.takes_file]
 
 
 class Options(NamedTuple):
+    """What run.sh has been asked to do."""
+
     action: str = "serve"
     profile: str = DEFAULT_PROFILE
     env: Mapping[str, str] = {}
     vllm_args: Sequence[str] = ()
+    target: Mapping[str, str] = {}
+    """Those of TARGET_OPTIONS that were given, by flag."""
+    words: Sequence[str] = ()
+    """The whole command line with its paths made absolute, to repeat it from another directory."""
     cpus: frozenset[int] = frozenset()
     nice: int | None = None
     wait: float = 0
@@ -92,7 +102,6 @@ class Options(NamedTuple):
     no_auth: bool = False
     force_greedy: bool = False
     plain: bool = False
-    mock_mesh: bool = False
     no_wait: bool = False
     follow: bool = False
     force: bool = False
@@ -100,23 +109,35 @@ class Options(NamedTuple):
     verbose: bool = False
 
 
+def profile_in(environ: Mapping[str, str]) -> str:
+    """Return the profile that is meant when no option names one."""
+    return environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE
+
+
 def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
-    found: dict[str, Any] = {"profile": environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE}
+    """Read run.sh's command line, or refuse it."""
+    found: dict[str, Any] = {"profile": profile_in(environ)}
     actions: set[str] = set()
     env: dict[str, str] = {}
+    target: dict[str, str] = {}
     vllm_args: list[str] = []
-    for option in split_options(word for word in argv if word != "--"):
+    given = [_with_absolute_path(option) for option in split_options(word for word in argv if word != "--")]
+    for option in given:
         flag = _SHORT.get(option.flag, option.flag)
         if flag == "--help" and option.values:
             actions.add("vllm-help")
             vllm_args.append(f"--help={option.value()}")
         elif flag in _ACTIONS or flag in _SWITCHES:
-            if option.values:
-                raise BadUsage(f"{flag} takes no value, and got {option.values[0]!r}", "See ./run.sh --help.")
+            _refuse_value(option)
             if flag in _ACTIONS:
                 actions.add(flag[2:])
             else:
                 found[_field(flag)] = True
+        elif flag in _TARGET_FILES:
+            target[flag] = option.value()
+        elif flag in TARGET_OPTIONS:
+            _refuse_value(option)
+            target[flag] = ""
         elif flag == "--env":
             env.update([_variable(option.value())])
         elif flag == "--started-by":
@@ -124,12 +145,18 @@ def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         elif flag in _VALUES:
             found[_field(flag)] = convert(flag, option.value(), *_VALUES[flag])
         else:
-            vllm_args += _anchored(option)
+            vllm_args += option.words
     action = _action(actions, environ)
     for flag, homes in _SWITCHES.items():
         if homes and _field(flag) in found and not actions.intersection(homes):
             raise BadUsage(f"{flag} goes with --{' or --'.join(homes)}", "See ./run.sh --help.")
-    return Options(action=action, env=env, vllm_args=tuple(vllm_args), **found)
+    words = tuple(word for option in given for word in option.words)
+    return Options(action=action, env=env, vllm_args=tuple(vllm_args), target=target, words=words, **found)
+
+
+def _refuse_value(option: Option) -> None:
+    if option.values:
+        raise BadUsage(f"{option.flag} takes no value, and got {option.values[0]!r}", "See ./run.sh --help.")
 
 
 def _field(flag: str) -> str:
@@ -148,22 +175,12 @@ def _action(actions: set[str], environ: Mapping[str, str]) -> str:
     return next(iter(actions), "serve")
 
 
-def _cores(text: str) -> frozenset[int]:
-    cores: set[int] = set()
-    for part in text.split(","):
-        ends = [within(0, 8191)(end) for end in part.split("-", 1)]
-        if ends[0] > ends[-1]:
-            raise ValueError(part)
-        cores.update(range(ends[0], ends[-1] + 1))
-    return frozenset(cores)
-
-
 _VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
     "--profile": (str, "a name"),
     "--wait": (within(0, 10**9, float), "a number of seconds"),
     "--hang-timeout": (within(0, 10**9), "a whole number of seconds"),
     "--nice": (within(-20, 19), "a whole number from -20 to 19"),
-    "--cpus": (_cores, "a list of cores such as 0-7,16"),
+    "--cpus": (parse_cpu_list, "a list of cores such as 0-7,16"),
 }
 
 
@@ -171,14 +188,11 @@ def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise BadUsage("--env takes KEY=VALUE", "For example: --env VLLM_LOGGING_LEVEL=DEBUG")
-    if advice := owned_variable(name):
-        raise BadUsage(f"--env cannot set {name}, which the launcher owns", f"Instead: {advice}.")
     return name, value
 
 
-def _anchored(option: Option) -> Sequence[str]:
-    if option.flag in _PATH_FLAGS and not option.keys:
-        value = option.value()
-        if value not in _KEYWORDS and os.path.lexists(value):
-            return option.flag, str(Path(value).absolute())
-    return option.words
+def _with_absolute_path(option: Option) -> Option:
+    may_be_path = option.flag in _PATH_FLAGS and not option.keys and option.value() not in _KEYWORDS
+    if option.flag in _TARGET_FILES or (may_be_path and os.path.lexists(option.value())):
+        return Option((option.flag, str(Path(option.value()).absolute())))
+    return option

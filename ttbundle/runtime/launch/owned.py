@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ttbundle.runtime.engine.owned import VARIABLES as ENGINE_VARIABLES
-from ttbundle.runtime.targets.tenstorrent.owned import VARIABLES as TENSTORRENT_VARIABLES
+from ttbundle.runtime.targets import TARGETS
 
 _STATE = "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes"
 _CALLER = "set it in the caller's environment"
@@ -17,16 +17,17 @@ _VARIABLES: Mapping[str, str] = {
     "PATH": "add the program's package under packages.requirements",
     "PYTHONPATH": "set adapter.code, or add a wheel under packages.wheels",
     "PYTHONHOME": "set packages.python",
-    "LD_PRELOAD": "the launcher preloads ttnn; set any more in the caller's environment",
+    "LD_PRELOAD": "set it in the caller's environment, and the launcher adds the target's libraries",
     "LD_LIBRARY_PATH": "ship the library in a wheel under packages.wheels",
     "MODEL_WEIGHTS_DIR": "set weights.repo or weights.path",
     "TT_MODEL_WEIGHTS_REVISION": "set weights.revision",
     **ENGINE_VARIABLES,
-    **TENSTORRENT_VARIABLES,
 }
 
 
-def owned_variable(name: str) -> str | None:
+def owned_variable(name: str, kind: str | None = None) -> str | None:
+    """Say what to do instead, if the launcher sets this variable for that kind of target, or for any."""
     if name.startswith("TTBUNDLE_"):
         return _CALLER
-    return _VARIABLES.get(name)
+    tables = [target.owned_variables for target in TARGETS.values() if kind in (None, target.kind)]
+    return next((table[name] for table in (_VARIABLES, *tables) if name in table), None)

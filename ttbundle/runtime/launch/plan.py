@@ -16,7 +16,8 @@ from ttbundle.runtime.engine.command import guard_settings, model_id, server_com
 from ttbundle.runtime.engine.exposure import Exposure, exposure_of
 from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
-from ttbundle.runtime.launch.options import Options, parse_options
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.weights import Located, locate
@@ -26,6 +27,8 @@ _LONGEST_PRIVATE_DIR = 56
 
 
 class LaunchPlan(NamedTuple):
+    """The server's command and environment, and what must be on disk before it starts."""
+
     env: Mapping[str, str]
     argv: Sequence[str]
     cwd: Path
@@ -42,6 +45,8 @@ class LaunchPlan(NamedTuple):
 def launch_of(
     bundle: Bundle, environ: Mapping[str, str], options: Options, located: Located | None = None
 ) -> Launch:
+    """Resolve what is to be served, and refuse options that cannot work on any host."""
+    _check_options(bundle, options)
     profile = bundle.plan.profile(options.profile)
     located = located or locate(bundle, profile, environ)
     private = environment.private_dir(environ)
@@ -52,62 +57,79 @@ def launch_of(
         )
     hub = bundle.plan.weights.hub
     model_names = (bundle.plan.name, str(located.model_dir), hub.repo if hub else "")
-    return Launch(
+    launch = Launch(
         bundle=bundle,
         profile=profile,
-        environ=environ,
-        extra_env=options.env,
+        weights=located,
         vllm_args=(*profile_args(profile), *operator_args(options.vllm_args, model_names)),
-        model_dir=located.model_dir,
-        weights_id=located.weights_id,
-        revision=located.revision,
-        drafter_dir=located.drafter_dir,
-        drafter_id=located.drafter_id,
+        extra_env=options.env,
+        environ=environ,
         private_dir=private,
-        host_root=Path(environ.get("TTBUNDLE_HOST_ROOT") or "/").absolute(),
-        mock_mesh=options.mock_mesh,
         wait=options.wait,
     )
+    return launch._replace(settings=target_for(bundle.plan.kind).resolve(launch, options.target))
+
+
+def _check_options(bundle: Bundle, options: Options) -> None:
+    name, kind = bundle.plan.name, bundle.plan.kind
+    for flag in options.target:
+        if all(flag != option.flag for option in target_for(kind).options):
+            raise BadUsage(f"{name} is a {kind} bundle, which does not take {flag}", "Leave that out.")
+    for variable in options.env:
+        if advice := owned_variable(variable, kind):
+            raise BadUsage(f"--env cannot set {variable}, which the launcher owns", f"Instead: {advice}.")
+
+
+def without_overrides(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the caller's environment without the variables that replace a setting of the spec."""
+    overrides = (environment.REVISION, *target_for(bundle.plan.kind).setting_overrides)
+    return {name: value for name, value in environ.items() if name not in overrides}
 
 
 def exposure_for(launch: Launch, options: Options) -> Exposure:
+    """Return where the server listens and who may call it."""
     return exposure_of(launch.vllm_args, launch.environ, no_auth=options.no_auth)
 
 
 def served_name(launch: Launch) -> str:
+    """Return the name by which clients ask for the model."""
     return model_id(launch.bundle, launch.vllm_args)
 
 
 def scratch_dir(launch: Launch, port: int) -> Path:
-    """One server's sockets."""
+    """Return the folder for one server's sockets."""
     return launch.private_dir / f"tmp-{digest_of([str(launch.bundle.state), port])[:8]}"
 
 
-def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: TargetPlan) -> LaunchPlan:
+def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_plan: TargetPlan) -> LaunchPlan:
+    """Put the target's plan together with what every target gets."""
     scratch, home = scratch_dir(launch, exposure.port), environment.home_of(launch.bundle)
-    env = {**environment.base_env(launch, scratch), **launch.profile.env, **share.env, **launch.extra_env}
-    if preload := [*environment.operator_preload(launch.environ), *share.preload]:
+    base = environment.base_env(launch, scratch, target_plan.library_path)
+    env = {**base, **launch.profile.env, **target_plan.env, **launch.extra_env}
+    if preload := [*environment.operator_preload(launch.environ), *target_plan.preload]:
         env["LD_PRELOAD"] = ":".join(preload)
     guard = guard_settings(
         launch.bundle,
         launch.profile,
         exposure,
-        {"weights": launch.weights_id, "mesh": env.get("MESH_DEVICE")},
+        {"weights": launch.weights.weights_id, **target_plan.identity},
         no_auth=options.no_auth,
         force_greedy=options.force_greedy,
     )
-    env |= server_variables(exposure, guard, share.engine_modules, plain=options.plain)
+    env |= server_variables(exposure, guard, target_plan.engine_modules, plain=options.plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
     return LaunchPlan(
         env=env,
-        argv=server_command(launch.bundle, launch.model_dir, [*share.args, *launch.vllm_args], exposure),
+        argv=server_command(
+            launch.bundle, launch.weights.model_dir, [*target_plan.args, *launch.vllm_args], exposure
+        ),
         cwd=home,
         private_dir=launch.private_dir,
-        directories=(home, scratch, *share.directories),
-        links={**environment.aliases(launch), **share.links},
-        files=share.files,
-        pending=share.pending,
-        notes=(*environment.notes_on(launch, env, overrides), *share.notes),
+        directories=(home, scratch, *target_plan.directories),
+        links={**environment.aliases(launch), **target_plan.links},
+        files=target_plan.files,
+        pending=target_plan.pending,
+        notes=(*environment.notes_on(launch, env, overrides), *target_plan.notes),
         # A spec holds no secret, or it would not have been built.
         secrets=[
             name
@@ -117,11 +139,13 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, share: Tar
     )
 
 
-def prepare_launch(
-    bundle: Bundle, environ: Mapping[str, str], argv: Sequence[str] = ()
-) -> tuple[Launch, LaunchPlan]:
-    """What `./run.sh ARGV` would start now. Writes nothing, and needs no card, weights or install."""
-    options = parse_options(argv, environ)
+def preview(launch: Launch, options: Options) -> LaunchPlan:
+    """Return the plan that a start would follow now. This needs no device, weights or install."""
+    target_plan = target_for(launch.bundle.plan.kind).plan(launch)
+    return plan_launch(launch, options, exposure_for(launch, options), target_plan)
+
+
+def prepare_launch(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tuple[Launch, LaunchPlan]:
+    """Resolve a launch, and return it with its `preview`."""
     launch = launch_of(bundle, environ, options)
-    exposure = exposure_for(launch, options)
-    return launch, plan_launch(launch, options, exposure, target_for(bundle.plan.kind).plan(launch))
+    return launch, preview(launch, options)

@@ -6,7 +6,6 @@ import os
 import socket
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -200,7 +199,7 @@ class _Server(NamedTuple):
 
             self.record.update(status.INSTALLING)
             bundle = ensure_installed(bundle, environ)
-            _check(replace(launch, bundle=bundle))
+            _check(launch._replace(bundle=bundle))
         keep_in_use(bundle.venv)
         keep_in_use(launch.private_dir)
         self.record.update(status.FETCHING)

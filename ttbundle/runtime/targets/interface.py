@@ -1,57 +1,99 @@
-"""All that differs by hardware, as the launcher sees it."""
+"""What a target is: the `Target` base class, and the values that pass between it and the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.targets.stack import Stack
+from ttbundle.runtime.weights import Located
 
 if TYPE_CHECKING:
-    from ttbundle.runtime.targets.needs import Needs
+    from ttbundle.runtime.bundle.parts import Part
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What is about to be served, where, and at whose request."""
+class SpecKey(NamedTuple):
+    """A key under a spec's [target]. The schema is made from these."""
+
+    type: Any
+    description: str
+    read: Callable[[Any], Any] | None = None
+    """Returns the value in its usual spelling, or raises BadUsage."""
+    default: Any = None
+    per_profile: bool = True
+
+
+class TargetOption(NamedTuple):
+    """An option of run.sh and `doctor` that only some targets take."""
+
+    flag: str
+    help: str
+    takes_file: bool = False
+    """Whether it is followed by a path, which the target gets as an absolute one. If not, it gets ""."""
+
+
+class Hardware(NamedTuple):
+    """What a profile runs on."""
+
+    description: str
+    """For the model card."""
+    devices: int = 0
+    """How many chips or GPUs."""
+    label: str = ""
+    """For `list` and `check`, where the target's kind alone would say too little."""
+    tags: Sequence[str] = ()
+    """For the Hub."""
+
+
+class Draft(NamedTuple):
+    """What `init` writes into a new spec."""
+
+    target: Mapping[str, Any]
+    serve: Mapping[str, Any]
+    comments: str = ""
+
+
+def model_size(config: Mapping[str, Any], *keys: str) -> int:
+    """Return the first of these sizes that a model's config.json has, or 0. Its language model's win."""
+    inner = config.get("text_config")
+    sizes = {**config, **inner} if isinstance(inner, dict) else config
+    return next((sizes[key] for key in keys if type(sizes.get(key)) is int and sizes[key] > 0), 0)
+
+
+class Launch(NamedTuple):
+    """What is about to be served, and what the operator has asked for."""
 
     bundle: Bundle
     profile: Profile
-    environ: Mapping[str, str]
-    """The caller's environment. A target reads only its `overrides` and its own TTBUNDLE_* settings."""
-    extra_env: Mapping[str, str]
-    """The operator's `--env`."""
+    weights: Located
     vllm_args: Sequence[str]
     """The spec's vLLM arguments, then the operator's; of two, the later wins."""
-    model_dir: Path
-    weights_id: str
-    """A digest of the weights' content, known before they are fetched."""
-    drafter_dir: Path | None
+    extra_env: Mapping[str, str]
+    """The operator's `--env`."""
+    environ: Mapping[str, str]
+    """The caller's environment. A target reads only its `overrides` and its own TTBUNDLE_* variables."""
     private_dir: Path
-    """The user's short private directory, with no space or colon in its path, for aliases."""
-    host_root: Path = Path("/")
-    """Where /sys, /proc and /dev are read from."""
-    mock_mesh: bool = False
-    wait: float = 0
-    revision: str | None = None
-    """The weights' commit; None for local weights."""
-    drafter_id: str | None = None
-    """As `weights_id`, for the drafter."""
+    """The user's short private directory, with no space or colon in its path."""
+    wait: float
+    settings: Any = None
+    """What `Target.resolve` made of the rest. Only that target reads it."""
 
 
 class TargetPlan(NamedTuple):
-    """A target's share of the launch plan."""
+    """A target's part of the launch plan."""
 
     env: Mapping[str, str] = {}
     args: Sequence[str] = ()
     """vLLM arguments, placed before the spec's."""
     preload: Sequence[str] = ()
     """Goes into LD_PRELOAD, together with the operator's own."""
+    library_path: Sequence[str] = ()
+    """Goes into LD_LIBRARY_PATH after the bundle's own libraries, for those of the host's driver."""
     directories: Sequence[Path] = ()
     links: Mapping[Path, Path] = {}
     """Alias -> what it points to. Made, like `directories`, before the server starts."""
@@ -59,8 +101,10 @@ class TargetPlan(NamedTuple):
     """Generated text, written then too. One that starts with "#!" is made executable."""
     engine_modules: Sequence[str] = ()
     """Modules that the engine's process may import ahead of time. They must open no device."""
+    identity: Mapping[str, str] = {}
+    """What the server says of its hardware, each in an `x-ttbundle-NAME` header."""
     pending: Sequence[str] = ()
-    """The variables that only the install can settle."""
+    """The variables whose values are not known until the bundle is installed."""
     notes: Sequence[str] = ()
     """Said at start-up."""
 
@@ -74,56 +118,171 @@ class Finding(NamedTuple):
 
     @classmethod
     def failed(cls, subject: str, failure: Failure) -> Finding:
+        """Return the finding of a check that did not pass."""
         return cls(subject, failure.message, failure)
 
 
 class Claim(NamedTuple):
-    """Hardware and caches that are held for one server's life."""
+    """The devices and caches that are locked for one server's life."""
 
     plan: TargetPlan
     chips: Sequence[str] = ()
+    """The devices' names, for the server's status."""
     cpus: Collection[int] = ()
-    """The cores next to the chips, if the host says."""
+    """The cores next to the devices, if the host says."""
     confirm: Callable[[Collection[int]], None] = lambda pids: None
     """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
 
 
-class Proof(NamedTuple):
-    """How an install proves this target's stack."""
+class ImportCheck(NamedTuple):
+    """A target's part in the check that ends an install."""
 
-    options: Sequence[str] = ()
-    """For run.sh: they keep the proof away from the hardware."""
+    options: Mapping[str, str] = {}
+    """The target's own options that keep the check away from the hardware."""
     check: str = ""
     """`module:function`, called with the adapter inside the installed environment."""
-    obstacle: Failure | None = None
+    blocker: Failure | None = None
     """Why the bundle cannot serve, though its install is whole."""
 
 
-class Target(Protocol):
-    overrides: Sequence[str]
-    """The caller's variables that this target honours."""
-    known_failures: Sequence[tuple[str, Failure]]
+class StoredCache(NamedTuple):
+    """One cache on disk, as `ttbundle caches` shows it."""
+
+    path: Path
+    about: str
+    mock: bool
+    tensor_bytes: int
+    kernel_bytes: int
+    profiles: Sequence[str]
+    """Those that would use it now."""
+    kept_for: str
+    """Why pruning leaves it; empty if nothing needs it."""
+    pruned: bool = False
+
+
+class DeployRequirements(NamedTuple):
+    """What a server with devices needs from the service manager, container or cluster that starts it."""
+
+    modules: Sequence[str]
+    """The kernel modules to load first."""
+    device_classes: Sequence[str]
+    """The character devices that it opens, by their names in /proc/devices."""
+    run_options: Sequence[str]
+    """The options of `docker run` that hand a container the devices."""
+    after: Sequence[str] = ()
+    """The systemd units that prepare the host."""
+    host_ipc: bool = False
+    """Whether it must share the host's /dev/shm with the other users of the devices."""
+    claim: Mapping[str, object] | None = None
+    """The `devices` of a Kubernetes ResourceClaim, where a DRA driver hands them out."""
+    limits: Mapping[str, int] = {}
+    """A pod's extended resources, where a device plugin does."""
+    hugepages: int = 0
+    """How many of 1 GiB."""
+
+
+class Target:
+    """One kind of hardware. The defaults suit a target with no devices, settings or caches of its own.
+
+    Every command imports every target, so one with much code imports it in the methods that need it.
+    """
+
+    kind: str
+    """Its name in a spec, a plan and a lock."""
+    suffix: str
+    """Ends the name of a drafted spec that would otherwise be that of its weights' folder."""
+    stack: Stack
+    spec_keys: Mapping[str, SpecKey] = {}
+    spec_tables: Collection[str] = ()
+    """Which it takes of the tables that not every target does: "adapter" and "drafter"."""
+    options: Sequence[TargetOption] = ()
+    owned_variables: Mapping[str, str] = {}
+    """Those that it sets, and so a spec and `--env` may not, each with what to do instead."""
+    setting_overrides: Sequence[str] = ()
+    """The caller's variables that replace a setting of the spec."""
+    device_overrides: Sequence[str] = ()
+    """The caller's variables that grant devices."""
+    cache_overrides: Sequence[str] = ()
+    """The caller's variables that move its caches."""
+    notable_variables: Sequence[str] = ()
+    """The prefixes of variables that look as if they would count. A start says that it ignores them."""
+    installed_folders: Sequence[str] = ()
+    """What `after_install` puts into the bundle, beside venv/."""
+    known_failures: Sequence[tuple[str, Failure]] = ()
     """A pattern in a dead server's log, and what it means."""
 
-    def plan(self, launch: Launch) -> TargetPlan:
-        """What a start would use now. Writes nothing, and needs no card, weights or install."""
+    @property
+    def overrides(self) -> Sequence[str]:
+        """All the caller's variables that this target honours."""
+        return (*self.setting_overrides, *self.device_overrides, *self.cache_overrides)
 
-    def check(self, launch: Launch) -> Sequence[Finding]:
-        """The cheap checks. They run before any download, and again once the bundle is installed."""
+    def takes(self, key: str) -> bool:
+        """Whether a spec for this target may have a key, such as "target.mesh" or "adapter"."""
+        return key in (*self.spec_tables, *(f"target.{name}" for name in self.spec_keys))
 
-    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
-        """Take the hardware and the caches, telling `waiting` what holds it up."""
+    # The spec
+
+    def with_defaults(self, profile: Profile) -> Profile:
+        """Fill in the settings that follow from the others."""
+        return profile
+
+    def problems(self, profile: Profile) -> Iterable[tuple[str, str]]:
+        """Return each of the spec's keys that cannot work, with what is wrong."""
+        return ()
+
+    def describe(self, profile: Profile) -> Hardware:
+        """Say what a profile runs on."""
+        raise NotImplementedError
+
+    def draft(self, config: Mapping[str, Any], context: int, chosen: Mapping[str, Any]) -> Draft:
+        """Choose a new spec's settings from the model's config.json and the `chosen` keys of [target]."""
+        return Draft(chosen, {"max_model_len": context})
+
+    # The install
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
         """Finish an install with what only this target needs."""
 
-    def needs(self, launch: Launch) -> Needs | None:
-        """What `export` must arrange on any host. None if the server opens no device."""
+    def parts(self) -> Sequence[Part]:
+        """Return the parts that this target adds to a bundle's folder, for `verify`, `pack` and `unpack`."""
+        return ()
 
-    def proof(self, bundle: Bundle) -> Proof: ...
+    def import_check(self, bundle: Bundle) -> ImportCheck:
+        """Say how an install checks this target's packages with no device."""
+        return ImportCheck()
 
-    def survey(self, host_root: Path) -> Sequence[Finding]:
-        """What `doctor` can say of a host with no bundle."""
+    # A start
+
+    def resolve(self, launch: Launch, options: Mapping[str, str]) -> object:
+        """Work out `launch.settings`, or refuse what cannot work on any host. `options` are by flag."""
+        return None
+
+    def plan(self, launch: Launch) -> TargetPlan:
+        """Return what a start would use now. This writes nothing, and needs no device, weights or install."""
+        raise NotImplementedError
+
+    def check(self, launch: Launch) -> Sequence[Finding]:
+        """Make the cheap checks. They run before any download, and again once the bundle is installed."""
+        return ()
+
+    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
+        """Lock the devices and the caches, and tell `waiting` of any delay."""
+        return nullcontext(Claim(self.plan(launch)))
+
+    # Other commands
+
+    def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
+        """Return what `doctor` can say of a host with no bundle."""
+        return ()
 
     def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
-        """`doctor`'s slow checks, under `env`, the server's planned environment."""
+        """Make `doctor`'s slow checks, under the server's planned environment."""
+        return ()
+
+    def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
+        """List a bundle's caches, given a launch of each profile. `prune` removes those that nothing uses."""
+        return ()
+
+    def deploy_requirements(self, launch: Launch) -> DeployRequirements | None:
+        """Return what `export` must arrange on any host, or None if the server opens no device."""
+        return None

@@ -20,7 +20,6 @@ from ttbundle.runtime.launch.plan import launch_of
 from ttbundle.runtime.packages.bytecode import bytecode_name
 from ttbundle.runtime.targets.tenstorrent import caches
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
-from ttbundle.runtime.targets.tenstorrent.settings import settle
 from ttbundle.runtime.weights import notes
 from ttbundle.runtime.weights.folders import COMMITS, places
 from ttbundle.runtime.weights.marker import MARKER
@@ -161,7 +160,7 @@ def _add_caches(chosen: Selection, bundle: Bundle, environ: Mapping[str, str]) -
         say(f"{bundle.plan.name} has no tensor or kernel caches, so --warm adds nothing")
     for profile in meshed:
         launch = launch_of(bundle, environ, Options(profile=profile))
-        key = cache_key(launch, settle(launch))
+        key = cache_key(launch)
         both = (caches.Cache(base / key) for base in (caches.base_of(launch), bundle.root / caches.OWN))
         if (cache := next((each for each in both if each.record()["booted"]), None)) is None:
             say(f"Profile {profile} has not finished a boot on a card, so it has no warm caches to pack")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
+from ttbundle.runtime.targets import target_for
 from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
 
 ROOT = "/opt/bundle"
@@ -27,6 +28,7 @@ _PRIVATE = (
 
 
 def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
+    """Describe the server as a container runs it, on every address."""
     service = service_of(bundle, ["--host", "0.0.0.0", *args])
     if is_loopback(service.exposure.host):
         raise BadUsage(
@@ -40,22 +42,22 @@ def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
 
 
 def checked_image(name: str) -> str:
+    """Return an image's name, or refuse a malformed one."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*([:/@][\w.-]+)*", name, re.ASCII):
         raise BadUsage(f"{name!r} is not an image's name", "Write it as [registry/]name[:tag][@digest].")
     return name
 
 
 def mount_notes(service: Service) -> list[str]:
+    """Tell the user of each file that the arguments name and the image lacks."""
     return [f"{path} is not in the image: mount it at that path." for path in service.paths]
 
 
 def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
+    """Return the Containerfile for a bundle, on the image `base`."""
     service = contained_service(bundle, args)
-    needs = service.needs
-    installed = [
-        "venv",
-        *(name for name in (needs.folders if needs else ()) if (bundle.root / name).is_dir()),
-    ]
+    folders = target_for(bundle.plan.kind).installed_folders if service.needs else ()
+    installed = ["venv", *(name for name in folders if (bundle.root / name).is_dir())]
     code = [".ttbundle", *([_ADAPTERS] if (bundle.root / _ADAPTERS).is_dir() else [])]
     lines = [
         "# Made by `ttbundle export container`. Build it with the installed bundle as its context:",
@@ -95,7 +97,6 @@ def _run_options(service: Service) -> list[str]:
         options.append(f"-e {KEY}")
     if service.bundle.plan.weights.hub is None:
         options.append(f"-v BUNDLE/{LOCAL_WEIGHTS}:{WEIGHTS}:ro")
-    if needs is None:
-        return [*options, "--shm-size 1g"]
-    hugepages = f"-v {needs.hugepages_at}:{needs.hugepages_at}"
-    return [*options, f"--device /dev/{needs.driver}", hugepages, "--ipc host"]
+    if needs:
+        options += needs.run_options
+    return [*options, "--ipc host" if needs and needs.host_ipc else "--shm-size 1g"]

@@ -61,7 +61,7 @@ def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
             {"selector": labels, "ports": [{"name": "api", "port": port, "targetPort": "api"}]},
         ),
     ]
-    if needs := service.needs:
+    if (needs := service.needs) and needs.claim:
         objects.insert(0, ("resource.k8s.io/v1", "ResourceClaimTemplate", {"spec": {"devices": needs.claim}}))
     documents = [
         {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec}
@@ -74,11 +74,12 @@ def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
 def _pod(service: Service, pods: Pods) -> Object:
     volumes: list[tuple[str, Object]] = [("/tmp", {"name": "tmp", "emptyDir": {}})]
     devices: Object = {}
-    if service.needs:
-        claims = [{"name": _CLAIM, "resourceClaimTemplateName": service.name}]
-        devices = {"hostIPC": True, "resourceClaims": claims}
+    if service.needs and service.needs.host_ipc:
+        devices["hostIPC"] = True
     else:
         volumes.append(("/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}))
+    if service.needs and service.needs.claim:
+        devices["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": service.name}]
     if service.bundle.plan.weights.hub is None:
         claim = {"claimName": f"{service.name}-weights", "readOnly": True}
         volumes.append((container.WEIGHTS, {"name": "weights", "persistentVolumeClaim": claim}))
@@ -144,11 +145,15 @@ def _probe(action: Object, patience: int) -> Object:
 
 def _resources(service: Service, pods: Pods) -> Object:
     resources: Object = {"requests": {"memory": _size("--memory", pods.memory)}}
-    if service.needs:
-        resources["claims"] = [{"name": _CLAIM}]
-        if pods.hugepages:
+    if needs := service.needs:
+        limits: Object = dict(needs.limits)
+        if pods.hugepages and needs.hugepages:
             # The DRA driver mounts them. Without this limit, the pod could use none.
-            resources["limits"] = {"hugepages-1Gi": f"{service.needs.hugepages}Gi"}
+            limits["hugepages-1Gi"] = f"{needs.hugepages}Gi"
+        if needs.claim:
+            resources["claims"] = [{"name": _CLAIM}]
+        if limits:
+            resources["limits"] = limits
     return resources
 
 

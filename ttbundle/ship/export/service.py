@@ -1,4 +1,4 @@
-"""One way to serve a bundle, checked now as the launcher will check it on the day."""
+"""One way to serve a bundle, with run.sh's arguments validated at export time."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine import BOOT_SECONDS
 from ttbundle.runtime.engine.arguments import split_options
-from ttbundle.runtime.engine.exposure import KEY, Exposure, is_loopback
+from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_in, is_loopback
 from ttbundle.runtime.launch.options import parse_options
-from ttbundle.runtime.launch.plan import exposure_for, prepare_launch
+from ttbundle.runtime.launch.plan import launch_of, plan_launch
 from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
-from ttbundle.runtime.targets.needs import Needs
+from ttbundle.runtime.targets.interface import DeployRequirements, TargetPlan
 
 START_TIMEOUT = 2 * BOOT_SECONDS
 """A first start fetches the weights before its cold boot."""
@@ -33,6 +33,8 @@ _LONGEST_NAME = 52
 
 
 class Export(NamedTuple):
+    """A generated file."""
+
     text: str
     notes: Sequence[str] = ()
     """What the user has yet to do for the file to work."""
@@ -40,6 +42,8 @@ class Export(NamedTuple):
 
 @dataclass(frozen=True)
 class Service:
+    """What every kind of export needs to know of a server."""
+
     bundle: Bundle
     name: str
     """Fit for a unit, an image and a Kubernetes object."""
@@ -47,7 +51,7 @@ class Service:
     """run.sh's."""
     exposure: Exposure
     needs_key: bool
-    needs: Needs | None
+    needs: DeployRequirements | None
 
     @property
     def paths(self) -> list[Path]:
@@ -56,11 +60,12 @@ class Service:
 
     @property
     def not_installed(self) -> list[str]:
+        """A note for the user, if the bundle has yet to be installed."""
         return [] if self.bundle.installed else [f"Run {self.bundle.root / 'install.sh'} first."]
 
 
 def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
-    """The caller's environment plays no part: the service will have another, maybe on another host."""
+    """Describe the server that `./run.sh ARGS` starts. The caller's environment plays no part."""
     options = parse_options(args, {})
     if options.action != "serve":
         raise BadUsage(f"a service only serves, so it cannot take --{options.action}", "Leave that out.")
@@ -71,25 +76,20 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
             f"{secrets[0]} would write a secret into a file that anyone may read",
             f"Leave it out. The service reads {KEY} and HF_TOKEN from its environment.",
         )
-    # Alone, a vLLM option comes back with its path made absolute, and the launcher's own do not come back.
-    words = [
-        word
-        for option in split_options(word for word in args if word != "--")
-        for word in parse_options(option.words, {}).vllm_args or option.words
-    ]
-    environ = {"TTBUNDLE_HOST_ROOT": os.devnull, KEY: "" if options.no_auth else "to come"}
-    launch, _ = prepare_launch(bundle, environ, words)
-    exposure = exposure_for(launch, options)
+    launch = launch_of(bundle, {}, options)
+    exposure = exposure_in(launch.vllm_args)
+    # This refuses the arguments that the launcher would. The target's part depends on the service's host.
+    plan_launch(launch, options, exposure, TargetPlan())
     if exposure.port == 0:
         raise BadUsage("with --port 0, no client could find the service", "Give it a port of its own.")
     profile = "" if options.profile == DEFAULT_PROFILE else f"-{options.profile}"
     return Service(
         bundle=bundle,
         name=_label(bundle.plan.name + profile),
-        args=words,
+        args=options.words,
         exposure=exposure,
         needs_key=not (options.no_auth or is_loopback(exposure.host)),
-        needs=target_for(bundle.plan.kind).needs(launch),
+        needs=target_for(bundle.plan.kind).deploy_requirements(launch),
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.exposure import KEY
-from ttbundle.runtime.targets.needs import Needs
+from ttbundle.runtime.targets.interface import DeployRequirements
 from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
 
 _OWN_USER = "ttbundle"
@@ -110,21 +110,21 @@ def _tmp(service: Service, state: Path | None) -> str:
     return "ReadWritePaths=/tmp" if hidden else "PrivateTmp=yes"
 
 
-def _ordering(needs: Needs | None) -> list[str]:
+def _ordering(needs: DeployRequirements | None) -> list[str]:
     if needs is None:
         return []
     # DeviceAllow knows a driver's devices only if it is loaded by then.
-    module = f"modprobe@{needs.driver}.service"
-    return [f"Wants={module}", f"After={module} {' '.join(needs.after)}"]
+    modules = [f"modprobe@{module}.service" for module in needs.modules]
+    return [f"Wants={' '.join(modules)}", f"After={' '.join([*modules, *needs.after])}"]
 
 
-def _devices(needs: Needs | None) -> list[str]:
+def _devices(needs: DeployRequirements | None) -> list[str]:
     if needs is None:
         return ["PrivateDevices=yes", "ProtectProc=invisible"]
     return [
         "# /sys, /proc and /dev/shm stay the host's: there the servers of a host see who holds which chip.",
         "DevicePolicy=closed",
-        f"DeviceAllow=char-{needs.driver} rw",
+        *(f"DeviceAllow=char-{name} rw" for name in needs.device_classes),
         "LimitMEMLOCK=infinity",
     ]
 

@@ -1,80 +1,184 @@
-"""Tenstorrent cards, through ttnn and the vLLM plugin.
-
-The spec loader imports this package for its rules, so each method imports what it needs.
-"""
+"""Tenstorrent cards, through ttnn and the vLLM plugin."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import Any, Literal
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.targets.interface import Claim, Finding, Launch, Proof, TargetPlan
+from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.targets.interface import (
+    Claim,
+    DeployRequirements,
+    Draft,
+    Finding,
+    Hardware,
+    ImportCheck,
+    Launch,
+    SpecKey,
+    StoredCache,
+    Target,
+    TargetOption,
+    TargetPlan,
+)
+from ttbundle.runtime.targets.stack import Stack
+from ttbundle.runtime.targets.tenstorrent import dflash, settings
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
+from ttbundle.runtime.targets.tenstorrent.host import Host
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 
-if TYPE_CHECKING:
-    from ttbundle.runtime.targets.needs import Needs
+_SPEC_KEYS = {
+    "mesh": SpecKey(
+        str, "The chips' shape: N150, P150x2, T3K, (1, 2)...", read=lambda text: parse_mesh(text).name
+    ),
+    "config": SpecKey(dict[str, Any], "The Tenstorrent plugin's settings.", default={}),
+    "arch": SpecKey(Literal["blackhole", "wormhole_b0"], "Default: the mesh's.", per_profile=False),
+}
+_OWNED_VARIABLES = {
+    **dict.fromkeys(
+        settings.GRANTS, "grant chips at start-up, with TT_VISIBLE_DEVICES in the caller's environment"
+    ),
+    **dict.fromkeys(
+        ("TT_METAL_HOME", "TT_METAL_RUNTIME_ROOT"),
+        "the launcher finds ttnn in the bundle; supply another under packages.wheels",
+    ),
+    **dict.fromkeys(
+        (*settings.CACHE_PATHS, "TT_METAL_CACHE"),
+        "set TT_CACHE_PATH in the caller's environment to move the caches",
+    ),
+    "ARCH_NAME": "set target.arch",
+    "MESH_DEVICE": "set target.mesh",
+    "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {settings.MOCK_MESH}",
+    "TT_METAL_LOGS_PATH": "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes",
+    "EXTRA_MODELS_DIR": "set adapter.code",
+    "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
+    "HF_MODEL": "set weights.repo or weights.path",
+    **dflash.OWNED_VARIABLES,
+}
+_DRAFT_CONTEXT = 32768
+_DRAFT_COMMENTS = """
+# The plugin and the model's code are on no index. Name their wheels here, or give them by --wheel.
+# [packages.wheels]
+# vllm-tt-plugin = "./wheels"
+# tt-metal-models = "./wheels"
+
+# Leave this out if the plugin already knows the model.
+# [adapter]
+# arch = {arch}
+# main_class = "my_module:MyModel"
+# code = "./adapter"
+"""
 
 
-class Tenstorrent:
-    overrides = (
-        "MESH_DEVICE",
-        "TT_VISIBLE_DEVICES",
-        "TT_METAL_VISIBLE_DEVICES",
-        "TT_CACHE_PATH",
-        "TT_CACHE_HOME",
+class Tenstorrent(Target):
+    """Serves on a mesh of Tenstorrent chips, or on a mock of one."""
+
+    kind = "tenstorrent"
+    suffix = "tt"
+    stack = Stack(
+        glibc="2.34",
+        # The sdist's Python files are the device-less build, so nothing needs compiling.
+        vllm_distribution="vllm",
+        vllm_version="0.25.1",
+        vllm_from_sdist=True,
+        conda=("gmp", "isl", "mpc", "mpfr"),  # SFPI, the kernel compiler, needs these.
+        # tblib is the plugin's one dependency; with it here, adding the plugin needs no network.
+        requirements=("tblib", "ttnn==0.81.1"),
+        # ttnn needs numpy 1. As an override this would let in packages that were built for numpy 2.
+        constraints=("numpy<2",),
+        # vLLM asks for a newer one, which needs numpy 2.
+        overrides=("opencv-python-headless==4.11.0.86",),
     )
+    spec_keys = _SPEC_KEYS
+    spec_tables = ("adapter", "drafter")
+    options = (TargetOption(settings.MOCK_MESH, "run a Tenstorrent bundle with no card"),)
+    owned_variables = _OWNED_VARIABLES
+    setting_overrides = ("MESH_DEVICE",)
+    device_overrides = settings.GRANTS
+    cache_overrides = settings.CACHE_PATHS
+    notable_variables = ("TT_", "TTNN_", "MESH_DEVICE", "ARCH_NAME")
+    installed_folders = ("sfpi",)
     known_failures = KNOWN_FAILURES
 
-    def plan(self, launch: Launch) -> TargetPlan:
-        from ttbundle.runtime.targets.tenstorrent.start import plan
+    def with_defaults(self, profile: Profile) -> Profile:
+        return replace(profile, arch=profile.arch or (profile.mesh and parse_mesh(profile.mesh).arch))
 
-        return plan(launch)
+    def problems(self, profile: Profile) -> Iterable[tuple[str, str]]:
+        return settings.problems(profile)
 
-    def check(self, launch: Launch) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent.checks import for_launch
-
-        return for_launch(launch)
-
-    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
-        from ttbundle.runtime.targets.tenstorrent.start import claim
-
-        return claim(launch, waiting)
-
-    def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
-        from ttbundle.runtime.targets.tenstorrent.model_code import code_digest
-        from ttbundle.runtime.targets.tenstorrent.sfpi import ensure
-
-        ensure(bundle, environ)
-        code_digest(bundle, remember=True)
-
-    def needs(self, launch: Launch) -> Needs | None:
-        from ttbundle.runtime.targets.tenstorrent.needs import needs
-
-        return needs(launch)
-
-    def proof(self, bundle: Bundle) -> Proof:
-        from ttbundle.runtime.targets.tenstorrent.checks import plugin
-
-        obstacle = plugin(bundle).failure
-        return Proof(
-            ["--mock-mesh"],
-            f"{__name__}.import_check:{'ttnn_alone' if obstacle else 'whole_stack'}",
-            obstacle,
+    def describe(self, profile: Profile) -> Hardware:
+        mesh = parse_mesh(profile.mesh or "")
+        return Hardware(
+            description=f"{mesh.name}: {mesh.chips} {profile.arch} chip{'s' * (mesh.chips > 1)}",
+            devices=mesh.chips,
+            label=mesh.name,
+            tags=(profile.arch or "", mesh.name.lower()),
         )
 
-    def survey(self, host_root: Path) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent.checks import for_host
-        from ttbundle.runtime.targets.tenstorrent.host import Host
+    def draft(self, config: Mapping[str, Any], context: int, chosen: Mapping[str, Any]) -> Draft:
+        mesh = parse_mesh(chosen.get("mesh", ""))
+        if not mesh.arch:
+            raise BadUsage(f"{mesh.name} names no architecture", "Give a mesh by name, such as P150x2.")
+        names = config.get("architectures")
+        model_class = names[0] if names and isinstance(names, list) else ""
+        return Draft(
+            target={"arch": mesh.arch, "mesh": mesh.name},
+            # vLLM's own defaults for the first two fail on the plugin.
+            serve={"max_num_seqs": 32, "block_size": 64, "max_model_len": min(context, _DRAFT_CONTEXT)},
+            comments=_DRAFT_COMMENTS.format(arch=json.dumps(str(model_class))),
+        )
 
-        return for_host(Host(host_root))
+    def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
+        from ttbundle.runtime.targets.tenstorrent import cache_key, sfpi
+
+        sfpi.ensure(bundle, environ)
+        cache_key.code_digest(bundle, remember=True)
+
+    def import_check(self, bundle: Bundle) -> ImportCheck:
+        from ttbundle.runtime.targets.tenstorrent import checks
+
+        blocker = checks.plugin(bundle).failure
+        function = "ttnn_alone" if blocker else "whole_stack"
+        return ImportCheck({settings.MOCK_MESH: ""}, f"{__name__}.import_check:{function}", blocker)
+
+    def resolve(self, launch: Launch, options: Mapping[str, str]) -> settings.Settings:
+        return settings.resolve_settings(launch, options)
+
+    def plan(self, launch: Launch) -> TargetPlan:
+        from ttbundle.runtime.targets.tenstorrent import start
+
+        return start.plan(launch)
+
+    def check(self, launch: Launch) -> Sequence[Finding]:
+        from ttbundle.runtime.targets.tenstorrent import checks
+
+        return checks.for_launch(launch)
+
+    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
+        from ttbundle.runtime.targets.tenstorrent import start
+
+        return start.claim(launch, waiting)
+
+    def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
+        from ttbundle.runtime.targets.tenstorrent import checks
+
+        return checks.for_host(Host.of(environ))
 
     def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent.probe import cache_state, open_mesh
+        from ttbundle.runtime.targets.tenstorrent import checks
 
-        return [cache_state(launch), open_mesh(launch, env)]
+        return [checks.cache_state(launch), checks.open_mesh(launch, env)]
 
+    def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
+        from ttbundle.runtime.targets.tenstorrent import caches
 
-TARGET = Tenstorrent()
+        return caches.list_caches(launches, prune=prune)
+
+    def deploy_requirements(self, launch: Launch) -> DeployRequirements | None:
+        from ttbundle.runtime.targets.tenstorrent import deploy
+
+        return deploy.requirements(launch.settings)

@@ -6,34 +6,34 @@ reached through a folder of links in the user's private directory, named after t
 
 from __future__ import annotations
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.locks import try_lock
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent.caches import Cache, try_lock
+from ttbundle.runtime.targets.tenstorrent.caches import Cache
 
 
 def peek(launch: Launch, cache: Cache) -> Path:
-    """The folder that `hold` would give now."""
+    """Return the folder that `reserve` would give now."""
     usual, own = _folders(launch, cache)
     with suppress(FileNotFoundError), usual.with_suffix(".lock").open() as lock:
-        if lock.read() != own.name and not try_lock(lock):
+        if lock.read() != own.name and not try_lock(lock.fileno()):
             return own
     return usual
 
 
 @contextmanager
-def hold(launch: Launch, cache: Cache) -> Iterator[Path]:
-    """Two copies of one bundle want the same folder. While one serves from it, the other gets its own."""
+def reserve(launch: Launch, cache: Cache) -> Iterator[Path]:
+    """Reserve a folder for the links. While a copy of the bundle has the usual one, this gets its own."""
     usual, own = _folders(launch, cache)
     with usual.with_suffix(".lock").open("a+") as lock:
-        if try_lock(lock):
+        if try_lock(lock.fileno()):
             lock.truncate(0)
             print(own.name, end="", file=lock, flush=True)
-        fcntl.flock(lock, fcntl.LOCK_SH)
+        try_lock(lock.fileno(), shared=True, wait=True)
         lock.seek(0)
         if lock.read() == own.name:
             yield usual

@@ -1,49 +1,53 @@
 """The tensor and kernel caches, which make the difference between a boot of minutes and one of half an hour.
 
 A model finds its cached tensors by name alone, and takes whatever is there. So each cache is a folder named
-by all that shapes it (see cache_key.py), and holds only tensors that its record vouches for.
+by all that shapes it (see cache_key.py), and holds only tensors that its record lists.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
+from ttbundle.runtime.base.files import free_space, json_bytes, read_versioned, remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, digest_of
-from ttbundle.runtime.targets.interface import Launch
+from ttbundle.runtime.base.locks import try_lock
+from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.targets.interface import Launch, StoredCache
+from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
+from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
 
 FORMAT = 1
 RECORD = "cache.json"
 """{"format": 1, "about": text, "bundles": [owner], "booted": bool, "tensors": {path: size}}."""
 OWN = ".tt_cache"
 MOCK = ".cache/mock-mesh"
-LOCATIONS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
 COLD = "cold: a boot must convert the weights and compile the kernels."
-_POLL_SECONDS = 0.25
-_SETTLED_SECONDS = 60
+_FINISHED_SECONDS = 60
 
 
 class Cache(NamedTuple):
+    """One cache's folder."""
+
     folder: Path
 
     @property
     def tensors(self) -> Path:
+        """The folder of converted weights."""
         return self.folder / "tensors"
 
     @property
     def kernels(self) -> Path:
+        """The folder of compiled kernels."""
         return self.folder / "kernels"
 
     def record(self) -> dict[str, Any]:
-        """A missing or damaged record vouches for nothing."""
+        """Read the cache's record. A missing or damaged one lists nothing."""
         blank = {"format": FORMAT, "about": "", "bundles": [], "booted": False, "tensors": {}}
         try:
             return blank | read_versioned(self.folder / RECORD, FORMAT, "")
@@ -51,65 +55,59 @@ class Cache(NamedTuple):
             return blank
 
     def update(self, **fields: object) -> None:
+        """Change some fields of the record."""
         write_atomic(self.folder / RECORD, json_bytes(self.record() | fields))
 
     def open_lock(self, purpose: str) -> IO[str]:
-        """Beside the folder, so that pruning the folder does not take a lock from under its holder."""
+        """Open a lock file. It lies beside the folder, so that pruning does not take it from its holder."""
         path = self.folder.with_name(".locks") / f"{self.folder.name}.{purpose}"
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("a+")
 
 
 def base_of(launch: Launch) -> Path:
-    """The folder of caches. What a mock's stand-in compiler made must never lie where a real run looks."""
-    if launch.mock_mesh:
+    """Return the folder of caches. A mock has its own, where no real run looks."""
+    if launch.settings.mock:
         return launch.bundle.state / MOCK
-    given = next(filter(None, map(launch.environ.get, LOCATIONS)), None)
+    given = next(filter(None, map(launch.environ.get, CACHE_PATHS)), None)
     return Path(given).expanduser().resolve() if given else launch.bundle.state / OWN
 
 
-def owner_of(launch: Launch) -> str:
-    """Tells the bundles under one TT_CACHE_PATH apart, and keeps host paths out of a packed cache."""
-    return digest_of(str(launch.bundle.root))[:16]
-
-
-def try_lock(file: IO[str], kind: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def cache_of(launch: Launch, *, remember: bool = False) -> Cache:
+    """Return the cache that a launch uses. `remember` is as for `cache_key`."""
+    return Cache(base_of(launch) / cache_key(launch, remember=remember))
 
 
 def files_in(folder: Path) -> dict[str, os.stat_result]:
+    """Return the status of each file below a folder, by its relative path."""
     found = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            path = Path(parent, name)
-            try:
-                found[str(path.relative_to(folder))] = path.lstat()
-            except FileNotFoundError:
-                continue  # A running server renamed its temporary file.
+    for name, entry in walk(folder):
+        with suppress(FileNotFoundError):  # A running server may rename its temporary file.
+            found[name] = entry.stat(follow_symlinks=False)
     return found
+
+
+def _owner_of(launch: Launch) -> str:
+    """Return a bundle's name among those that share a cache. A digest keeps host paths out of archives."""
+    return digest_of(str(launch.bundle.root))[:16]
 
 
 @contextmanager
 def use(
     cache: Cache, launch: Launch, about: str, waiting: Callable[[str], None]
 ) -> Iterator[Callable[[], None]]:
-    """Hold a cache for a server's life, as its only writer until the yielded function says that it is up."""
+    """Lock a cache for a server's life, as its only writer until the yielded function says that it is up."""
     with cache.open_lock("use") as using, cache.open_lock("boot") as booting:
-        fcntl.flock(using, fcntl.LOCK_SH)
-        if not try_lock(booting):
+        try_lock(using.fileno(), shared=True, wait=True)
+        if not try_lock(booting.fileno()):
             waiting(f"another boot is writing the cache {cache.folder}")
-            while not try_lock(booting):
-                time.sleep(_POLL_SECONDS)
-        if not launch.mock_mesh:
+            try_lock(booting.fileno(), wait=True)
+        if not launch.settings.mock:
             _seed(cache, Cache(launch.bundle.root / OWN / cache.folder.name))
         record = cache.record()
-        _drop_unvouched(cache, record)
-        cache.update(about=about, bundles=sorted({*record["bundles"], owner_of(launch)}))
-        if not record["booted"] and not launch.mock_mesh:
+        _drop_unrecorded(cache, record)
+        cache.update(about=about, bundles=sorted({*record["bundles"], _owner_of(launch)}))
+        if not record["booted"] and not launch.settings.mock:
             say(f"The caches are {shortage(cache, launch) or COLD}")
 
         def booted() -> None:
@@ -120,14 +118,13 @@ def use(
             yield booted
         finally:
             if not booting.closed:
-                _keep_settled(cache)
+                _keep_finished(cache)
 
 
 def shortage(cache: Cache, launch: Launch) -> Failure | None:
-    """A guess, as only the model knows: at 8 bits, its tensors take about half of what it reads."""
-    needed = sum(shard.stat().st_size for shard in launch.model_dir.glob("*.safetensors")) // 2
-    disk = os.statvfs(next(path for path in cache.folder.parents if path.exists()))
-    if (free := disk.f_bavail * disk.f_frsize) >= needed:
+    """Guess whether a cold boot would fill the disk. At 8 bits, the tensors take half of the weights."""
+    needed = sum(shard.stat().st_size for shard in launch.weights.model_dir.glob("*.safetensors")) // 2
+    if (free := free_space(cache.folder)) >= needed:
         return None
     return Failure(
         f"cold, and may need {size(needed)} in {cache.folder.parent}, which has {size(free)} free",
@@ -139,8 +136,8 @@ def _sizes(files: Mapping[str, os.stat_result]) -> dict[str, int]:
     return {name: status.st_size for name, status in files.items()}
 
 
-def _drop_unvouched(cache: Cache, record: Mapping[str, Any]) -> None:
-    """A tensor that was being written when its boot died is cut short under its final name."""
+def _drop_unrecorded(cache: Cache, record: Mapping[str, Any]) -> None:
+    """Remove what the record does not list: a boot that dies leaves half a tensor under its final name."""
     for name, status in files_in(cache.tensors).items():
         if record["tensors"].get(name) != status.st_size:
             (cache.tensors / name).unlink(missing_ok=True)
@@ -149,13 +146,13 @@ def _drop_unvouched(cache: Cache, record: Mapping[str, Any]) -> None:
         remove_tree(cache.kernels)
 
 
-def _keep_settled(cache: Cache) -> None:
+def _keep_finished(cache: Cache) -> None:
     """After a boot that failed or was stopped, keep the tensors that it had long since left behind."""
     files = files_in(cache.tensors)
     last = max((status.st_mtime for status in files.values()), default=0)
-    settled = {name: status for name, status in files.items() if status.st_mtime < last - _SETTLED_SECONDS}
-    if settled:
-        cache.update(tensors=_sizes(settled) | cache.record()["tensors"])
+    finished = {name: status for name, status in files.items() if status.st_mtime < last - _FINISHED_SECONDS}
+    if finished:
+        cache.update(tensors=_sizes(finished) | cache.record()["tensors"])
 
 
 def _seed(cache: Cache, shipped: Cache) -> None:
@@ -176,3 +173,47 @@ def _seed(cache: Cache, shipped: Cache) -> None:
         else:
             copy_hashed(source, target)
     cache.update(**record | {"bundles": []})
+
+
+def list_caches(launches: Sequence[Launch], *, prune: bool) -> list[StoredCache]:
+    """List the caches on disk, those of the mock mesh too. `launches` has one for each profile."""
+    found = []
+    for mock in (False, True):
+        each = [launch._replace(settings=launch.settings._replace(mock=mock)) for launch in launches]
+        folders = sorted(record.parent for record in base_of(each[0]).glob(f"*/{RECORD}"))
+        keys = {launch.profile.name: cache_key(launch) for launch in each if folders}
+        for folder in folders:
+            profiles = [name for name, key in keys.items() if key == folder.name]
+            found.append(_inspect(Cache(folder), each[0], profiles, prune))
+    return found
+
+
+def _inspect(cache: Cache, launch: Launch, profiles: Sequence[str], prune: bool) -> StoredCache:
+    record = cache.record()
+    tensors, kernels = (
+        sum(status.st_size for status in files_in(folder).values())
+        for folder in (cache.tensors, cache.kernels)
+    )
+    kept_for = f"profile {', '.join(profiles)}" if profiles else _release(cache, launch, prune)
+    pruned = prune and not kept_for
+    return StoredCache(
+        cache.folder, record["about"], launch.settings.mock, tensors, kernels, profiles, kept_for, pruned
+    )
+
+
+def _release(cache: Cache, launch: Launch, prune: bool) -> str:
+    """Return who else needs a cache that this bundle does not. The last user to prune removes it."""
+    with cache.open_lock("use") as lock:
+        if not try_lock(lock.fileno()):
+            return "a running server"
+        others = [owner for owner in cache.record()["bundles"] if owner != _owner_of(launch)]
+        # In a bundle's own folder, the others are only itself before a move.
+        if others and not cache.folder.is_relative_to(launch.bundle.root):
+            if prune:
+                cache.update(bundles=others)
+            return "another bundle"
+        if prune:
+            # The record goes last, so that a prune that is killed can be run again.
+            for part in (cache.tensors, cache.kernels, cache.folder):
+                remove_tree(part)
+    return ""

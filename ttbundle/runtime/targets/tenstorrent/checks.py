@@ -1,21 +1,27 @@
-"""The cheap checks of a host and a bundle. Each failure carries its remedy."""
+"""The checks of a host and a bundle, for a start and for `doctor`. Each failure carries its remedy."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NoDevices
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Finding, Launch
-from ttbundle.runtime.targets.tenstorrent import boards, placement, sfpi
-from ttbundle.runtime.targets.tenstorrent.chips import count
-from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT, HUGEPAGES_HINT, RESET_HINT
+from ttbundle.runtime.targets.tenstorrent import boards, caches, chips, sfpi
+from ttbundle.runtime.targets.tenstorrent.failures import (
+    DRIVER_HINT,
+    HUGEPAGES_HINT,
+    KNOWN_FAILURES,
+    RESET_HINT,
+)
 from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES, Device, Host
 from ttbundle.runtime.targets.tenstorrent.library import find_package, find_ttnn
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
-from ttbundle.runtime.targets.tenstorrent.settings import Settings, settle
+from ttbundle.runtime.targets.tenstorrent.settings import Settings
+from ttbundle.runtime.targets.tenstorrent.start import lock_chips
 
 # UMD refuses anything older.
 _OLDEST_DRIVER = "2.0.0"
@@ -23,21 +29,29 @@ _OLDEST_FIRMWARE = {WORMHOLE: "18.3.0", BLACKHOLE: "18.5.0"}
 _NO_ANSWER = "255.255.255.255"
 """A read from a hung PCI device gives all ones."""
 _PLUGIN = "vllm-tt-plugin"
+_OPEN_SECONDS = 300
+_OPEN_MESH = """\
+import sys, ttnn
+ttnn.close_mesh_device(ttnn.open_mesh_device(ttnn.MeshShape(*map(int, sys.argv[1:]))))
+"""
 
 
 def for_launch(launch: Launch) -> list[Finding]:
-    settings, host = settle(launch), Host.of(launch)
-    if launch.mock_mesh:
+    """Make the cheap checks of the chips, the plugin and SFPI that a launch needs."""
+    settings: Settings = launch.settings
+    host = settings.host
+    if settings.mock:
         return [plugin(launch.bundle)]
     if not (devices := host.devices()):
-        return [Finding.failed("cards", placement.no_cards(host)), plugin(launch.bundle)]
+        return [Finding.failed("cards", chips.no_cards(host)), plugin(launch.bundle)]
     finding, chosen = _chips(host, settings, devices, launch.wait)
     return [finding, *_health(host, chosen), plugin(launch.bundle), *_sfpi(launch.bundle, host)]
 
 
 def for_host(host: Host) -> list[Finding]:
+    """Check every card of a host, with no bundle."""
     if not (devices := host.devices()):
-        return [Finding.failed("cards", placement.no_cards(host))]
+        return [Finding.failed("cards", chips.no_cards(host))]
     taken = boards.busy(host)
     cards = [
         Finding(
@@ -53,7 +67,7 @@ def for_host(host: Host) -> list[Finding]:
 
 
 def _opens(host: Host, device: Device) -> Finding:
-    """All that can be tried with no ttnn at hand."""
+    """Open a device's file, which is all that can be tried with no ttnn at hand."""
     try:
         os.close(os.open(host.node(device), os.O_RDWR | os.O_NONBLOCK))
     except OSError as error:
@@ -65,9 +79,9 @@ def _chips(
     host: Host, settings: Settings, devices: Sequence[Device], wait: float
 ) -> tuple[Finding, list[Device]]:
     try:
-        candidates = placement.candidates(settings, devices)
+        candidates = chips.candidates(settings, devices)
         if wait:
-            return Finding("chips", f"{count(candidates)} to wait for"), candidates
+            return Finding("chips", f"{chips.count(candidates)} to wait for"), candidates
         chosen = boards.pick(host, settings.mesh, candidates)
     except NoDevices as failure:
         return Finding.failed("chips", failure), list(devices)
@@ -116,6 +130,7 @@ def _host_memory(host: Host, devices: Sequence[Device]) -> Finding:
 
 
 def plugin(bundle: Bundle) -> Finding:
+    """Check that the bundle has the vLLM plugin."""
     if bundle.lock.find(_PLUGIN) or _PLUGIN in bundle.lock.unpinned or find_package(bundle, "vllm_tt_plugin"):
         return Finding("plugin", f"{_PLUGIN} is among the wheels")
     return Finding.failed(
@@ -148,3 +163,46 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
     but = f"the host's is {other}" if other else "it is not installed"
     message = f"this ttnn compiles its kernels with SFPI {release.version}, but {but}"
     return [Finding.failed("SFPI", Failure(message, release.remedy(host)))]
+
+
+def cache_state(launch: Launch) -> Finding:
+    """Say whether the next boot is warm, and fail if a cold one may fill the disk."""
+    cache = caches.cache_of(launch)
+    if cache.record()["booted"]:
+        return Finding("caches", f"warm, in {cache.folder}")
+    failure = caches.shortage(cache, launch)
+    return Finding.failed("caches", failure) if failure else Finding("caches", caches.COLD)
+
+
+def open_mesh(launch: Launch, env: Mapping[str, str]) -> Finding:
+    """Have ttnn open and close the mesh, as a card can look healthy and still not open."""
+    from tempfile import TemporaryDirectory
+
+    from ttbundle.runtime.base.programs import ProgramTimedOut, run
+
+    settings: Settings = launch.settings._replace(grant=env["TT_VISIBLE_DEVICES"])
+    mesh = settings.mesh
+    say(f"Opening the mesh {mesh.name}")
+    command = [str(launch.bundle.python), "-I", "-c", _OPEN_MESH, str(mesh.rows), str(mesh.columns)]
+    # With a kernel cache of its own, this also checks the compiler, and disturbs no boot.
+    with lock_chips(settings, launch.wait, say), TemporaryDirectory(dir=launch.private_dir) as scratch:
+        own = dict.fromkeys(("TT_METAL_CACHE", "TT_METAL_LOGS_PATH", "TMPDIR"), scratch)
+        try:
+            done = run(command, env={**env, **own}, cwd=scratch, timeout=_OPEN_SECONDS, check=False)
+        except ProgramTimedOut:
+            message = f"the mesh did not open in {_OPEN_SECONDS} s"
+            return Finding.failed("open", NoDevices(message, RESET_HINT))
+    if done.returncode:
+        return Finding.failed("open", _open_failure(done.stdout + done.stderr, done.returncode))
+    kind = "mock mesh" if settings.mock else "mesh"
+    return Finding("open", f"ttnn opened and closed the {kind} {mesh.name} on {settings.grant}")
+
+
+def _open_failure(output: str, code: int) -> Failure:
+    for pattern, failure in KNOWN_FAILURES:
+        if re.search(pattern, output):
+            return failure
+    # ttnn follows its message with a native backtrace, each line of which starts with dashes.
+    lines = [line for line in output.splitlines() if not line.lstrip().startswith("---")]
+    tail = "".join(f"\n  {line[:300]}" for line in lines[-6:])
+    return NoDevices(f"ttnn could not open the mesh (exit {code}):{tail}", RESET_HINT)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ttbundle.runtime.base.errors import NoDevices
-from ttbundle.runtime.targets.tenstorrent.host import Device
+from ttbundle.runtime.base.errors import BadUsage, NoDevices
+from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT
+from ttbundle.runtime.targets.tenstorrent.host import Device, Host
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
+from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 _POSITION = re.compile(r"[0-9]{1,4}")
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -18,7 +20,7 @@ _FORMS = "Give positions (0,1), PCI addresses (0000:01:00.0) or ASIC ids, or uns
 
 
 def parse_grant(text: str) -> list[str]:
-    """The grant's entries in one spelling each, without blanks or repeats."""
+    """Return the grant's entries in one spelling each, without blanks or repeats."""
     entries = [_entry(word) for word in text.replace(",", " ").split()]
     if not entries:
         raise NoDevices("TT_VISIBLE_DEVICES is set but grants no chips", _FORMS)
@@ -37,7 +39,7 @@ def _entry(word: str) -> str:
 
 
 def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:
-    """All or nothing: one entry that is not here means that the grant was meant for another host."""
+    """Return the granted devices. One entry that is not here shows that the grant is another host's."""
     known = {
         name: device
         for position, device in enumerate(devices)
@@ -53,7 +55,7 @@ def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:
 
 
 def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
-    """Just enough cards of one kind, on as few boards as can be, or None if there are too few."""
+    """Choose just enough cards of one kind, on as few boards as can be, or None if there are too few."""
     families: dict[str, dict[str, list[Device]]] = {}
     for device in devices:
         # A card that does not say what it is may well be like the others.
@@ -87,11 +89,12 @@ def _fill(mesh: Mesh, boards: list[list[Device]]) -> list[list[Device]]:
 
 
 def count(devices: Sequence[Device]) -> int:
+    """Count the chips of these devices."""
     return sum(device.chips for device in devices)
 
 
 def visible_devices(mesh: Mesh, chosen: Sequence[Device]) -> list[str]:
-    """One entry for each chip, so a two-chip device is named twice.
+    """Return one entry for each chip, so a two-chip device is named twice.
 
     The plugin counts the entries, and serves on (1, count) without a word if that is not the mesh.
     UMD collapses the repeats. Addresses stay right even if UMD cannot open some earlier device.
@@ -100,16 +103,57 @@ def visible_devices(mesh: Mesh, chosen: Sequence[Device]) -> list[str]:
 
 
 def as_written(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
-    """Like `visible_devices`, with no card to look at: only the mesh's name tells of two-chip devices."""
+    """Return `visible_devices` for a host with no card. The mesh's name tells of two-chip devices."""
     each = 2 if mesh.name in ("N300", "T3K") else 1
     entries = [entry for entry in grant or map(str, range(mesh.chips)) for _ in range(each)]
     if len(entries) < mesh.chips:
-        raise too_few(mesh, f"TT_VISIBLE_DEVICES grants {len(entries)} ({','.join(grant or ())})")
+        raise _too_few(mesh, f"TT_VISIBLE_DEVICES grants {len(entries)} ({','.join(grant or ())})")
     return entries[: mesh.chips]
 
 
-def too_few(mesh: Mesh, but: str) -> NoDevices:
+def _too_few(mesh: Mesh, but: str) -> NoDevices:
     return NoDevices(
         f"the mesh {mesh.name} needs {mesh.chips} chips of one kind of card that can be linked, but {but}",
         "Grant more chips, or set MESH_DEVICE to a smaller mesh if the model runs on one.",
+    )
+
+
+def candidates(settings: Settings, devices: Sequence[Device]) -> list[Device]:
+    """Return the devices to choose from, busy or not, or refuse if they are too few for the mesh."""
+    granted = list(devices)
+    if settings.grant is not None:
+        granted = resolve(parse_grant(settings.grant), devices)
+    fitting = [device for device in granted if device.arch == settings.arch]
+    where = "this host has" if settings.grant is None else "TT_VISIBLE_DEVICES grants"
+    listed = f"{where} {', '.join(map(str, granted))}"
+    if not fitting:
+        raise NoDevices(
+            f"this bundle needs {settings.arch} chips, but {listed}",
+            f"Serve it on {settings.arch} cards, or try it with --mock-mesh.",
+        )
+    if choose(settings.mesh, fitting) is None:
+        raise _too_few(settings.mesh, listed)
+    if settings.replicas == 1:
+        return fitting
+    # The plugin gives each replica its chips by numbers from 0, which UMD reads as the host's positions.
+    first = [device for n, device in enumerate(devices) if count(devices[:n]) < settings.mesh.chips]
+    if not set(first) <= set(fitting) or choose(settings.mesh, first) is None:
+        raise BadUsage(
+            "with --data-parallel-size, the plugin takes the host's first chips whatever it is granted",
+            "Grant the first chips, or start one server for each replica.",
+        )
+    return first
+
+
+def no_cards(host: Host) -> NoDevices:
+    """Return the reason why this process has no device."""
+    if host.all_devices():
+        return NoDevices(
+            "this host has Tenstorrent cards, but /dev/tenstorrent has none of them",
+            "Give the container the devices (--device /dev/tenstorrent), or try it with --mock-mesh.",
+        )
+    if host.has_card():
+        return NoDevices("this host has a Tenstorrent card, but no driver has taken it", DRIVER_HINT)
+    return NoDevices(
+        "this host has no Tenstorrent card", "To try a Tenstorrent bundle without one: ./run.sh --mock-mesh"
     )

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
-from ttbundle.runtime.targets.tenstorrent import chips, sfpi
+from ttbundle.runtime.targets.tenstorrent import chips, dflash, sfpi
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
-from ttbundle.runtime.targets.tenstorrent.host import Device, Host
+from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn, find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
@@ -26,10 +25,9 @@ _CONTAINED = {
 }
 
 
-def describe(
-    launch: Launch, settings: Settings, chosen: Sequence[Device], cache: Cache, alias: Path
-) -> TargetPlan:
-    """`chosen` is empty when there is no card to look at."""
+def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: Path) -> TargetPlan:
+    """Put together the target's plan. `chosen` is empty when there is no card to look at."""
+    settings: Settings = launch.settings
     ttnn = find_ttnn(launch.bundle)
     parts = [
         _defaults(launch, settings, chosen, alias),
@@ -37,11 +35,11 @@ def describe(
         _chips(settings, chosen),
         _caches(launch, cache, alias),
         _ttnn(launch, ttnn, alias),
-        _drafter(launch, settings, alias),
+        dflash.plan(launch, alias),
     ]
-    if launch.mock_mesh:
+    if settings.mock:
         parts.append(_mock(settings, chosen, ttnn, cache, alias))
-    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, Host.of(launch))):
+    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
         parts.append(TargetPlan(links={alias / "root/runtime/sfpi": toolchain}))
     return TargetPlan(
         env={name: value for part in parts for name, value in part.env.items()},
@@ -51,13 +49,14 @@ def describe(
         files={path: text for part in parts for path, text in part.files.items()},
         links={path: target for part in parts for path, target in part.links.items()},
         engine_modules=["vllm_tt_plugin.worker"],
+        identity={"mesh": settings.mesh.name},
         pending=[name for part in parts for name in part.pending],
         notes=[note for part in parts for note in part.notes],
     )
 
 
 def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alias: Path) -> TargetPlan:
-    """What a spec's [env] may set otherwise."""
+    """Return the variables that a spec's [env] may set otherwise."""
     scratch = launch.bundle.state / ".cache/ttnn"
     paths = {"cache_path": scratch, "model_cache_path": scratch / "models", "tmp_dir": scratch / "tmp"}
     env = _CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
@@ -91,7 +90,7 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> TargetPlan:
 
 
 def _caches(launch: Launch, cache: Cache, alias: Path) -> TargetPlan:
-    logs = cache.folder / "logs" if launch.mock_mesh else launch.bundle.state / ".cache/tt-metal-logs"
+    logs = cache.folder / "logs" if launch.settings.mock else launch.bundle.state / ".cache/tt-metal-logs"
     keyed = {
         "TT_CACHE_PATH": str(cache.tensors),
         "TT_CACHE_HOME": str(cache.tensors),
@@ -123,28 +122,6 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
             links[alias / "root" / name] = entry
     preload = seen / find_ttnncpp(ttnn).relative_to(site)
     return TargetPlan(env=env, preload=[str(preload)], links=dict(sorted(links.items())))
-
-
-def _drafter(launch: Launch, settings: Settings, alias: Path) -> TargetPlan:
-    drafter, weights = launch.profile.drafter, launch.drafter_dir
-    if not (drafter and weights):
-        return TargetPlan(env={"QWEN36_DRAFTER": ""} if settings.drafter_off else {})
-    # The model names the drafter's tensors after its folder's real path: so a real folder, of links.
-    folder = alias / "drafter"
-    names = sorted(os.listdir(weights)) if weights.is_dir() else ["config.json", "model.safetensors"]  # noqa: PTH208
-    env = {
-        "QWEN36_DRAFTER": drafter.kind,
-        "DFLASH_WEIGHTS": str(folder),
-        "QWEN36_DFLASH_TP": "1",
-        "QWEN36_DFLASH_BLOCK": str(drafter.block),
-        "QWEN36_DFLASH_SERVE_BLOCK": str(drafter.serve_block),
-        "QWEN36_DFLASH_FOLD_SEED": str(int(drafter.fold_seed)),
-    }
-    return TargetPlan(
-        env=env,
-        links={folder / name: weights / name for name in names if not name.startswith(".")},
-        pending=[] if launch.bundle.installed else ["DFLASH_WEIGHTS"],
-    )
 
 
 def _mock(

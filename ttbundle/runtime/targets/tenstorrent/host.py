@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.targets.interface import Launch
+from ttbundle.runtime.targets.devices import host_root, read_attribute
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 
 _VENDOR = "0x1e52"
@@ -33,11 +33,12 @@ class Device(NamedTuple):
 
     @property
     def chips(self) -> int:
+        """How many chips the device has."""
         return 2 if self.card == "n300" else 1
 
     @property
     def family(self) -> str:
-        """p150a and p150b differ only in their cooling."""
+        """The kind of card without its revision: p150a and p150b differ only in their cooling."""
         return self.card.rstrip("abc")
 
     def __str__(self) -> str:
@@ -45,87 +46,83 @@ class Device(NamedTuple):
 
 
 class Host(NamedTuple):
+    """A host's cards, read from below `root`."""
+
     root: Path = Path("/")
     monitors: Collection[str] = ()
     """The operator's own, by name or pid: processes that keep chips open without using them."""
 
     @classmethod
-    def of(cls, launch: Launch) -> Host:
-        return cls(launch.host_root, launch.environ.get(MONITORS, "").replace(",", " ").split())
+    def of(cls, environ: Mapping[str, str]) -> Host:
+        """Return the host as the caller's environment describes it."""
+        return cls(host_root(environ), environ.get(MONITORS, "").replace(",", " ").split())
 
     @property
     def class_dir(self) -> Path:
+        """The driver's folder in sysfs."""
         return self.root / "sys/class/tenstorrent"
 
     def pci_dir(self, device: Device) -> Path:
+        """Return a device's PCI folder in sysfs."""
         return self.class_dir / f"tenstorrent!{device.number}/device"
 
     def node(self, device: Device) -> Path:
+        """Return a device's file under /dev."""
         return self.root / f"dev/tenstorrent/{device.number}"
 
     def all_devices(self) -> list[Device]:
-        """In the order of their PCI addresses. A container sees the whole host's here."""
+        """List the devices in the order of their PCI addresses. A container sees the whole host's here."""
         found = (_device(folder) for folder in self.class_dir.glob("tenstorrent!*"))
         return sorted(found, key=lambda device: device.address)
 
     def devices(self) -> list[Device]:
-        """Those that this process is given. An integer in a grant is a position in this list, as in UMD."""
+        """List the devices that this process is given. As in UMD, a grant's integers are positions here."""
         return [device for device in self.all_devices() if self.node(device).exists()]
 
     def has_card(self) -> bool:
         """Whether one is on the bus, with or without a driver."""
-        return any(_read(file) == _VENDOR for file in self.root.glob("sys/bus/pci/devices/*/vendor"))
+        return any(read_attribute(file) == _VENDOR for file in self.root.glob("sys/bus/pci/devices/*/vendor"))
 
     def driver_version(self) -> str:
-        return _read(self.root / "sys/module/tenstorrent/version")
+        """Return the version of the loaded driver, or ""."""
+        return read_attribute(self.root / "sys/module/tenstorrent/version")
 
     def openers(self, device: Device) -> set[int] | None:
-        """The processes that have it open, with 0 for one in another container. None if not listed."""
+        """Return the processes that have a device open (0 for one in another container), if listed."""
         path = self.root / f"proc/driver/tenstorrent/{device.number}/pids"
-        return set(map(int, _read(path).split())) if path.exists() else None
+        return set(map(int, read_attribute(path).split())) if path.exists() else None
 
     def has_iommu(self, device: Device) -> bool:
-        """Passthrough (`identity`) does not count: UMD needs the translation."""
-        return _read(self.pci_dir(device) / "iommu_group/type").startswith("DMA")
+        """Whether an IOMMU translates for a device, as UMD needs. Passthrough does not count."""
+        return read_attribute(self.pci_dir(device) / "iommu_group/type").startswith("DMA")
 
     def hugepages(self) -> int:
         """How many 1 GiB pages there are at the one mount point where UMD looks."""
-        mounted = f" {HUGEPAGES} hugetlbfs " in _read(self.root / "proc/mounts")
-        count = _read(self.root / "sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages")
+        mounted = f" {HUGEPAGES} hugetlbfs " in read_attribute(self.root / "proc/mounts")
+        count = read_attribute(self.root / "sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages")
         return int(count or 0) if mounted else 0
 
-    def cpus_near(self, device: Device) -> set[int]:
-        if _read(self.pci_dir(device) / "numa_node") in ("", "-1"):
-            return set()
-        spans = re.findall(r"(\d+)(?:-(\d+))?", _read(self.pci_dir(device) / "local_cpulist"))
-        return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-
     def is_fedora_like(self) -> bool:
-        return bool(re.search(r"^ID(_LIKE)?=.*fedora", _read(self.root / "etc/os-release"), re.MULTILINE))
+        """Whether the host runs Fedora or a distribution made from it."""
+        return bool(
+            re.search(r"^ID(_LIKE)?=.*fedora", read_attribute(self.root / "etc/os-release"), re.MULTILINE)
+        )
 
 
 def _device(folder: Path) -> Device:
     pci = folder / "device"
     address = Path(os.path.realpath(pci)).name
-    card = _read(folder / "tt_card_type").removeprefix("unknown")
-    card = card or _CARDS.get(_read(pci / "subsystem_device"), "")
-    serial = _read(folder / "tt_serial").lower()
+    card = read_attribute(folder / "tt_card_type").removeprefix("unknown")
+    card = card or _CARDS.get(read_attribute(pci / "subsystem_device"), "")
+    serial = read_attribute(folder / "tt_serial").lower()
     # All 32 chips of a Galaxy report one serial, yet they are handed out one by one.
     shares_a_board = serial.strip("0") and not card.startswith("galaxy")
     return Device(
         number=int(folder.name.partition("!")[2]),
         address=address,
-        arch=_ARCHES.get(_read(pci / "device"), "unknown"),
+        arch=_ARCHES.get(read_attribute(pci / "device"), "unknown"),
         card=card,
         board=serial if shares_a_board else address,
-        asic_id=_read(folder / "tt_asic_id").lower(),
-        firmware=_read(folder / "tt_fw_bundle_ver"),
+        asic_id=read_attribute(folder / "tt_asic_id").lower(),
+        firmware=read_attribute(folder / "tt_fw_bundle_ver"),
     )
-
-
-def _read(path: Path) -> str:
-    """Any attribute may be missing, and reading one fails while its chip is being reset."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

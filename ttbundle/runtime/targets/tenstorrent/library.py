@@ -12,7 +12,7 @@ from ttbundle.runtime.bundle import Bundle
 
 
 def find_package(bundle: Bundle, name: str) -> Path | None:
-    """A top-level package's folder, or a module's file."""
+    """Return an installed top-level package's folder, or a module's file."""
     # The finder would remember the folder as it was before this process installed it.
     sys.path_importer_cache.pop(str(bundle.site_packages), None)
     spec = PathFinder.find_spec(name, [str(bundle.site_packages)])
@@ -22,7 +22,7 @@ def find_package(bundle: Bundle, name: str) -> Path | None:
 
 
 def find_ttnn(bundle: Bundle) -> Path | None:
-    """None until the bundle is installed from its lock."""
+    """Return ttnn's folder, or None until the bundle is installed from its lock."""
     if not bundle.installed:
         return None
     if ttnn := find_package(bundle, "ttnn"):
@@ -31,7 +31,7 @@ def find_ttnn(bundle: Bundle) -> Path | None:
 
 
 def find_ttnncpp(ttnn: Path) -> Path:
-    """The library to preload: loaded late, it can overflow glibc's static TLS block.
+    """Return the library to preload: loaded late, it can overflow glibc's static TLS block.
 
     A wheel that auditwheel repaired may hold two, and it is the one in `.libs` that ttnn loads.
     """

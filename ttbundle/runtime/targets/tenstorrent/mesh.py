@@ -14,6 +14,8 @@ MOST_CHIPS = 32
 
 
 class Mesh(NamedTuple):
+    """A grid of linked chips."""
+
     name: str
     """As the plugin spells it; its lookup is case-sensitive."""
     arch: str | None
@@ -22,6 +24,7 @@ class Mesh(NamedTuple):
 
     @property
     def chips(self) -> int:
+        """How many chips the mesh has."""
         return self.rows * self.columns
 
 
@@ -43,7 +46,7 @@ MESHES = (
 
 
 def parse_mesh(text: str) -> Mesh:
-    """A mesh's name in any case, or a shape such as `(2, 4)` or `2x4`."""
+    """Read a mesh's name in any case, or a shape such as `(2, 4)` or `2x4`."""
     word = text.strip().lower()
     for mesh in MESHES:
         if mesh.name.lower() == word:

@@ -21,7 +21,7 @@ _LINKS = 2
 
 
 def devices(arch: str) -> list[Device]:
-    """A host full of one-chip cards, for a grant to choose from as on a real one."""
+    """Return a host full of one-chip cards, for a grant to choose from as on a real one."""
     card, product = ("p150a", 0x40) if arch == BLACKHOLE else ("n150", 0x18)
     return [
         Device(n, f"0000:{n + 1:02x}:00.0", arch, card, f"{product << 36 | n + 1:016x}", f"{n + 100:016x}")
@@ -30,7 +30,7 @@ def devices(arch: str) -> list[Device]:
 
 
 def cluster_descriptor(arch: str, mesh: Mesh, chosen: Sequence[Device]) -> str:
-    """The host up to the last chosen card, with the chosen ones cabled as the mesh. JSON is YAML too."""
+    """Describe the host up to the last chosen card, with the chosen ones cabled as the mesh, in YAML."""
     host = devices(arch)[: max(device.number for device in chosen) + 1]
     harvesting = {"noc_translation": True, "harvest_mask": 64}
     if arch == BLACKHOLE:
@@ -65,7 +65,7 @@ def _cables(mesh: Mesh, chips: Sequence[int]) -> Iterator[list[dict[str, int]]]:
 
 
 def mesh_graph(arch: str, mesh: Mesh) -> str:
-    """ttnn has such a description only for the shapes that Tenstorrent sells."""
+    """Describe the mesh to ttnn, which has descriptions only of the shapes that Tenstorrent sells."""
     return f"""\
 mesh_descriptors {{
   name: "mock"
@@ -79,7 +79,7 @@ top_level_instance {{ mesh {{ mesh_descriptor: "mock" mesh_id: 0 }} }}
 
 
 def compiler(version: str) -> str:
-    """A script that passes for SFPI's g++, and links every kernel to the same idle loop."""
+    """Return a script that passes for SFPI's g++, and links every kernel to the same idle loop."""
     elf = "".join(f"\\{byte:o}" for byte in _idle_elf())
     return f"""\
 #!/bin/sh

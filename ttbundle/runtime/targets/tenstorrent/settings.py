@@ -1,19 +1,23 @@
-"""What a launch asks for: the profile, as the operator's variables and arguments change it."""
+"""What a launch asks for: the profile as the operator changes it, and the rules that it must meet."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, last_value, split_options
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent.mesh import Mesh, parse_mesh
-from ttbundle.runtime.targets.tenstorrent.rules import DEVICE_SAMPLING, problems
+from ttbundle.runtime.targets.tenstorrent import dflash
+from ttbundle.runtime.targets.tenstorrent.host import Host
+from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, Mesh, parse_mesh
 
+MOCK_MESH = "--mock-mesh"
+CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
 """ttnn ignores the second by now, but whoever sets only that one still means those chips."""
 SIZES = ("max_num_seqs", "max_model_len")
@@ -22,33 +26,43 @@ _SHAPING_FLAGS = (_REPLICAS, "--dtype", "--hf-overrides", "--quantization")
 _SHORT_FLAGS = {"-dp": _REPLICAS, "-q": "--quantization"}
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
+    """This target's `Launch.settings`."""
+
     profile: Profile
     """Its mesh, serve settings, config and env are the ones in effect."""
     mesh: Mesh
     arch: str
+    host: Host
+    mock: bool
     grant: str | None
     config_args: Sequence[str]
     """The spec's [target.config] as arguments. The launcher merges the operator's own over it."""
-    drafter_off: bool
-    """Whether the model has a drafter, which is on unless told otherwise."""
     shaping: Sequence[Sequence[str]]
     """The arguments that can change how weights are converted."""
     replicas: int
 
 
-def settle(launch: Launch) -> Settings:
-    profile, adapter = launch.profile, launch.bundle.plan.adapter
+def problems(profile: Profile) -> Iterator[tuple[str, str]]:
+    """Yield the settings that cannot work together. Each would fail, or go wrong unseen, far into a boot."""
+    if profile.mesh is None:
+        yield "target.mesh", 'is missing; name the mesh that the model runs on, such as "P150x2"'
+        return
+    mesh, arch = parse_mesh(profile.mesh), profile.arch
+    if (arch or mesh.arch) not in ARCHES:
+        yield "target.arch", f"must be {' or '.join(ARCHES)} for the mesh {mesh.name}"
+    elif arch and mesh.arch and arch != mesh.arch:
+        yield "target.mesh", f"{mesh.name} is a {mesh.arch} mesh, but target.arch is {arch}"
+    yield from dflash.problems(profile, mesh)
+
+
+def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
+    """Apply the operator's variables and arguments to the profile, and refuse a result that cannot work."""
+    profile = launch.profile
     args = [_spelled_out(word) for word in launch.vllm_args]
     mesh = parse_mesh(launch.environ.get("MESH_DEVICE") or profile.mesh or "")
     arch = profile.arch or parse_mesh(profile.mesh or "").arch or ""
-    has_drafter = bool(profile.drafter_off) or bool(adapter and "dflash" in adapter.main_class.lower())
-    drafter_off = has_drafter and not profile.drafter
-    config = dict(profile.config)
-    if drafter_off and mesh.chips == 2:
-        # Without the drafter, the model can sample on the device only on larger meshes.
-        config.pop(DEVICE_SAMPLING, None)
+    config = dflash.plugin_config(launch, mesh)
     serve = dict(profile.serve)
     for key in SIZES:
         if value := last_value(args, f"--{key.replace('_', '-')}"):
@@ -61,7 +75,7 @@ def settle(launch: Launch) -> Settings:
         )
     env = {**profile.env, **launch.extra_env}
     profile = replace(profile, arch=arch, mesh=mesh.name, serve=serve, config=merged, env=env)
-    if found := problems(profile):
+    if found := list(problems(profile)):
         raise BadUsage(
             "these settings cannot work:" + "".join(f"\n  {key}: {problem}" for key, problem in found),
             "They are the spec's, as MESH_DEVICE, --env and your arguments change them.",
@@ -70,9 +84,10 @@ def settle(launch: Launch) -> Settings:
         profile=profile,
         mesh=mesh,
         arch=arch,
+        host=Host.of(launch.environ),
+        mock=MOCK_MESH in options,
         grant=next((launch.environ[name] for name in GRANTS if name in launch.environ), None),
         config_args=config_args,
-        drafter_off=drafter_off,
         shaping=[
             [flag, *option.keys, *option.values]
             for flag in _SHAPING_FLAGS
@@ -89,7 +104,7 @@ def _spelled_out(word: str) -> str:
 
 
 def _number(text: str) -> int | None:
-    """As vLLM reads a count: 4k is 4000, and 4K is 4096. None for the likes of `auto`."""
+    """Read a count as vLLM does: 4k is 4000, and 4K is 4096. None for the likes of `auto`."""
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmMgG]?)", text.strip())
     if not match:
         return None

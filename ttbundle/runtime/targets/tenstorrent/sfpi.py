@@ -18,6 +18,8 @@ SOURCE = "TTBUNDLE_SFPI_SOURCE"
 
 
 class Release(NamedTuple):
+    """The release of SFPI that a ttnn names."""
+
     version: str
     build: str
     url: str
@@ -26,10 +28,12 @@ class Release(NamedTuple):
     """The sha256 of the x86_64 archive for each family of distributions."""
 
     def file_name(self, host: Host) -> str:
+        """Return the name of the archive for a host's distribution."""
         family = "fedora" if host.is_fedora_like() and "fedora" in self.archives else "debian"
         return f"sfpi_{self.version}_x86_64_{family}.txz"
 
     def remedy(self, host: Host) -> str:
+        """Tell the user how to get this release."""
         return (
             f"Run ./install.sh where {self.url} is in reach, "
             f"or with {SOURCE} set to a mirror of it or to a copy of {self.file_name(host)}."
@@ -37,7 +41,7 @@ class Release(NamedTuple):
 
 
 def wanted(ttnn: Path) -> Release | None:
-    """None for a ttnn build that does not say."""
+    """Return the release that a ttnn was built with, or None if it does not say."""
     path = ttnn / "tt_metal/sfpi-version"
     text = path.read_text() if path.is_file() else ""
     values = dict(re.findall(r"^sfpi_(\w+)=['\"]?([^'\"\s]*)", text, re.MULTILINE))
@@ -53,12 +57,12 @@ def wanted(ttnn: Path) -> Release | None:
 
 
 def bundled(bundle: Bundle, release: Release) -> Path:
-    """Outside venv/, so that it outlives a reinstall."""
+    """Return where a bundle keeps a release: outside venv/, so that it outlives a reinstall."""
     return bundle.root / "sfpi" / release.version
 
 
 def find(bundle: Bundle, ttnn: Path, host: Host) -> Path | None:
-    """The bundle's own, else the wheel's or the host's. Older and newer ones can both break kernels."""
+    """Find ttnn's exact release in the bundle, else in the wheel or on the host. Others break kernels."""
     release = wanted(ttnn)
     if release and (bundled(bundle, release) / COMPILER).is_file():
         return bundled(bundle, release)
@@ -69,14 +73,14 @@ def find(bundle: Bundle, ttnn: Path, host: Host) -> Path | None:
 
 
 def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    """Install it even if this host has the right one: the folder may be moved to a host that has not."""
+    """Install SFPI into the bundle, even if this host has it: the folder may move to one that has not."""
     ttnn = find_ttnn(bundle)
     release = ttnn and wanted(ttnn)
     if not (ttnn and release) or (bundled(bundle, release) / COMPILER).is_file():
         return
     from ttbundle.runtime.targets.tenstorrent.sfpi_install import install
 
-    host = Host(Path(environ.get("TTBUNDLE_HOST_ROOT") or "/"))
+    host = Host.of(environ)
     if (problem := install(bundle, release, host, environ)) is None:
         say(f"Installed SFPI {release.version}")
     elif other := find(bundle, ttnn, host):
@@ -89,17 +93,18 @@ def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
 
 
 def on_host(host: Host) -> Path:
+    """Return where Tenstorrent's installer puts SFPI."""
     return host.root / "opt/tenstorrent/sfpi"
 
 
 def version_of(folder: Path) -> str | None:
-    """What its compiler says it is, or None if it does not run here."""
+    """Return the version that an SFPI's compiler reports, or None if it does not run here."""
     version = re.search(r"sfpi:([\w.+-]+)", _output(folder, ["--version"], {}))
     return version[1] if version else None
 
 
 def missing_library(bundle: Bundle, folder: Path) -> str | None:
-    """The loader's complaint, if any. It takes GMP, MPFR, MPC and ISL from the bundle."""
+    """Return the loader's complaint, if the compiler does not run with the bundle's libraries."""
     output = _output(folder, ["-E", "-x", "c++", os.devnull], {"LD_LIBRARY_PATH": str(bundle.venv / "lib")})
     complaint = re.search(r"error while loading shared libraries: .*|version `\S+' not found", output)
     return complaint[0] if complaint else None
@@ -108,10 +113,10 @@ def missing_library(bundle: Bundle, folder: Path) -> str | None:
 def _output(folder: Path, args: list[str], env: Mapping[str, str]) -> str:
     if not (folder / COMPILER).is_file():
         return ""
-    import subprocess
+    from ttbundle.runtime.base.programs import ProgramFailed, run
 
     try:
-        done = subprocess.run([folder / COMPILER, *args], capture_output=True, timeout=10, env=env)
-    except (OSError, subprocess.TimeoutExpired):
+        done = run([folder / COMPILER, *args], timeout=10, env=env, check=False)
+    except ProgramFailed:
         return ""
-    return (done.stdout + done.stderr).decode(errors="replace")
+    return done.stdout + done.stderr

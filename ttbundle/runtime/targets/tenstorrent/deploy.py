@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.needs import Needs
+from ttbundle.runtime.targets.interface import DeployRequirements
 from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE, Mesh
-from ttbundle.runtime.targets.tenstorrent.settings import settle
+from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 _CLASS = "tenstorrent.com"
 _REQUEST = "chips"
@@ -39,19 +38,21 @@ _CARDS = (
 )
 
 
-def needs(launch: Launch) -> Needs | None:
-    if launch.mock_mesh:
+def requirements(settings: Settings) -> DeployRequirements | None:
+    """Return what a mesh needs on any host. A mock needs nothing."""
+    if settings.mock:
         return None
-    settings = settle(launch)
     mesh, cards = settings.mesh, _cards(settings.mesh, settings.arch)
-    return Needs(
-        driver="tenstorrent",
+    return DeployRequirements(
+        modules=("tenstorrent",),
+        device_classes=("tenstorrent",),
+        run_options=("--device /dev/tenstorrent", f"-v {HUGEPAGES}:{HUGEPAGES}"),
+        # UMD keeps its locks on the chips in /dev/shm.
+        host_ipc=True,
         # UMD takes one for each chip of the devices that it opens.
         hugepages=max(card.boards_for(mesh) * card.chips for card in cards),
-        hugepages_at=HUGEPAGES,
         after=("tenstorrent-hugepages.service", r"dev-hugepages\x2d1G.mount"),
         claim=_claim(mesh, cards),
-        folders=("sfpi",),
     )
 
 

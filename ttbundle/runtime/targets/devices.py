@@ -1,0 +1,121 @@
+"""What every target with devices needs: reading the host, locking devices, and naming who has them.
+
+A device is locked by a flock on a folder of the kernel's, such as its own in sysfs. Every user can take that
+lock, it leaves no file behind, and the kernel frees it however the holder dies.
+"""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.locks import is_locked, locked
+from ttbundle.runtime.engine.arguments import within
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.25
+_SHIM = "/.ttbundle/main.py"
+
+
+def host_root(environ: Mapping[str, str]) -> Path:
+    """Return the folder that holds the host's /sys, /proc and /dev. Tests lay out one of their own."""
+    return Path(environ.get("TTBUNDLE_HOST_ROOT") or "/").absolute()
+
+
+def read_attribute(path: Path) -> str:
+    """Return the text of a kernel's file, or "" if it is missing or fails, as it may during a reset."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def parse_cpu_list(text: str) -> frozenset[int]:
+    """Read a list of cores such as 0-7,16, or raise ValueError."""
+    cores: set[int] = set()
+    for part in text.split(","):
+        ends = [within(0, 8191)(end) for end in part.split("-", 1)]
+        if ends[0] > ends[-1]:
+            raise ValueError(part)
+        cores.update(range(ends[0], ends[-1] + 1))
+    return frozenset(cores)
+
+
+def cpus_near(pci_dirs: Iterable[Path]) -> set[int]:
+    """Return the cores on the NUMA nodes of these PCI devices, or none unless the host says for each."""
+    cores: set[int] = set()
+    for folder in pci_dirs:
+        near = read_attribute(folder / "local_cpulist")
+        if not near or read_attribute(folder / "numa_node") in ("", "-1"):
+            return set()
+        cores |= parse_cpu_list(near)
+    return cores
+
+
+@contextmanager
+def lock_devices(
+    guard: Path,
+    pick: Callable[[], T],
+    folders_of: Callable[[T], Iterable[Path]],
+    wait: float,
+    waiting: Callable[[str], None],
+) -> Iterator[T]:
+    """Lock the folders of the devices that `pick` chooses, and try for `wait` seconds while it finds too few.
+
+    Starts take turns by a lock on the folder `guard`, or two could each take half of what both need.
+    Whoever else calls `lock_holders` must have that lock too.
+    """
+    deadline, told = time.monotonic() + wait, ""
+    with ExitStack() as locks:
+        while True:
+            try:
+                with locked(guard, folder=True):
+                    chosen = pick()
+                    for folder in folders_of(chosen):
+                        locks.enter_context(locked(folder, folder=True))
+                break
+            except NoDevices as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if error.message != told:
+                    waiting(told := error.message)
+                time.sleep(_POLL_SECONDS)
+        yield chosen
+
+
+def lock_holders(folder: Path) -> set[int]:
+    """Return the processes that have locked a device. 0 stands for one that cannot be seen from here."""
+    if not is_locked(folder):
+        return set()
+    line = rf"FLOCK +ADVISORY +WRITE +(\d+) \w+:\w+:{folder.stat().st_ino} "
+    return set(map(int, re.findall(line, Path("/proc/locks").read_text()))) or {0}
+
+
+def program_name(pid: int) -> str:
+    """Return as much of a process's name as the kernel keeps."""
+    return read_attribute(Path(f"/proc/{pid}/comm"))
+
+
+def describe_holders(pids: Collection[int]) -> str:
+    """Name each process by its bundle or its program. Its arguments may hold a secret, and are left out."""
+    return " and ".join(map(_describe, sorted(pids)))
+
+
+def _describe(pid: int) -> str:
+    process = Path(f"/proc/{pid}")
+    try:
+        words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+        user = str(process.stat().st_uid)
+    except OSError:
+        return f"process {pid}" if pid else "a process in another container (pid 0)"
+    with suppress(KeyError):
+        user = pwd.getpwuid(int(user)).pw_name
+    name = next((word.removesuffix(_SHIM) for word in words if word.endswith(_SHIM)), program_name(pid))
+    return f"{name if name.isprintable() else repr(name)} (pid {pid}, user {user})"
