@@ -74,3 +74,15 @@ def test_a_rebuilt_bundle_serves_with_nothing_fetched_again(stored, name):
     succeeds(stored.run_sh(name, "--stop"))
     assert report(stored, "verify", name)["ok"]
     assert stored.hub.downloads == []
+
+
+def test_a_lock_that_does_not_record_its_target_gets_the_right_one(stored):
+    bundles = [open_bundle(stored / name, {}) for name in ("tt", "local")]
+    assert [each.lock.request.target for each in bundles] == ["tenstorrent", "cpu"]
+
+
+def test_the_released_launcher_reads_a_lock_that_records_its_target(stored):
+    text = open_bundle(stored / "tt", {}).lock.to_bytes().decode()
+    assert json.loads(text)["target"] == "tenstorrent"
+    (stored / "tt/bundle.lock").write_text(text)
+    assert json.loads(succeeds(stored.run_sh("tt", "--print-json")).stdout)["pending"] == []
