@@ -15,7 +15,7 @@ from socket import socket
 from threading import Event, Thread
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.engine.exposure import KEY, claim_port, exposure_of
+from ttbundle.runtime.engine.exposure import KEY, Exposure, claim_port, host_address, with_key
 from ttbundle.runtime.engine.guard import Rules, refusal
 from ttbundle.smoke.journal import Journal
 from ttbundle.smoke.results import RUNNING, as_json, figures_line, tally
@@ -99,11 +99,10 @@ def watch_page(
     host: str, port: int, no_auth: bool, environ: Mapping[str, str], journal: Journal
 ) -> Iterator[None]:
     try:
-        exposure = exposure_of([f"--host={host}", f"--port={port}"], environ, no_auth=no_auth)
-        listener = claim_port(exposure.host, exposure.port)
+        exposure = with_key(Exposure(host_address("--watch-host", host), port, ""), environ, no_auth=no_auth)
+        listener = claim_port(exposure.host, exposure.port, "--watch-")
     except Failure as failure:
-        message, hint = (re.sub("--(host|port)", r"--watch-\1", text) for text in failure.args)
-        raise type(failure)(f"the watch page: {message}", hint.partition(" ./run.sh")[0]) from None
+        raise type(failure)(f"the watch page: {failure.message}", failure.hint) from None
     with _Server(listener, Rules(key=exposure.key, no_auth=no_auth), journal) as server:
         Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         login = f" (any user name; the password is {KEY})" if exposure.key else ""

@@ -108,8 +108,11 @@ def _origins(text: str) -> list[str]:
     return [origin.rstrip("/").lower() for origin in origins]
 
 
-def claim_port(host: str, port: int) -> socket.socket:
-    """Listen at once: a socket that is only bound does not keep a second server from binding too."""
+def claim_port(host: str, port: int, prefix: str = "--") -> socket.socket:
+    """Listen at once: a socket that is only bound does not keep a second server from binding too.
+
+    `prefix` starts the names of the options that chose the host and the port.
+    """
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -118,14 +121,15 @@ def claim_port(host: str, port: int) -> socket.socket:
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:
-            raise port_taken(port) from None
+            raise port_taken(port, prefix) from None
         raise Failure(
-            f"cannot listen on {host}, port {port}: {error.strerror}", "Choose another --host or --port."
+            f"cannot listen on {host}, port {port}: {error.strerror}",
+            f"Choose another {prefix}host or {prefix}port.",
         ) from None
     return listener
 
 
-def port_taken(port: int) -> Failure:
-    return Failure(
-        f"port {port} is in use", "Choose another with --port. ./run.sh --status shows this folder's servers."
-    )
+def port_taken(port: int, prefix: str = "--") -> Failure:
+    """Return the failure for a port that another program has. `prefix` is as for `claim_port`."""
+    ours = " ./run.sh --status shows this folder's servers." if prefix == "--" else ""
+    return Failure(f"port {port} is in use", f"Choose another with {prefix}port.{ours}")
