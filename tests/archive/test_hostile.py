@@ -18,7 +18,7 @@ from ttbundle.ship.archive.manifest import (
     MAX_BYTES,
     MAX_ENTRIES,
     SHARED,
-    Entry,
+    Member,
     Refused,
     checked,
 )
@@ -28,15 +28,15 @@ X = hashlib.sha256(b"x").hexdigest()
 
 
 def file(path):
-    return Entry(FILE, path, 1, X)
+    return Member(FILE, path, 1, X)
 
 
 def link(path, target):
-    return Entry(LINK, path, 0, target)
+    return Member(LINK, path, 0, target)
 
 
 BUNDLE = [
-    Entry(FOLDER, ".ttbundle"),
+    Member(FOLDER, ".ttbundle"),
     *map(file, (".ttbundle/plan.json", ".ttbundle/files.json", "bundle.lock")),
 ]
 
@@ -44,8 +44,8 @@ BUNDLE = [
 def start(rows, **head):
     head = {"format": 1, "name": "top", "digest": f"sha256:{X}", "entries": len(rows)} | head
     listing = "".join(json.dumps(row) + "\n" for row in (head, *rows)).encode()
-    first = tar.header("top", Entry(FILE, MANIFEST, len(listing)))
-    return first + listing + tar.padding(len(listing)) + tar.header("top", Entry(FOLDER, ""))
+    first = tar.header("top", Member(FILE, MANIFEST, len(listing)))
+    return first + listing + tar.padding(len(listing)) + tar.header("top", Member(FOLDER, ""))
 
 
 def body(entries):
@@ -78,23 +78,23 @@ def refusal(tmp_path):
         ([link(".ttbundle/up", ".."), link("a", ".ttbundle/up/..")], "may leave"),
         ([link("a", ".ttbundle"), file("a/b")], "behind a link"),
         ([link("a", "bundle.lock"), file("a")], "taken"),
-        ([Entry(FOLDER, ".ttbundle/pending")], "taken"),
-        ([Entry(SHARED, "a", 0, "bundle.lock")], "hard link"),
+        ([Member(FOLDER, ".ttbundle/pending")], "taken"),
+        ([Member(SHARED, "a", 0, "bundle.lock")], "hard link"),
         (
             [
-                Entry(FOLDER, "weights"),
-                Entry(SHARED, "weights/a.safetensors", 0, "weights/../../a.safetensors"),
+                Member(FOLDER, "weights"),
+                Member(SHARED, "weights/a.safetensors", 0, "weights/../../a.safetensors"),
             ],
             "hard",
         ),
-        ([Entry("fifo", "a")], "neither a file"),
-        ([Entry(FILE, "a", -1, X)], "damaged"),
-        ([Entry(FILE, "a", 1.0, X)], "damaged"),
+        ([Member("fifo", "a")], "neither a file"),
+        ([Member(FILE, "a", -1, X)], "damaged"),
+        ([Member(FILE, "a", 1.0, X)], "damaged"),
         ([file("\ud800")], "damaged"),
         ([file("a" * 20_000)], "damaged"),
         ([[[]] * 4], "damaged"),
         ([None], "damaged"),
-        ([Entry(FILE, "a", 1 << 59, X)], "has room for"),
+        ([Member(FILE, "a", 1 << 59, X)], "the archive would take"),
     ],
 )
 def test_a_bad_entry_is_refused_before_anything_is_written(refusal, rows, cause):
@@ -107,7 +107,7 @@ def test_a_bad_entry_is_refused_before_anything_is_written(refusal, rows, cause)
         (start(BUNDLE, format=2), "Upgrade ttbundle"),
         (start(BUNDLE, name="../top"), "damaged"),
         (start(BUNDLE, entries=MAX_ENTRIES + 1), "at most 500,000"),
-        (tar.header("top", Entry(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),
+        (tar.header("top", Member(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),
         (start([file("a")]), "holds no bundle"),
         (body(BUNDLE), "not an archive that"),
         (start(BUNDLE) + body([*BUNDLE[:-1], BUNDLE[-1]._replace(size=9)]), "not hold what it declared"),
@@ -145,7 +145,7 @@ def paths(*parts):
     )
 )
 def test_no_chain_of_accepted_links_leads_out(tmp_path_factory, links):
-    root, accepted = tmp_path_factory.mktemp("links") / "top", [Entry(FOLDER, "a"), Entry(FOLDER, "a/a")]
+    root, accepted = tmp_path_factory.mktemp("links") / "top", [Member(FOLDER, "a"), Member(FOLDER, "a/a")]
     (root / "a/a").mkdir(parents=True)
     for each in links:
         try:

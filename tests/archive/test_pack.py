@@ -19,7 +19,7 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
 from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import FILE, MANIFEST, Entry, Manifest
+from ttbundle.ship.archive.manifest import FILE, MANIFEST, Manifest, Member
 from ttbundle.ship.archive.unpack import unpack
 from ttbundle.ship.archive.writer import write_archive
 from ttbundle.verify.outcome import verify
@@ -71,7 +71,8 @@ def test_an_archive_says_nothing_of_its_host_and_is_the_same_from_any(bundle, or
     assert not any(member.islnk() for member in listed.values())
 
 
-def test_tokens_logs_and_other_state_are_never_packed_whatever_the_options(bundle, packed):
+def test_tokens_logs_and_other_state_are_never_packed_whatever_the_options(make, spec, packed, tmp_path):
+    bundle = make(tmp_path / "tt", spec.replace('"cpu"', '"tenstorrent"\nmesh = "P150"'))
     for name in (
         *(".hf/token", ".hf/stored_tokens", ".run/8000/server.log", ".saved/1/run.sh", ".env", "notes.txt"),
         *(
@@ -124,9 +125,10 @@ def test_local_shards_are_stored_once_and_nothing_else_is_shared(local, packed, 
     archive = packed(local, weights=True)
     shards = {f"model-dir/{path.name}" for path in local.glob("weights/*.safetensors")}
     assert shards and {name for name, member in members(archive).items() if member.islnk()} == shards
-    for folder in (extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle):
+    by_tar, by_us = extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle
+    for folder, links in ((by_tar, 2), (by_us, 1)):
         assert verify(folder, {}, repair=False).exit_code == 0
-        assert all((folder / name).stat().st_nlink == 2 for name in shards)
+        assert all((folder / name).stat().st_nlink == links for name in shards)
 
 
 def test_a_folder_that_fails_verify_is_refused_unless_the_edits_are_to_be_kept(bundle, packed, tmp_path):
@@ -159,13 +161,13 @@ def test_a_recipe_and_an_output_inside_the_bundle_are_refused(bundle, packed):
 
 def test_a_file_that_changes_after_the_check_spoils_the_archive(tmp_path):
     source = put(tmp_path / "file", "new")
-    manifest = Manifest("tiny", f"sha256:{'0' * 64}", [Entry(FILE, "file", 3, "0" * 64)])
+    manifest = Manifest("tiny", f"sha256:{'0' * 64}", [Member(FILE, "file", 3, "0" * 64)])
     with pytest.raises(Failure, match="changed while it was being packed"):
         write_archive(manifest, {"file": str(source)}, 0, io.BytesIO())
 
 
 def test_a_file_of_over_eight_gigabytes_has_its_size_in_its_header():
-    block = tar.header("top", Entry(FILE, "big", 10**10))
+    block = tar.header("top", Member(FILE, "big", 10**10))
     assert tarfile.TarInfo.frombuf(block, "utf-8", "strict").size == 10**10
 
 

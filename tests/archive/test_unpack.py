@@ -96,7 +96,8 @@ def test_the_folder_may_be_empty_or_behind_a_link_or_left_unnamed(newer, tmp_pat
 
 
 @pytest.mark.parametrize("held", ["venv", "model-dir"])
-def test_a_folder_that_a_server_runs_from_is_refused(bundle, newer, held):
+def test_a_folder_that_a_server_runs_from_is_not_replaced(bundle, newer, held):
+    put(bundle / "model-dir/config.json")
     before, descriptor = snapshot(bundle), os.open(bundle / held, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     with pytest.raises(Failure, match="--stop"):
@@ -116,7 +117,7 @@ def test_roots_update_leaves_the_folder_to_its_owner(bundle, newer):
     ("script", "cause"),
     [
         ('mount --bind data "$1/model-dir" && "${@:3}" unpack "$2" -o "$1"', "is mounted inside"),
-        ('mount -t tmpfs -o size=64k none data && "${@:3}" unpack "$2" -o data/x', "has room for"),
+        ('mount -t tmpfs -o size=64k none data && "${@:3}" unpack "$2" -o data/x', "kB free"),
         ('mount -t tmpfs -o size=64k none data && "${@:3}" pack "$1" -o data/x', "The disk is full"),
     ],
 )

@@ -3,15 +3,11 @@
 import os
 import threading
 
-import pytest
 from support.bundles import succeeds
 from support.scene import PLUGIN, SHARD
 from support.small import put
 
-known = pytest.mark.xfail(reason="a known fault")
 
-
-@known
 def test_an_edit_survives_a_build_in_place_and_then_a_pull(scene):
     scene.tt_bundle(weights='repo = "org/model"')
     scene.must("push", "tt", "me/tt")
@@ -25,7 +21,6 @@ def test_an_edit_survives_a_build_in_place_and_then_a_pull(scene):
     assert "mine.py" in said
 
 
-@known
 def test_build_refuses_the_folder_of_another_bundle(scene):
     scene.cpu_bundle("a")
     scene.model("other", 2)
@@ -34,7 +29,6 @@ def test_build_refuses_the_folder_of_another_bundle(scene):
     assert result.returncode == 2
 
 
-@known
 def test_a_refused_build_leaves_the_weights_alone(scene):
     before = (scene.tt_bundle() / "weights" / SHARD).read_bytes()
     scene.model("model", 2)
@@ -44,7 +38,6 @@ def test_a_refused_build_leaves_the_weights_alone(scene):
     succeeds(scene.prepare("tt"))
 
 
-@known
 def test_files_written_during_an_unpack_are_kept(scene):
     bundle = scene.cpu_bundle("a")
     scene.must("pack", "a", "-o", "a.tar.zst")
@@ -66,7 +59,6 @@ def test_files_written_during_an_unpack_are_kept(scene):
     assert set(written) <= {name for _, _, names in os.walk(bundle) for name in names}
 
 
-@known
 def test_upgrade_saves_a_wheel_that_it_drops(scene):
     bundle = scene.tt_bundle()
     said = scene.must("build", "tt.toml", "--upgrade").stderr

@@ -57,7 +57,8 @@ def pack_bundle(
     for name in result.edits:
         tell(f"Kept your change to {name}")
     tell(f"Packed {size(result.unpacked_bytes)} into {size(result.packed_bytes)}: {result.archive}")
-    tell(result.digest)
+    tell(f"Archive's sha256: {result.sha256}")
+    tell(f"Bundle's digest:  {result.digest}")
 
 
 @cli.command("unpack")
@@ -74,5 +75,7 @@ def unpack_bundle(archive: Path, output: Path | None, as_json: bool) -> None:
     if as_json:
         echo_json(vars(result))
         return
-    click.echo(f"{'Updated' if result.updated else 'Unpacked'} {result.bundle}\n{result.digest}")
+    click.echo(
+        f"{'Updated' if result.updated else 'Unpacked'} {result.bundle}\nBundle's digest: {result.digest}"
+    )
     click.echo(f"Next: {shlex.quote(str(result.bundle / 'run.sh'))}")

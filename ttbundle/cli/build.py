@@ -67,9 +67,9 @@ def build(
 
         install(built.folder, os.environ)
     if as_json:
-        echo_json({"bundle": built.folder.resolve(), "unpinned": built.lock.unpinned, **vars(built.landed)})
+        echo_json({"bundle": built.folder.resolve(), "unpinned": built.lock.unpinned, **vars(built.updated)})
     else:
-        state = "is built" if built.landed.written or built.landed.removed else "is up to date"
+        state = "is built" if built.updated.written or built.updated.removed else "is up to date"
         script = built.folder / "run.sh" if built.folder.name else "./run.sh"
         click.echo(f"{built.folder} {state}. Serve it with: {shlex.quote(str(script))}")
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ttbundle.recipe import locking, writer
 from ttbundle.recipe.card import licence_notice
 from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
 from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.weights.marker import MARKER
+from ttbundle.runtime.weights.local import Staged, local_files, stage_local
+from ttbundle.runtime.weights.marker import MARKER, read_marker
 from ttbundle.runtime.weights.selection import require_config
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import pinned, to_plan
@@ -24,9 +28,11 @@ from ttbundle.spec.schema import Spec
 
 @dataclass(frozen=True)
 class Built:
+    """A bundle that was just built, and what changed in it."""
+
     folder: Path
     lock: Lock
-    landed: writer.Landed
+    updated: writer.Updated
 
 
 def build(
@@ -37,32 +43,66 @@ def build(
     *,
     upgrade: bool = False,
 ) -> Built:
-    """By default a bundle's own spec is built in place, and any other in ./<name>."""
+    """Build a bundle. By default its own spec is built in place, and any other in ./<name>."""
     folder = output or loaded.bundle or Path(loaded.spec.name)
     _require_writable(folder)
-    with writer.opened(folder):
+    with writer.opened(folder), ExitStack() as staging:
+        # A bundle's own spec may say anything. Another may rename it only if it changes nothing else.
+        other = None if loaded.bundle and loaded.bundle.samefile(folder) else _plan_in(folder)
         lock, files = locking.lock_for_build(loaded, folder, store, wheels, upgrade=upgrade)
         spec = pinned(loaded.spec, lock.revisions)
-        plan = to_plan(spec, _local_weights(spec, folder / LOCAL_WEIGHTS))
-        landed = writer.update(render(spec, plan, lock, files), folder)
+        if other:  # Refuse now if possible, and not after copying gigabytes.
+            _require_same_bundle(
+                folder, other, to_plan(spec, other.weights.files if spec.weights.path else {})
+            )
+        weights = _stage_weights(spec, folder / LOCAL_WEIGHTS, staging)
+        plan = to_plan(spec, weights.digests)
+        if other:
+            _require_same_bundle(folder, other, plan)
+        recipe = render(spec, plan, lock, files)
+        writer.require_places(recipe, folder)
+        saved = _save_outgoing_weights(folder, weights.digests)
+        weights.commit()
+        updated = writer.update(recipe, folder)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)
-    return Built(folder, lock, landed)
+    return Built(folder, lock, replace(updated, saved=saved + updated.saved))
 
 
-def _local_weights(spec: Spec, target: Path) -> dict[str, str]:
-    """Copy in the spec's local weights, if it has any, and return each file's sha256."""
+def _plan_in(folder: Path) -> Plan | None:
+    try:
+        return read_plan(folder / PLAN)
+    except (FileNotFoundError, Failure):
+        return None  # A rebuild is how a damaged bundle is fixed.
+
+
+def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
+    if new.name != old.name and replace(new, name=old.name).to_bytes() != old.to_bytes():
+        raise BadUsage(
+            f"{folder} holds {old.name}, and this spec is {new.name}",
+            "Name another folder with -o. To rename the bundle, build once with only its name changed.",
+        )
+
+
+def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
+    """Copy the spec's local weights, if it has any, to beside `target`."""
     if not spec.weights.path:
         if (target / MARKER).exists():  # It may be the only copy, so it stays.
             say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
-        return {}
-    from ttbundle.runtime.weights.local import copy_local, local_files
-
+        return Staged({}, lambda: None)
     source = Path(spec.weights.path)
     if not spec.weights.config_from:
         require_config(local_files(source), source)
-    return copy_local(source, target)
+    return staging.enter_context(stage_local(source, target))
+
+
+def _save_outgoing_weights(folder: Path, digests: Mapping[str, str]) -> list[Path]:
+    """Their source has changed or gone, so the bundle may have the only copy. The commit saves any edits."""
+    target = folder / LOCAL_WEIGHTS
+    old = marker.digests if digests and (marker := read_marker(target)) else {}
+    outgoing = [name for name, sha256 in old.items() if digests.get(name) != sha256]
+    return save_aside(target, not_ours(target, outgoing, digests), folder)
 
 
 def _require_writable(folder: Path) -> None:

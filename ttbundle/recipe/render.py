@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ttbundle.recipe.card import model_card
 from ttbundle.recipe.tt_model import tt_model_files
+from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS
@@ -18,17 +20,22 @@ from ttbundle.spec.schema import Spec
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIMS = Path(__file__).with_name("shims")
-_LITTER = ("__pycache__", ".pyc", ".egg-info", "~", ".log", "nohup.out")
+_LITTER = re.compile(r"(__pycache__|\.pyc|\.egg-info|~|\.log(\.\d+)?|\.tmp|nohup\.out)$")
+
+
+def launcher_files() -> dict[str, bytes | Path]:
+    """Give the files that are the same in every recipe, by their paths."""
+    files: dict[str, bytes | Path] = {name: _SHIMS / name for name in PROGRAMS}
+    files[".ttbundle/main.py"] = _SHIMS / "main.py"
+    files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
+    return files | {
+        f".ttbundle/ttbundle/runtime/{name}": path for name, path in _code_in(_PACKAGE / "runtime")
+    }
 
 
 def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> dict[str, bytes | Path]:
-    """`wheels` has the lock's local wheels by file name."""
-    files: dict[str, bytes | Path] = {
-        name: _SHIMS / name for name in ("run.sh", "install.sh", "prepare_model_dir.py")
-    }
-    files[".ttbundle/main.py"] = _SHIMS / "main.py"
-    files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
-    files |= {f".ttbundle/ttbundle/runtime/{name}": path for name, path in _code_in(_PACKAGE / "runtime")}
+    """Give each file of the recipe, by its path. `wheels` has the lock's local wheels by file name."""
+    files = launcher_files()
     if spec.adapter and spec.adapter.code:
         code = dict(_code_in(Path(spec.adapter.code)))
         if secrets := [str(path) for path in code.values() if is_secret_file(path)]:
@@ -50,19 +57,24 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     }
 
 
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is a cache, a log or a backup, or is hidden, as .git and .env are."""
+    return name.startswith(".") or bool(_LITTER.search(name))
+
+
 def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
-    """A folder's files, without hidden ones (.git and .env hold secrets), caches, environments or bundles."""
+    """Yield a folder's files, through links too, and leave out litter, environments and bundles."""
     real = os.path.realpath(folder)
     if real in above:
         raise BadUsage(f"{folder} is a link to a folder that holds it", "Remove that link.")
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         path = folder / entry.name
-        if entry.name.startswith(".") or entry.name.endswith(_LITTER):
+        if is_litter(entry.name):
             continue
         if not entry.is_dir():
             if not entry.is_file():
                 raise BadUsage(
-                    f"{path} is not a file, or is a link to nothing", "Remove it, or mend the link."
+                    f"{path} is not a file, or is a link to nothing", "Remove it, or fix the link."
                 )
             yield entry.name, path
         elif not any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle", ".ttbundle.new")):

@@ -1,54 +1,74 @@
-"""The one place that writes a recipe. A kill at any moment leaves the old recipe or the new one."""
+"""The one place that writes a recipe. A kill at any moment leaves the old version or the new one."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import remove_tree, swap_in
+from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, swap_in, undo_half_swap
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
-from ttbundle.runtime.base.ownership import save_aside
+from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import PLAN, WHEELS, is_bundle
+from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS, is_bundle
+from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import (
     CHANGES,
     PENDING,
     RECIPE_FILES,
     STAGING,
+    Changes,
     apply_pending,
-    changes_bytes,
     changing,
+    inside,
     read_recipe_files,
     recipe_files_bytes,
 )
 
 Files = Mapping[str, bytes | Path]
-_OURS = ".ttbundle/"
 PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
+ADOPTED = ".ttbundle/adopted.json"
+"""Names the user's edits that a build took into the recipe. They are listed, but still not ours."""
+_ADOPTED_FORMAT = 1
+_OURS = ".ttbundle/"
 
 
 @dataclass(frozen=True)
-class Landed:
+class Updated:
+    """What an update did: the names that it wrote and removed, and where it saved the user's files."""
+
     written: list[str]
     removed: list[str]
     saved: list[Path]
 
 
-def land(files: Files, folder: Path) -> Landed:
+class Swaps(NamedTuple):
+    """Staged folders that replace the bundle's in the same step as the recipe."""
+
+    folders: Mapping[str, Path] = {}
+    surveyed: int = 0
+    """When the caller began to look for the user's files in the old ones. Later files are saved too."""
+
+
+NO_SWAPS = Swaps()
+
+
+def land(files: Files, folder: Path) -> Updated:
+    """Open a folder, and make these files its recipe."""
     with opened(folder):
         return update(files, folder)
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[None]:
-    """Make or take a bundle's folder, for one writer at a time."""
-    new = not folder.exists()
+def opened(folder: Path) -> Iterator[Path]:
+    """Make or take a bundle's folder for one writer at a time, and yield an empty staging folder in it."""
+    new, staging = not folder.exists(), folder / STAGING
     refusal = BadUsage(
         f"{folder} exists and is not a bundle", "Move it away, or name another folder with --output."
     )
@@ -56,23 +76,25 @@ def opened(folder: Path) -> Iterator[None]:
         raise refusal
     with changing(folder):
         # A first build that was killed leaves its staging folder, which marks the folder as ours.
-        ours = is_bundle(folder) or (folder / STAGING).exists() or (folder / RECIPE_FILES).exists()
+        ours = is_bundle(folder) or staging.exists() or (folder / RECIPE_FILES).exists()
         if not ours and any(folder.iterdir()):
             raise refusal
         try:
-            (folder / STAGING).mkdir(exist_ok=True)
-            yield
-        except BaseException:
-            if new and not is_bundle(folder):
-                remove_tree(folder)
-            raise
+            undo_half_swap(staging / _OURS, folder / _OURS)
+            staging.mkdir(exist_ok=True)
+            for leftover in staging.iterdir():
+                remove_tree(leftover)
+            yield staging
         finally:
-            if is_bundle(folder):
-                remove_tree(folder / STAGING)
+            if is_bundle(folder) or not ours:
+                remove_tree(staging)
+            if new:
+                with suppress(OSError):  # It stays if it holds anything.
+                    folder.rmdir()
 
 
 def require_name(folder: Path, name: str, source: str) -> None:
-    """What arrives from elsewhere replaces only a version of itself, or a bundle too damaged to tell."""
+    """Refuse a folder that holds a bundle of another name. One too damaged to tell may be replaced."""
     found = name
     with suppress(Failure, FileNotFoundError):
         found = read_plan(folder / PLAN).name
@@ -80,49 +102,107 @@ def require_name(folder: Path, name: str, source: str) -> None:
         raise BadUsage(f"{folder} holds {found}, and {source} holds {name}", "Name another folder with -o.")
 
 
-def update(files: Files, folder: Path, *, save_wheels: bool = False) -> Landed:
-    """Change only what differs, in a folder that is `opened`. With `save_wheels`, every wheel that goes is
-    saved aside: to a recipe from elsewhere, it may be the only copy of one that --wheel gave."""
-    wanted = {name: _sha256(content) for name, content in files.items() if name != RECIPE_FILES}
+def recorded_in(folder: Path) -> dict[str, str]:
+    """Return the list of a folder's recipe files, or nothing if that is missing or damaged."""
     try:
-        recorded = read_recipe_files(folder)
+        return read_recipe_files(folder)
     except (FileNotFoundError, Failure):
-        recorded = {}
-    present = {name: sha256_file(folder / name) for name in (*wanted, *recorded) if (folder / name).is_file()}
-    written = [name for name in wanted if present.get(name) != wanted[name]]
-    removed = [name for name in present if name not in wanted]
-    lost = [name for name in (*written, *removed) if name in present]
-    precious = [n for n in lost if present[n] != recorded.get(n) or (save_wheels and n.startswith(WHEELS))]
-    saved = save_aside(folder, precious, folder)
-    if written or removed or recorded != wanted:
-        changed = {name: files[name] for name in written}
-        _commit(changed | {RECIPE_FILES: recipe_files_bytes(wanted)}, removed, present, folder)
-    for name in set(PROGRAMS) & wanted.keys():
+        return {}
+
+
+def update(files: Files, folder: Path, *, save_wheels: bool = False) -> Updated:
+    """Make these files the whole recipe of a folder that is `opened`, and list them."""
+    digests = {name: sha256_of(content) for name, content in files.items() if name != RECIPE_FILES}
+    listed = {**files, RECIPE_FILES: recipe_files_bytes(digests)}
+    return change(listed, recorded_in(folder), folder, save_wheels=save_wheels)
+
+
+def change(
+    files: Files,
+    unwanted: Collection[str],
+    folder: Path,
+    swaps: Swaps = NO_SWAPS,
+    *,
+    save_wheels: bool = False,
+) -> Updated:
+    """Write those of `files` that differ and remove the other `unwanted`, in a folder that is `opened`.
+
+    What is not ours is saved first. With `save_wheels` no wheel is ours, as the new recipe is from elsewhere.
+    """
+    names = [*dict.fromkeys((*files, *unwanted))]
+    present = {name: sha256_file(folder / name) for name in names if (folder / name).is_file()}
+    written = [name for name in files if name not in present or present[name] != sha256_of(files[name])]
+    removed = [name for name in names if name not in files and os.path.lexists(folder / name)]
+    require_places([*written, *removed], folder)
+
+    adopted, gone = _adopted_in(folder), {*written, *removed}
+    only_copies = adopted | _irreplaceable_wheels(folder, save_wheels)
+    ours = {name: sha256 for name, sha256 in recorded_in(folder).items() if name not in only_copies}
+    theirs = [name for name in not_ours(folder, names, ours, known=present) if name != RECIPE_FILES]
+    saved = save_aside(folder, [name for name in theirs if name in gone], folder)
+
+    changed = {name: files[name] for name in written}
+    staying = {name for name in theirs if not name.startswith((_OURS, f"{WHEELS}/"))} | adopted
+    if staying - gone != adopted:
+        changed[ADOPTED] = json_bytes({"format": _ADOPTED_FORMAT, "names": sorted(staying - gone)})
+    if changed or removed or swaps.folders:
+        saved += _commit(changed, removed, present, swaps, folder)
+    for name in set(PROGRAMS) & files.keys():
         if not os.access(folder / name, os.X_OK):
             (folder / name).chmod(0o755)
-    return Landed(written, removed, saved)
+    return Updated([name for name in written if name != RECIPE_FILES], removed, saved)
 
 
-def _commit(changed: Files, removed: list[str], present: Mapping[str, str], folder: Path) -> None:
+def require_places(names: Iterable[str], folder: Path) -> None:
+    """Refuse, before anything changes, whatever would stop an update of these files after its commit."""
+    for name in names:
+        path = inside(folder, name)
+        nearest = next(each for each in path.parents if os.path.lexists(each))
+        if not nearest.is_dir() or (path.is_dir() and not path.is_symlink()):
+            blocker = path if nearest.is_dir() else nearest
+            raise Failure(f"{blocker} is in the way of the bundle's {name}", "Move it away.")
+
+
+def _adopted_in(folder: Path) -> set[str]:
+    try:
+        return set(read_versioned(folder / ADOPTED, _ADOPTED_FORMAT, "")["names"])
+    except FileNotFoundError:
+        return set()
+    except (Failure, KeyError, TypeError):
+        return set(recorded_in(folder))  # Any of them may be an edit.
+
+
+def _irreplaceable_wheels(folder: Path, every: bool) -> set[str]:
+    """A wheel that came by --wheel is named in no spec, so the bundle may have its only copy."""
+    if not every:
+        with suppress(Failure, FileNotFoundError):
+            return {f"{WHEELS}/{wheel.file}" for wheel in read_lock(folder / LOCK).wheels if wheel.given}
+    return {name for name, _ in walk(folder / WHEELS, f"{WHEELS}/")}
+
+
+def _commit(
+    changed: Files, removed: list[str], present: Mapping[str, str], swaps: Swaps, folder: Path
+) -> list[Path]:
     staging, gone = folder / STAGING, {*changed, *removed}
     remove_tree(staging / _OURS)
     for name, entry in walk(folder / _OURS, _OURS):
-        source = name.replace("/__pycache__/", "/").partition(".cpython-")[0] + ".py"
-        if name not in gone and source not in gone and not name.startswith(PENDING):
-            _make_parents(staging, name)
-            os.link(entry.path, staging / name, follow_symlinks=False)
+        if name not in gone and not (is_bytecode(name) and source_of(name) in gone):
+            os.link(entry.path, _make_parents(staging, name), follow_symlinks=False)
     outside = [name for name in changed if not name.startswith(_OURS)]
+    removals = [name for name in removed if not name.startswith(_OURS)]
+    changes = Changes(outside, removals, present, [*swaps.folders], swaps.surveyed)
     places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
-    changes = changes_bytes(outside, [name for name in removed if not name.startswith(_OURS)], present)
-    for name, content in {**changed, f"{PENDING}/{CHANGES}": changes}.items():
+    for name, content in {**changed, f"{PENDING}/{CHANGES}": changes.to_bytes()}.items():
         path = _make_parents(staging, places.get(name, name))
         if isinstance(content, Path):
             copy_hashed(content, path)
         else:
             path.write_bytes(content)
         path.chmod(0o755 if name in PROGRAMS else 0o644)
+    for number, staged in enumerate(swaps.folders.values()):
+        staged.rename(staging / PENDING / f"new-{number}")
     swap_in(staging / _OURS, folder / _OURS)
-    apply_pending(folder)
+    return apply_pending(folder)
 
 
 def _make_parents(root: Path, name: str) -> Path:
@@ -130,5 +210,6 @@ def _make_parents(root: Path, name: str) -> Path:
     return root / name
 
 
-def _sha256(content: bytes | Path) -> str:
+def sha256_of(content: bytes | Path) -> str:
+    """Hash one of a recipe's `Files`."""
     return sha256_file(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()

@@ -1,4 +1,4 @@
-"""`ttbundle verify`, and how its result reads."""
+"""`ttbundle verify`: checking, repairing on request, and how the result reads."""
 
 from __future__ import annotations
 
@@ -7,12 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.verify.check import check
-from ttbundle.verify.findings import Findings, Problem
+from ttbundle.runtime.bundle import LOCK, PLAN
+from ttbundle.verify.check import RECIPE, Findings, Problem, check
+from ttbundle.verify.recipe import repair_recipe
+
+_NO_SOURCE = Failure(
+    "no source is left to restore it from",
+    "Get the bundle again: `ttbundle build` from its spec, `ttbundle pull` or `ttbundle unpack`.",
+)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What is wrong with a bundle now, and what a repair did."""
+
     findings: Findings
     repaired: Sequence[Problem] = ()
     failures: Mapping[Problem, Failure] = field(default_factory=dict)
@@ -23,15 +31,20 @@ class Outcome:
         codes = [failure.exit_code for failure in self.failures.values()]
         return min(codes, default=1) if self.findings.problems else 0
 
+    @property
+    def _counts(self) -> dict[str, int]:
+        return {part: report.checked for part, report in self.findings.reports.items()}
+
     def lines(self) -> Iterator[str]:
+        """Write the outcome for people. The last line is the bundle's digest."""
         findings, root = self.findings, self.findings.root
         for each in self.repaired:
-            yield f"{'removed' if each.kind == 'extra' else 'restored':8} {each.shown(root)}"
+            yield f"{'removed' if each.file.kind == 'extra' else 'restored':8} {each.shown(root)}"
         for each in findings.problems:
             why = f": {self.failures[each].message}" if each in self.failures else ""
-            yield f"{each.kind:8} {each.shown(root)}{why}"
+            yield f"{each.file.kind:8} {each.shown(root)}{why}"
         yield from findings.notes
-        counts = ", ".join(f"{part} {count:,}" for part, count in findings.counts.items() if count)
+        counts = ", ".join(f"{part} {count:,}" for part, count in self._counts.items() if count)
         yield f"Files checked: {counts}. Differing: {len(findings.problems) or 'none'}."
         if self.failures:
             yield from dict.fromkeys(failure.hint for failure in self.failures.values() if failure.hint)
@@ -40,17 +53,18 @@ class Outcome:
         yield findings.digest
 
     def to_json(self) -> dict[str, object]:
+        """Write the outcome for `--json`."""
         findings = self.findings
 
-        def row(problem: Problem) -> dict[str, str]:
-            why = {"reason": str(self.failures[problem])} if problem in self.failures else {}
-            return {"part": problem.part, "kind": problem.kind, "path": problem.shown(findings.root), **why}
+        def row(each: Problem) -> dict[str, str]:
+            why = {"reason": str(self.failures[each])} if each in self.failures else {}
+            return {"part": each.part, "kind": each.file.kind, "path": each.shown(findings.root), **why}
 
         return {
             "bundle": findings.root,
             "ok": not findings.problems,
             "digest": findings.digest,
-            "checked": findings.counts,
+            "checked": self._counts,
             "problems": [*map(row, findings.problems)],
             "repaired": [*map(row, self.repaired)],
             "notes": findings.notes,
@@ -58,17 +72,43 @@ class Outcome:
 
 
 def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome:
+    """Check a bundle, and with `repair` restore the files that the check named, and no others."""
     findings = check(folder, environ)
-    if repair and findings.bundle:
-        from ttbundle.runtime.packages.install import clear_leftovers
-
-        clear_leftovers(findings.bundle.venv)
-    if not (repair and findings.problems):
+    if not repair:
         return Outcome(findings)
-    from ttbundle.verify.repair import Repair
+    tried: dict[Path, Problem] = {}
+    failures: dict[Path, Failure] = {}
+    # A restored plan or interpreter can bring more to light, so this goes on until nothing is new.
+    while True:
+        fresh = [each for each in _repairable(findings) if each.file.path not in tried]
+        failures |= _repair(findings, environ, fresh)
+        if not fresh:
+            break
+        tried |= {each.file.path: each for each in fresh}
+        findings = check(findings.root, environ, quick=True)
+    left = {each.file.path: each for each in findings.problems}
+    repaired = [each for path, each in tried.items() if path not in left]
+    return Outcome(findings, repaired, {each: failures.get(path, _NO_SOURCE) for path, each in left.items()})
 
-    attempt = Repair(environ)
-    after = attempt.run(findings)
-    left = {each.path for each in after.problems}
-    repaired = [each for each in attempt.tried if each.path not in left]
-    return Outcome(after, repaired, {each: attempt.why_not(each) for each in after.problems})
+
+def _repairable(findings: Findings) -> list[Problem]:
+    """The plan and the lock say what the other parts should be, so those wait while either is wrong."""
+    of_recipe = [each for each in findings.problems if each.part == RECIPE]
+    return of_recipe if any(each.file.name in (PLAN, LOCK) for each in of_recipe) else findings.problems
+
+
+def _repair(
+    findings: Findings, environ: Mapping[str, str], problems: Sequence[Problem]
+) -> dict[Path, Failure]:
+    """Give every part its turn, whichever fails, and return why each file that is left was not restored."""
+    failures: dict[Path, Failure] = {}
+    for name, part in {RECIPE: None, **{part.name: part for part in findings.parts}}.items():
+        files = [each.file for each in problems if each.part == name]
+        try:
+            if part and findings.bundle:
+                failures |= part.repair(findings.bundle, environ, files)
+            else:
+                repair_recipe(findings.root, findings.recipe, files)
+        except Failure as failure:
+            failures |= {file.path: failure for file in files}
+    return failures

@@ -77,6 +77,13 @@ def swap_in(new: Path, target: Path) -> None:
     old.rename(new)
 
 
+def undo_half_swap(new: Path, target: Path) -> None:
+    """Put back the `target` that a killed `swap_in` left aside, on a disk that has no exchange."""
+    old = new.with_name(f"{new.name}.old")
+    if old.exists() and not os.path.lexists(target):
+        old.rename(target)
+
+
 def flush_disk(folder: Path) -> None:
     """Wait until all that was written to this folder's disk would survive a power cut."""
     import ctypes

@@ -1,14 +1,15 @@
 """The one rule for what ttbundle may delete or replace.
 
-A file is ours if a record that we wrote lists it and it is unchanged. A scratch folder is ours if it bears
-our prefix. All else is the user's, and is kept, saved aside or refused.
+A file is ours if a record that we wrote lists it and it is unchanged. Scratch is ours if its name says so.
+Bytecode is nobody's work. All else is the user's, and is kept, saved aside or refused.
 """
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
@@ -31,16 +32,47 @@ def not_ours(
             return False
         return ((known or {}).get(name) or sha256_file(path)) in listed
 
-    return [name for name in names if os.path.lexists(folder / name) and not is_ours(name)]
+    present = (name for name in names if os.path.lexists(folder / name))
+    return [name for name in present if not is_bytecode(name) and not is_ours(name)]
 
 
-def save_aside(folder: Path, names: Iterable[str], home: Path) -> list[Path]:
-    """Keep these files of `folder` below `home`. They stay in place too, in case replacing them fails."""
+def is_bytecode(name: str) -> bool:
+    """Whether a relative path is one that Python writes for itself, and can write again."""
+    return name.endswith(".pyc") and f"/{name}".rpartition("/")[0].endswith("/__pycache__")
+
+
+def source_of(bytecode: str) -> str:
+    """The file from which Python compiled this bytecode."""
+    folder, _, file = bytecode.rpartition("__pycache__/")
+    return f"{folder}{file.partition('.cpython-')[0]}.py"
+
+
+def remove_files(folder: Path, names: Collection[str]) -> None:
+    """Remove files that are ours or saved, with their bytecode and the folders that this leaves empty."""
+    for name in names:
+        path = folder / name
+        with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            path.unlink()
+        with suppress(OSError):
+            for entry in path.with_name("__pycache__").iterdir():
+                if is_bytecode(found := f"__pycache__/{entry.name}") and source_of(found) == path.name:
+                    entry.unlink()
+            path.with_name("__pycache__").rmdir()
+        with suppress(OSError):  # Python can import even an empty folder.
+            for parent in list(Path(name).parents)[:-1]:
+                (folder / parent).rmdir()
+
+
+def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None = None) -> list[Path]:
+    """Keep these files of `folder` below `home`. They stay in place too, in case replacing them fails.
+
+    `was` is where the folder lay, if it has been moved out of the way.
+    """
     aside = home / SAVED / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     saved: list[Path] = []
     for name in names:
         source = folder / name
-        shown = source.relative_to(home)
+        shown = ((was or folder) / name).relative_to(home)
         (aside / shown).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(source, aside / shown, follow_symlinks=False)  # A shard can be gigabytes.

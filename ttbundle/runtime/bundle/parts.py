@@ -12,12 +12,16 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.tree import File, Tree, differing, walk
+from ttbundle.runtime.base.tree import File, Tree
 from ttbundle.runtime.bundle import Bundle
 
-Incoming = Mapping[str, Sequence[str]]
-"""Each folder or file to take from an archive, with the user's files in the folder that it replaces."""
+Incoming = Mapping[str, Sequence[str] | None]
+"""A part's paths in an archive, each with the user's files in the folder that it replaces.
+
+None keeps what the bundle has at that path, and leaves out the archive's.
+"""
 
 
 class Difference(NamedTuple):
@@ -71,6 +75,8 @@ class Part:
     """One part of a bundle's folder. A part overrides only what it has to do."""
 
     name: str
+    folder = ""
+    """Its folder at the top of the bundle, if that could be mistaken for a stray Python package."""
     option: Literal["weights", "warm"] | None = None
     """The option of `pack` without which this part stays out of an archive."""
 
@@ -78,29 +84,30 @@ class Part:
         """Compare the files with their record, offline. If `quick`, trust large files that are untouched."""
         return Report()
 
-    def repair(self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]) -> None:
-        """Restore these files and no others, saving edits aside. A Failure says why some are left."""
+    def repair(
+        self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
+    ) -> Mapping[Path, Failure]:
+        """Restore just these files, saving edits aside, and clear up after a repair that was killed.
+
+        Return why each file that is left could not be restored, or raise one Failure for all of them.
+        """
+        return {}
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterable[Listing]:
         """List the files to pack, as recorded. The caller puts the report's differences in their place."""
         return ()
 
     def receiving(
-        self, root: Path, unpacked: Path, digests: Mapping[str, str]
+        self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> AbstractContextManager[Incoming]:
-        """Claim this part's paths in an unpacked archive, and hold the locks while they replace `root`'s.
+        """Claim this part's paths in an archive, and hold its locks while the caller replaces them.
 
-        `digests` has the sha256 of each unpacked file. The part removes from `unpacked` what it does not
-        want, and changes nothing in `root`, which may be empty or damaged.
+        `digests` has the sha256 of each file in the archive. `root` may be empty or damaged.
         """
         return nullcontext({})
 
 
-def compare(folder: Path, recorded: Tree) -> list[Difference]:
-    """Name each file and link of a folder that is changed, missing or extra."""
-    present = dict(walk(folder))
-    links = {name: str((folder / name).readlink()) for name, entry in present.items() if entry.is_symlink()}
-    wrong = differing(folder, recorded.files)
-    wrong += [name for name, target in recorded.links.items() if links.get(name) != target]
-    extra = sorted(present.keys() - recorded.files.keys() - recorded.links.keys())
-    return [Difference.at(folder, name, extra=name in extra) for name in (*wrong, *extra)]
+def below(path: str, digests: Mapping[str, str]) -> dict[str, str]:
+    """Select the digests of one folder's files, by their names within it."""
+    prefix = f"{path}/"
+    return {name.removeprefix(prefix): sha256 for name, sha256 in digests.items() if name.startswith(prefix)}

@@ -1,7 +1,7 @@
-"""The list of a recipe's files, and the second half of updating them.
+"""The list of a recipe's files, and the second half of updating a bundle.
 
-An update is committed by one exchange of `.ttbundle/`, whose `pending/` holds the changes to files outside
-it. Whoever opens the bundle next applies those, so a kill leaves the old recipe or the new one.
+An update is committed by one exchange of `.ttbundle/`, whose `pending/` holds the changes to all else.
+Whoever opens the bundle next applies those, so a kill leaves the old version or the new one.
 """
 
 from __future__ import annotations
@@ -9,87 +9,120 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree
+from ttbundle.runtime.base.errors import Damaged, Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.ownership import not_ours, remove_files, save_aside
+from ttbundle.runtime.base.tree import walk
 
 FORMAT = 1
 RECIPE_FILES = ".ttbundle/files.json"
 PENDING = ".ttbundle/pending"
 CHANGES = "changes.json"
-"""In PENDING, beside the files named 0, 1 and so on: the contents of the replacements, in their order."""
 STAGING = ".ttbundle.new"
 
 
+class Changes(NamedTuple):
+    """What a committed update has still to do. It is stored in PENDING, as CHANGES."""
+
+    replace: Sequence[str]
+    """Files whose new contents lie in PENDING, named 0, 1 and so on."""
+    remove: Sequence[str]
+    found: Mapping[str, str]
+    """The sha256 of what lay under those names at the commit, which is ours or saved."""
+    swap: Sequence[str] = ()
+    """Folders whose new versions lie in PENDING, named new-0, new-1 and so on."""
+    surveyed: int = 0
+    """When the user's files in those folders were looked for, in nanoseconds by the disk's clock."""
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(self._asdict())
+
+
 def read_recipe_files(root: Path) -> dict[str, str]:
-    """Path -> sha256, for every file of the recipe but the list itself."""
+    """Return the sha256 of every file of the recipe but the list itself."""
     remedy = "Make the bundle again with `ttbundle build`."
     files = read_versioned(root / RECIPE_FILES, FORMAT, remedy).get("files")
-    if not isinstance(files, dict) or any(name[:1] == "/" or ".." in name.split("/") for name in files):
-        raise Failure(f"{root / RECIPE_FILES} is damaged", remedy)
+    if not isinstance(files, dict) or not all(map(stays_inside, files)):
+        raise Damaged(f"{root / RECIPE_FILES} is damaged", remedy)
     return files
 
 
 def recipe_files_bytes(digests: Mapping[str, str]) -> bytes:
+    """Write the list of a recipe's files."""
     return json_bytes({"format": FORMAT, "files": dict(sorted(digests.items()))})
-
-
-def changes_bytes(replace: Sequence[str], remove: Sequence[str], found: Mapping[str, str]) -> bytes:
-    """`found` has the sha256 of what lies under those names now, and may be lost."""
-    return json_bytes({"replace": replace, "remove": remove, "found": found})
 
 
 @contextmanager
 def changing(root: Path) -> Iterator[None]:
-    """One process at a time changes a recipe. It first finishes the update of one that was killed."""
+    """Hold the lock for changing a recipe, once the update of any process that was killed is finished."""
     with locked(root, f"Waiting for another process that is changing {root}", folder=True):
         apply_pending(root)
         yield
 
 
 def finish_update(root: Path) -> None:
+    """Finish an update that was committed, or wait for the process that is doing so."""
     if (root / PENDING / CHANGES).exists():
         with changing(root):
             pass
 
 
-def apply_pending(root: Path) -> None:
-    """For whoever is `changing` the recipe. Each step may be done twice."""
+def apply_pending(root: Path) -> list[Path]:
+    """Carry out a committed update while `changing`, and return what it saved. Each step can be repeated."""
     pending = root / PENDING
     try:
-        changes = json.loads((pending / CHANGES).read_bytes())
-        moves = {name: f"{PENDING}/{number}" for number, name in enumerate(map(str, changes["replace"]))}
-        removals, found = [*map(str, changes["remove"])], dict(changes["found"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        remove_tree(pending)  # A power cut can leave it empty. A rebuild then mends the rest.
-        return
-    from ttbundle.runtime.base.ownership import save_aside
-
+        changes = Changes(**json.loads((pending / CHANGES).read_bytes()))
+        moves = {str(name): f"{PENDING}/{number}" for number, name in enumerate(changes.replace)}
+        removals, swaps = [*map(str, changes.remove)], [*map(str, changes.swap)]
+        found, surveyed = dict(changes.found), int(changes.surveyed)
+    except (FileNotFoundError, ValueError, TypeError):
+        remove_tree(pending)  # A power cut can leave it empty. A rebuild then fixes the rest.
+        return []
     moves = {name: source for name, source in moves.items() if (root / source).exists()}
-    present = [name for name in (*moves, *removals) if _inside(root, name).is_file()]
-    # Days may have passed since the kill.
-    save_aside(root, [name for name in present if sha256_file(root / name) != found.get(name)], root)
-    for name in removals:
-        with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            (root / name).unlink()
-        with suppress(OSError):  # Up to the first folder that holds something else.
-            for parent in list(Path(name).parents)[:-1]:
-                remove_tree(root / parent / "__pycache__")
-                (root / parent).rmdir()
+    present = [name for name in (*moves, *removals) if inside(root, name).is_file()]
+    saved = save_aside(root, not_ours(root, present, found), root)  # Days may have passed since a kill.
+    remove_files(root, removals)
+    for number, name in enumerate(swaps):
+        new, old = (inside(root, f"{PENDING}/{version}-{number}") for version in ("new", "old"))
+        if os.path.lexists(new):
+            inside(root, name).parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(root / name):
+                (root / name).rename(old)
+            new.rename(root / name)
     for name, source in moves.items():
-        _inside(root, name).parent.mkdir(parents=True, exist_ok=True)
-        _inside(root, source).replace(root / name)
+        inside(root, name).parent.mkdir(parents=True, exist_ok=True)
+        inside(root, source).replace(root / name)
+    for number, name in enumerate(swaps):
+        old = pending / f"old-{number}"
+        saved += save_aside(old, not_ours(old, _touched(old, surveyed)), root, was=inside(root, name))
+    (pending / CHANGES).unlink()
     remove_tree(pending)
+    return saved
 
 
-def _inside(root: Path, name: str) -> Path:
-    """The folder may be a stranger's, and even `verify` finishes its update."""
-    plain = "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
-    if not (plain and Path(os.path.realpath((root / name).parent)).is_relative_to(root.resolve())):
+def _touched(folder: Path, since: int) -> Iterator[str]:
+    """Name the files that were written or moved into a folder after that moment."""
+    for name, entry in walk(folder) if folder.is_dir() and not folder.is_symlink() else ():
+        status = entry.stat(follow_symlinks=False)
+        # Saving a file aside gives it a second link, and that changes its ctime.
+        if since <= (status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns):
+            yield name
+
+
+def is_inside(root: Path, name: str) -> bool:
+    """Whether a name stays within a folder, whatever links lie on the way to it."""
+    return stays_inside(name) and Path(os.path.realpath((root / name).parent)).is_relative_to(root.resolve())
+
+
+def inside(root: Path, name: str) -> Path:
+    """Join a name to a bundle, which may be a stranger's: even `verify` finishes its update."""
+    if not is_inside(root, name):
         raise Failure(
             f"an update of {root} would change {name!r}, which lies outside it",
             f"Put a folder in the place of any link on that path, or remove {root / PENDING}.",
@@ -98,13 +131,13 @@ def _inside(root: Path, name: str) -> Path:
 
 
 def replace_file(root: Path, name: str, data: bytes) -> None:
-    """Change one file and its entry in the list, both or neither. For whoever is `changing` the recipe."""
+    """Change one file and its entry in the list, both or neither, while `changing`."""
     staging, recorded = root / STAGING, read_recipe_files(root)
     remove_tree(staging)
     staging.mkdir()
     (staging / "0").write_bytes(data)
     (staging / "1").write_bytes(recipe_files_bytes(recorded | {name: sha256_file(staging / "0")}))
     found = {name: recorded.get(name, ""), RECIPE_FILES: sha256_file(root / RECIPE_FILES)}
-    (staging / CHANGES).write_bytes(changes_bytes([name, RECIPE_FILES], [], found))
+    (staging / CHANGES).write_bytes(Changes([name, RECIPE_FILES], [], found).to_bytes())
     staging.rename(root / PENDING)
     apply_pending(root)

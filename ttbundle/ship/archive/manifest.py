@@ -1,6 +1,6 @@
 """An archive's first member: the path, size and hash of all that follows.
 
-It is one line of JSON and then one line for each entry, so that a reader can refuse it at the first bad line.
+It is one line of JSON and then one line for each member, so a reader can refuse it at the first bad line.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.ownership import SAVED
-from ttbundle.runtime.bundle.recipe_files import PENDING
+from ttbundle.runtime.bundle.recipe_files import PENDING, STAGING
 from ttbundle.runtime.supervise.status import RUN
 
 FORMAT = 1
@@ -35,40 +36,59 @@ _TARGET = re.compile(rf"((?:\.\.(?:/|\Z))*)(?:(?:\.|{_PART})(?:/|\Z))*")
 _NAME = re.compile(rf"\w[\w.+-]{{0,{MAX_NAME - 1}}}", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 # Whoever opens a bundle carries out what PENDING lists.
-_RESERVED = (MANIFEST, PENDING, SAVED, RUN)
+_RESERVED = (MANIFEST, PENDING, STAGING, SAVED, RUN)
 _WEIGHTS = ("weights/", "model-dir/", "model-dir-")
 
 
-class Entry(NamedTuple):
+class Member(NamedTuple):
+    """One folder, file or link of an archive."""
+
     kind: str
     path: str
     size: int = 0
     value: str = ""
-    """A file's sha256, where a link points, or the path of the shard that this is a hard link to."""
+    """A file's sha256, where a link points, or the path of the shard whose content this shares."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that an archive declares."""
+
     name: str
     """The top folder."""
     digest: str
-    entries: Sequence[Entry]
+    members: Sequence[Member]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """The sha256 of each file, by its path."""
+        found: dict[str, str] = {}
+        for kind, path, _size, value in self.members:
+            if kind in (FILE, PROGRAM, SHARED):
+                found[path] = found[value] if kind == SHARED else value
+        return found
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in self.entries)
+        """How many bytes the files take once they are unpacked."""
+        sizes = {member.path: member.size for member in self.members}
+        return sum(sizes[member.value] if member.kind == SHARED else member.size for member in self.members)
 
     def to_bytes(self) -> bytes:
-        head = {"format": FORMAT, "name": self.name, "digest": self.digest, "entries": len(self.entries)}
-        return "\n".join(map(json.dumps, (head, *self.entries))).encode() + b"\n"
+        """Write the archive's first member."""
+        head = {"format": FORMAT, "name": self.name, "digest": self.digest, "entries": len(self.members)}
+        return "\n".join(map(json.dumps, (head, *self.members))).encode() + b"\n"
 
 
 class Refused(Failure):
+    """An archive is damaged, or holds what none may."""
+
     def __init__(self, cause: str, hint: str = "Copy the archive again, or have it packed again.") -> None:
         super().__init__(cause, hint)
 
 
 def read_manifest(lines: Iterable[bytes]) -> Manifest:
+    """Parse a manifest line by line, and refuse it at the first that is wrong."""
     try:
         rows = (json.loads(line.decode()) for line in lines)
         head = next(rows, dict[str, Any]())
@@ -78,9 +98,9 @@ def read_manifest(lines: Iterable[bytes]) -> Manifest:
                 "Upgrade ttbundle.",
             )
         name, digest, count = head["name"], head["digest"], head["entries"]
-        require_few(count)
+        _require_few(count)
         if _NAME.fullmatch(name) and re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
-            entries = list(checked(Entry(*row) for row in rows))
+            entries = list(checked(Member(*row) for row in rows))
             if len(entries) == count:
                 return Manifest(name, digest, entries)
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -88,24 +108,24 @@ def read_manifest(lines: Iterable[bytes]) -> Manifest:
     raise Refused("the archive's list of files is damaged")
 
 
-def require_few(count: int) -> None:
+def _require_few(count: int) -> None:
     if count > MAX_ENTRIES:
         raise Refused(f"an archive holds at most {MAX_ENTRIES:,} entries", "Pack it with fewer files.")
 
 
-def checked(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Each entry lies in a folder that came before it, so nothing is ever written through a link."""
+def checked(entries: Iterable[Member]) -> Iterator[Member]:
+    """Pass on each member that is safe. It lies in an earlier folder, so none is written through a link."""
     kinds = {"": FOLDER}
-    for entry in entries:
-        require_few(len(kinds))
-        if fault := _fault(entry, kinds):
-            raise Refused(f"{entry.path!r} {fault}", "An archive holds nothing of the kind.")
-        kinds[entry.path] = entry.kind
-        yield entry
+    for member in entries:
+        _require_few(len(kinds))
+        if fault := _fault(member, kinds):
+            raise Refused(f"{member.path!r} {fault}", "An archive holds nothing of the kind.")
+        kinds[member.path] = member.kind
+        yield member
 
 
-def _fault(entry: Entry, kinds: dict[str, str]) -> str | None:
-    kind, path, size, value = entry
+def _fault(member: Member, kinds: dict[str, str]) -> str | None:
+    kind, path, size, value = member
     if not _PATH.fullmatch(path):
         return "leaves the folder, or is too deep"
     if max(len(encoded(path)), len(encoded(str(value)))) > MAX_PATH:
@@ -133,9 +153,10 @@ def _fault(entry: Entry, kinds: dict[str, str]) -> str | None:
 
 
 def is_shared_shard(path: str) -> bool:
-    """Only these may be hard links: an edit to one file must not reach another."""
+    """Whether a file is a shard, which an archive stores once however many folders of weights have it."""
     return path.startswith(_WEIGHTS) and path.endswith(".safetensors")
 
 
 def encoded(path: str) -> bytes:
+    """Give a path's bytes, whatever the locale."""
     return path.encode("utf-8", "surrogateescape")

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.bundle import Bundle, open_bundle
-from ttbundle.runtime.packages.install import compile_launcher
-from ttbundle.runtime.weights.folders import OVERRIDE, places
-from ttbundle.runtime.weights.prepare import ensure
-from ttbundle.ship.archive.manifest import Manifest, checked
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.launch.plan import without_overrides
+from ttbundle.ship.archive.manifest import Manifest, Refused, checked
+from ttbundle.ship.archive.reader import Stream, begin
 from ttbundle.ship.archive.selection import select
 from ttbundle.ship.archive.writer import write_archive
-from ttbundle.verify.check import bundle_root, check
-from ttbundle.verify.findings import Findings
+from ttbundle.verify.check import Findings, bundle_root, check
 
 _NAMED = 20
 _CLOCK_SLACK = 2 * 10**9
@@ -31,7 +30,10 @@ _CLOCK_SLACK = 2 * 10**9
 
 @dataclass(frozen=True)
 class Packed:
+    """What `pack` reports. `digest` is the bundle's, as `verify` prints it, and `sha256` is the file's."""
+
     archive: Path
+    sha256: str
     digest: str
     entries: int
     unpacked_bytes: int
@@ -48,44 +50,41 @@ def pack(
     warm: bool,
     keep_edits: bool,
 ) -> Packed:
-    # What is packed is what the spec serves, whatever this shell happens to override.
-    environ = {name: value for name, value in environ.items() if name not in (OVERRIDE, "MESH_DEVICE")}
+    """Write an installed bundle as one archive, by default to <folder>.tar.zst."""
     root = bundle_root(folder)
     output = output or Path(f"{root.name}.tar.zst")
+    options = [option for option, given in {"weights": weights, "warm": warm}.items() if given]
     with _opened(output, root) as target:
-        if weights:
-            _fetch_weights(open_bundle(root, environ), environ)
         checked_at = time.time_ns() - _CLOCK_SLACK
-        findings = check(root, environ, every_shard=weights)
+        findings = check(root, environ, quick=not weights)
         bundle = _accepted(findings, keep_edits)
-        if not findings.problems:
-            compile_launcher(bundle)  # A rebuild drops some, and the other end may be read-only.
         if bundle.plan.weights.files and not weights:
             say("No other host can fetch this bundle's weights. Add --weights, unless that host has them.")
-        chosen = select(findings, bundle, environ, weights=weights, warm=warm)
-        digest = replace(findings, problems=chosen.edits).digest
+        if warm and not findings.caches:
+            say(f"{bundle.plan.name} has no tensor or kernel caches, so --warm adds nothing")
+        # What is packed is what the spec serves, whatever this shell happens to override.
+        chosen = select(findings, bundle, without_overrides(bundle, environ), options)
+        digest = findings.digest_with(chosen.edits)
         manifest = Manifest(bundle.plan.name, digest, list(checked(chosen.in_order())))
-        written = write_archive(manifest, chosen.sources, checked_at, target)
+        written, sha256 = write_archive(manifest, chosen.sources, checked_at, target)
     edits = [each.shown(root) for each in chosen.edits]
-    return Packed(output, digest, len(manifest.entries), manifest.size, written, edits)
+    return Packed(output, sha256, digest, len(manifest.members), manifest.size, written, edits)
 
 
 def is_standard_output(output: Path | None) -> bool:
+    """Whether `-o` names the pipe rather than a file."""
     return str(output) in ("-", "/dev/stdout")
 
 
-def _fetch_weights(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    if bundle.installed:
-        for profile in bundle.plan.profiles.values():
-            if not all(place.marker for place in places(bundle, profile, environ)):
-                ensure(bundle, profile, environ)
-
-
 def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
-    bundle, problems = findings.bundle, findings.problems
-    usable = bundle and bundle.installed and findings.packages
+    # A damaged cache refuses nothing: only its whole files are packed.
+    bundle, problems = (
+        findings.bundle,
+        [each for each in findings.problems if each.part not in findings.caches],
+    )
+    usable = bundle and bundle.installed and findings.reports["packages"].checked
     if problems and not (keep_edits and usable):
-        lines = [f"  {each.kind}: {each.shown(findings.root)}" for each in problems[:_NAMED]]
+        lines = [f"  {each.file.kind}: {each.shown(findings.root)}" for each in problems[:_NAMED]]
         lines += [f"  and {len(problems) - _NAMED} more"] if len(problems) > _NAMED else []
         choice = ", or pack them as they are with --keep-edits" if usable else ""
         raise Failure(
@@ -99,7 +98,7 @@ def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
 
 @contextmanager
 def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
-    """A file appears under its name only once it is whole."""
+    """Open the pipe, or a file that appears under its name only once it is whole."""
     piped = is_standard_output(output)
     if piped or (output.exists() and not output.is_file()):
         with os.fdopen(os.dup(sys.stdout.fileno()), "wb") if piped else output.open("wb") as stream:
@@ -112,21 +111,25 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
     output = output.resolve()
     if output.is_relative_to(root) and (output.parent != root or output.suffix != ".zst"):
         raise BadUsage(f"{output} would become a part of the bundle", "Name a file outside it with -o.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # One name, so that the next run takes over what a killed one left.
-    partial = output.with_name(f".{output.name}.partial")
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+    if output.exists() and output.stat().st_size and not _is_archive(output):
+        raise BadUsage(f"{output} exists, and `pack` did not write it", "Move it away, or name another file.")
+    # It has one name, so that the next run takes over what a killed one left.
+    partial = output.with_name(f".{SCRATCH}{output.name}")
+    if partial.is_symlink():
+        partial.unlink()
+    busy = Failure(f"another pack is writing {output}", "Wait for it, or name another file.")
+    with locked(partial, busy) as descriptor:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(file.fileno()), partial.stat())
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
-            raise Failure(f"another pack is writing {output}", "Wait for it, or name another file.")
-        try:
-            file.truncate(0)
-            yield file
+            with os.fdopen(descriptor, "wb", closefd=False) as file:
+                file.truncate(0)
+                yield file
             partial.replace(output)
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
+
+
+def _is_archive(path: Path) -> bool:
+    with suppress(Refused), path.open("rb") as file, closing(Stream(file)) as stream:
+        return bool(begin(stream))
+    return False

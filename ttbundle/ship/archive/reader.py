@@ -14,6 +14,7 @@ from typing import BinaryIO
 import zstandard
 
 from ttbundle.runtime.base.console import Progress, size
+from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import (
     FILE,
@@ -23,8 +24,8 @@ from ttbundle.ship.archive.manifest import (
     MAX_BYTES,
     MAX_LINE,
     SHARED,
-    Entry,
     Manifest,
+    Member,
     Refused,
     encoded,
     read_manifest,
@@ -88,6 +89,7 @@ class Stream:
         return bool(self._left)
 
     def pieces(self, count: int) -> Iterator[memoryview]:
+        """Yield exactly this many bytes, without copying them."""
         while count:
             if not self._left and not self._refill():
                 raise Refused(_BROKEN)
@@ -99,6 +101,7 @@ class Stream:
         return b"".join(self.pieces(count))
 
     def finish(self) -> None:
+        """Refuse an archive that does not end here."""
         ending = tar.END + self._seal
         if self.read(len(ending)) != ending or self._refill():
             raise Refused("the archive does not end where it declared: it is cut short, or holds more")
@@ -110,18 +113,19 @@ class Stream:
 
 
 def begin(stream: Stream) -> Manifest:
+    """Read an archive up to the end of its manifest."""
     first = stream.read(tar.BLOCK)
     try:
         top, _, name = first[:100].rstrip(b"\0").decode().partition("/")
         length = tar.size_in(first)
     except ValueError:
         raise Refused(*_FOREIGN) from None
-    if name != MANIFEST or length < 0 or first != tar.header(top, Entry(FILE, MANIFEST, length)):
+    if name != MANIFEST or length < 0 or first != tar.header(top, Member(FILE, MANIFEST, length)):
         raise Refused(*_FOREIGN)
     if length > MAX_BYTES:
         raise Refused(f"the archive's list of files is over {size(MAX_BYTES)}", "Pack it with fewer files.")
     manifest = read_manifest(_lines(stream, length))
-    expected = tar.padding(length) + tar.header(top, Entry(FOLDER, ""))
+    expected = tar.padding(length) + tar.header(top, Member(FOLDER, ""))
     if manifest.name != top or stream.read(len(expected)) != expected:
         raise Refused(_BROKEN)
     return manifest
@@ -142,20 +146,20 @@ def extract(stream: Stream, manifest: Manifest, folder: Path) -> None:
     """Fill the empty `folder`. If this raises, what is in it is to be thrown away."""
     root, pending = bytes(folder) + b"/", b""
     progress, done, total = Progress(), 0, size(manifest.size)
-    for entry in manifest.entries:
-        expected = pending + tar.header(manifest.name, entry)
+    for member in manifest.members:
+        expected = pending + tar.header(manifest.name, member)
         if stream.read(len(expected)) != expected:
-            raise Refused(f"the archive does not hold what it declared, at {entry.path!r}")
-        path, pending = root + encoded(entry.path), tar.padding(entry.size)
-        if entry.kind == FOLDER:
+            raise Refused(f"the archive does not hold what it declared, at {member.path!r}")
+        path, pending = root + encoded(member.path), tar.padding(member.size)
+        if member.kind == FOLDER:
             os.mkdir(path)
-        elif entry.kind == SHARED:
-            os.link(root + encoded(entry.value), path)
-        elif entry.kind != LINK:
+        elif member.kind == SHARED:  # Not a hard link, or an edit to one would reach the other.
+            copy_hashed(os.fsdecode(root + encoded(member.value)), os.fsdecode(path), tar.MODES[SHARED])
+        elif member.kind != LINK:
             digest = hashlib.sha256()
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, tar.MODES[entry.kind])
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, tar.MODES[member.kind])
             try:
-                for piece in stream.pieces(entry.size):
+                for piece in stream.pieces(member.size):
                     digest.update(piece)
                     done += len(piece)
                     if not stream.buffered:
@@ -164,12 +168,12 @@ def extract(stream: Stream, manifest: Manifest, folder: Path) -> None:
                         piece = piece[os.write(file, piece) :]
             finally:
                 os.close(file)
-            if digest.hexdigest() != entry.value:
-                raise Refused(f"{entry.path!r} in the archive does not have the hash that it declared")
+            if digest.hexdigest() != member.value:
+                raise Refused(f"{member.path!r} in the archive does not have the hash that it declared")
     if stream.read(len(pending)) != pending:
         raise Refused(_BROKEN)
     stream.finish()
     # Last, so that nothing passes through one even on a disk that takes two spellings for one name.
-    for entry in manifest.entries:
-        if entry.kind == LINK:
-            os.symlink(encoded(entry.value), root + encoded(entry.path))
+    for member in manifest.members:
+        if member.kind == LINK:
+            os.symlink(encoded(member.value), root + encoded(member.path))

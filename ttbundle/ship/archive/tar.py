@@ -6,9 +6,7 @@ and cannot be shown one thing while `tar` is shown another. `tarfile` takes ten 
 
 from __future__ import annotations
 
-from zlib import adler32
-
-from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Entry, encoded
+from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Member, encoded
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
@@ -23,19 +21,21 @@ _TAIL = b"ustar  \0".ljust(BLOCK - 257, b"\0")
 _UNVARYING = sum(b" " * 8 + _TAIL)
 
 
-def header(top: str, entry: Entry) -> bytes:
-    kind, path, size, value = entry
+def header(top: str, member: Member) -> bytes:
+    """Write all that comes before a member's content."""
+    kind, path, size, value = member
     name = encoded(f"{top}/{path}/" if kind == FOLDER and path else f"{top}/{path}")
     link = encoded(value if kind == LINK else f"{top}/{value}") if kind in (LINK, SHARED) else b""
     return _long(b"K", link) + _long(b"L", name) + _block(name, MODES[kind], size, _TYPES[kind], link)
 
 
 def padding(size: int) -> bytes:
+    """Write the zeros that fill the last block of a content of this size."""
     return bytes(-size % BLOCK)
 
 
 def size_in(block: bytes) -> int:
-    """Of a small member. Raises ValueError."""
+    """Read the size in a small member's header, or raise ValueError."""
     return int(block[124:135], 8)
 
 
@@ -50,6 +50,5 @@ def _block(name: bytes, mode: int, size: int, kind: bytes, link: bytes) -> bytes
     length = b"%011o\0" % size if size < 8**11 else b"\x80" + size.to_bytes(11, "big")
     before = b"%b%07o\0%b%b%b" % (name[:_FIELD].ljust(_FIELD, b"\0"), mode, _OWNER, length, _TIME)
     after = kind + link[:_FIELD].ljust(_FIELD, b"\0")
-    # The low half of an Adler-32 is the sum of up to 256 bytes, and it comes several times as fast as sum().
-    checksum = (adler32(before + after, 0) & 0xFFFF) + _UNVARYING
+    checksum = sum(before + after) + _UNVARYING
     return b"%b%06o\0 %b%b" % (before, checksum, after, _TAIL)

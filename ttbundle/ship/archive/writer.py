@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import zstandard
 
 from ttbundle.runtime.base.console import Progress, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, PROGRAM, Entry, Manifest
+from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, PROGRAM, Manifest, Member
 
 _CHUNK = 1 << 20
 _LEVEL = 1
@@ -20,12 +20,26 @@ _LEVEL = 1
 _MOST_THREADS = 8
 
 
-def write_archive(manifest: Manifest, sources: Mapping[str, str], checked_at: int, target: BinaryIO) -> int:
-    """Returns the archive's size. No hash in `manifest` was taken before `checked_at`, in nanoseconds."""
+class _Hashed:
+    """Passes bytes on to a file, and hashes them."""
+
+    def __init__(self, target: BinaryIO) -> None:
+        self._target, self.digest = target, hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        return self._target.write(data)
+
+
+def write_archive(
+    manifest: Manifest, sources: Mapping[str, str], checked_at: int, target: BinaryIO
+) -> tuple[int, str]:
+    """Write an archive, and return its size and sha256. The manifest's hashes are from after `checked_at`."""
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     compressor = zstandard.ZstdCompressor(_LEVEL, write_checksum=True, threads=threads)
     # Not a `with`: after a failure the frame must stay open, so that whoever reads it sees it cut short.
-    frame = compressor.stream_writer(target, write_size=_CHUNK, closefd=False)
+    hashed = _Hashed(target)
+    frame = compressor.stream_writer(cast(BinaryIO, hashed), write_size=_CHUNK, closefd=False)
     progress, done, total, batch = Progress(), 0, manifest.size, bytearray()
     for piece in _pieces(manifest, sources, checked_at):
         if len(piece) < _CHUNK:
@@ -41,27 +55,27 @@ def write_archive(manifest: Manifest, sources: Mapping[str, str], checked_at: in
     frame.write(batch)
     frame.flush(zstandard.FLUSH_FRAME)
     target.flush()
-    return frame.tell()
+    return frame.tell(), hashed.digest.hexdigest()
 
 
 def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> Iterator[bytes]:
     top, listing = manifest.name, manifest.to_bytes()
-    yield tar.header(top, Entry(FILE, MANIFEST, len(listing)))
+    yield tar.header(top, Member(FILE, MANIFEST, len(listing)))
     yield listing
-    yield tar.padding(len(listing)) + tar.header(top, Entry(FOLDER, ""))
-    for entry in manifest.entries:
-        yield tar.header(top, entry)
-        if entry.kind in (FILE, PROGRAM):
-            yield from _content(entry, sources[entry.path], checked_at)
-            yield tar.padding(entry.size)
+    yield tar.padding(len(listing)) + tar.header(top, Member(FOLDER, ""))
+    for member in manifest.members:
+        yield tar.header(top, member)
+        if member.kind in (FILE, PROGRAM):
+            yield from _content(member, sources[member.path], checked_at)
+            yield tar.padding(member.size)
     yield tar.END
 
 
-def _content(entry: Entry, source: str, checked_at: int) -> Iterator[bytes]:
+def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
     """A file is hashed a second time only if something has touched it since the first."""
     file = os.open(source, os.O_RDONLY)
     try:
-        before, left = os.fstat(file), entry.size
+        before, left = os.fstat(file), member.size
         digest = hashlib.sha256() if before.st_ctime_ns >= checked_at else None
         while left and (chunk := os.read(file, min(left, _CHUNK))):
             left -= len(chunk)
@@ -69,9 +83,9 @@ def _content(entry: Entry, source: str, checked_at: int) -> Iterator[bytes]:
                 digest.update(chunk)
             yield chunk
         same = (
-            digest.hexdigest() == entry.value if digest else os.fstat(file).st_mtime_ns == before.st_mtime_ns
+            digest.hexdigest() == member.value if digest else os.fstat(file).st_mtime_ns == before.st_mtime_ns
         )
     finally:
         os.close(file)
-    if left or not same or before.st_size != entry.size:
+    if left or not same or before.st_size != member.size:
         raise Failure(f"{source} changed while it was being packed", "Pack again once nothing writes to it.")

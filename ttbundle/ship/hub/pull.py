@@ -44,8 +44,8 @@ def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
         writer.require_name(folder, read_plan(files[PLAN]).name, str(ref))
         read_lock(files[LOCK])
         downloaded = sorted(name for name, path in files.items() if path == scratch / name)
-        landed = writer.update(files, folder, save_wheels=True)
-    return Pulled(ref.repo, ref.revision, folder, downloaded, landed.saved)
+        updated = writer.update(files, folder, save_wheels=True)
+    return Pulled(ref.repo, ref.revision, folder, downloaded, updated.saved)
 
 
 def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: Path) -> dict[str, Path]:

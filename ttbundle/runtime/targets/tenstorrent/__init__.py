@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.parts import Part
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.targets.interface import (
     Claim,
@@ -137,6 +138,11 @@ class Tenstorrent(Target):
 
         sfpi.ensure(bundle, environ)
         cache_key.code_digest(bundle, remember=True)
+
+    def parts(self) -> Sequence[Part]:
+        from ttbundle.runtime.targets.tenstorrent.parts import Caches, Sfpi
+
+        return Sfpi(), Caches()
 
     def import_check(self, bundle: Bundle) -> ImportCheck:
         from ttbundle.runtime.targets.tenstorrent import checks

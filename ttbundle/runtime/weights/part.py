@@ -1,0 +1,154 @@
+"""The weights as a part of the bundle: the local copy, and each folder laid out for a model or a drafter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ttbundle.runtime.base.console import Progress
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.locks import not_in_use
+from ttbundle.runtime.base.ownership import not_ours
+from ttbundle.runtime.base.workers import workers
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
+from ttbundle.runtime.weights import assemble, notes
+from ttbundle.runtime.weights.edits import files_in, settle, survey
+from ttbundle.runtime.weights.folders import COMMITS, DRAFTER_DIR, MODEL_DIR, places, prepared_folders
+from ttbundle.runtime.weights.local import copy_local
+from ttbundle.runtime.weights.marker import MARKER, read_marker
+from ttbundle.runtime.weights.prepare import ensure
+
+_FOLDERS = (MODEL_DIR, f"{MODEL_DIR}-{'[0-9a-f]' * 12}", f"{DRAFTER_DIR}-{'[0-9a-f]' * 12}")
+_COMMITS = f"{notes.FOLDER}/{COMMITS}.json"
+"""Which commit a branch named decides which folder holds its weights, so this note travels with them."""
+
+
+class Weights(Part):
+    """Each folder is compared with its marker, and local weights with the plan."""
+
+    name = "weights"
+    folder = LOCAL_WEIGHTS
+    option = "weights"
+
+    def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
+        expected, found = _expected(bundle), []
+        hashes = _hash_all(bundle, expected, quick)
+        for folder, digests in expected.items():
+            found += [
+                Difference("changed", folder, name, hashes[path])
+                if path in hashes
+                else Difference.at(folder, name)
+                for name, sha256 in digests.items()
+                if hashes.get(path := folder / name) != sha256
+            ]
+            found += [
+                Difference.at(folder, name, extra=True) for name in files_in(folder) if name not in digests
+            ]
+            marker = read_marker(folder)
+            if folder.is_dir() and (marker is None or marker.digests != digests):
+                found.append(Difference.at(folder, MARKER))
+        for base in dict.fromkeys((bundle.state, bundle.root)):
+            unmarked = (each for pattern in _FOLDERS for each in sorted(base.glob(pattern)))
+            found += [
+                Difference.at(each, MARKER) for each in unmarked if each not in expected and files_in(each)
+            ]
+        return Report(
+            sum(map(len, expected.values())), found, [] if expected else ["The weights are not fetched."]
+        )
+
+    def repair(
+        self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
+    ) -> Mapping[Path, Failure]:
+        failures = {}
+        for each in differences:
+            try:
+                if each.name != MARKER:
+                    assemble.repair(bundle, each.folder, [each.name], environ)
+                elif each.folder != bundle.root / LOCAL_WEIGHTS:
+                    for profile in bundle.plan.profiles.values():
+                        assemble.assemble(bundle, profile, environ, has_client=True)
+                elif [other for other in differences if other.folder == each.folder] == [each]:
+                    copy_local(each.folder, each.folder)
+            except Failure as failure:
+                failures[each.path] = failure
+        return failures
+
+    def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        folders = [bundle.root / LOCAL_WEIGHTS] if bundle.plan.weights.files else []
+        for profile in bundle.plan.profiles.values():
+            if not all(place.marker for place in places(bundle, profile, environ)):
+                ensure(bundle, profile, environ)
+            folders += [place.folder for place in places(bundle, profile, environ)]
+        expected = _expected(bundle)
+        for folder in dict.fromkeys(folders):
+            yield Listing.of(folder.name, folder, {**expected[folder], MARKER: ""})
+        for base in (bundle.root, bundle.state):
+            yield Listing.of("", base, {_COMMITS: ""})
+
+    @contextmanager
+    def receiving(
+        self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
+    ) -> Iterator[Incoming]:
+        tops = {Path(path.partition("/")[0]) for path in digests}
+        names = sorted(str(top) for top in tops if any(map(top.match, (LOCAL_WEIGHTS, *_FOLDERS))))
+        incoming: dict[str, Sequence[str] | None] = {_COMMITS: ()} if _COMMITS in digests else {}
+        with ExitStack() as locks:
+            if (root / notes.FOLDER / "lock").exists():
+                locks.enter_context(notes.writing(root))
+            for name in names:
+                incoming[name] = _displaced(root / name, below(name, digests))
+                if incoming[name] is not None:
+                    locks.enter_context(not_in_use(root / name))
+            yield incoming
+        # Without this note, the first start would read all the weights again.
+        for name in names if not environ.get("TTBUNDLE_STATE_DIR") else ():
+            if marker := read_marker(root / name):
+                checked = {file: sha256 for file, sha256 in below(name, digests).items() if file != MARKER}
+                settle(root, root / name, marker, checked)
+
+
+def _expected(bundle: Bundle) -> dict[Path, Mapping[str, str]]:
+    expected: dict[Path, Mapping[str, str]] = {
+        folder: marker.digests for folder, marker in prepared_folders(bundle).items()
+    }
+    if bundle.plan.weights.files:
+        expected[bundle.root / LOCAL_WEIGHTS] = bundle.plan.weights.files
+    return expected
+
+
+def _known_intact(state: Path, folder: Path) -> dict[str, str]:
+    """Return the digests of the files that are known to be intact without reading the large ones."""
+    if (marker := read_marker(folder)) is None:
+        return {}
+    seen = survey(state, folder, marker)
+    doubtful = {*seen.edits, *seen.missing, *seen.unread}
+    return {name: sha256 for name, sha256 in marker.digests.items() if name not in doubtful}
+
+
+def _hash_all(bundle: Bundle, expected: Mapping[Path, Mapping[str, str]], quick: bool) -> dict[Path, str]:
+    hashes, progress = dict[Path, str](), Progress()
+    tasks: dict[Path, Future[str]] = {}
+    with workers() as pool:
+        for folder, digests in expected.items():
+            known = _known_intact(bundle.state, folder) if quick else {}
+            hashes |= {folder / name: sha256 for name, sha256 in known.items()}
+            unread = (folder / name for name in digests if name not in known)
+            tasks |= {path: pool.submit(sha256_file, path) for path in unread if path.is_file()}
+        for count, (path, task) in enumerate(tasks.items(), 1):
+            progress.show(f"Checking the weights: file {count} of {len(tasks)}")
+            hashes[path] = task.result()
+    return hashes
+
+
+def _displaced(folder: Path, brought: Mapping[str, str]) -> list[str] | None:
+    """Name the files that would be lost with a folder, or return None if it holds just what is `brought`."""
+    names, known, marker = files_in(folder), _known_intact(folder.parent, folder), read_marker(folder)
+    if marker and {*names, MARKER} == brought.keys() and not not_ours(folder, brought, brought, known=known):
+        return None
+    # The Hub still has its files, but local weights may be the only copy.
+    replaceable = marker.digests if marker and folder.name != LOCAL_WEIGHTS else {}
+    return not_ours(folder, names, replaceable, brought, known=known)

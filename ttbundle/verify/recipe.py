@@ -1,0 +1,91 @@
+"""Checking and repairing the recipe. It says what the other parts should be, so it needs none of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+
+from ttbundle.recipe import writer
+from ttbundle.recipe.render import launcher_files, render
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.ownership import is_bytecode
+from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle.lockfile import read_lock
+from ttbundle.runtime.bundle.parts import Difference, Report
+from ttbundle.runtime.bundle.plan import read_plan
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, STAGING
+from ttbundle.runtime.weights.marker import read_marker
+from ttbundle.spec.catalog import catalog
+from ttbundle.spec.load import load_spec
+from ttbundle.spec.resolve import pinned, to_plan
+
+_FOLDERS = (".ttbundle", "vllm_models", WHEELS)
+_IMPORTABLE = (".py", ".pyc", ".so")
+
+
+def check_recipe(root: Path, recorded: Mapping[str, str], others: Collection[str] | None) -> Report:
+    """Compare the recipe with its list. `others` are the other parts' folders, if the plan could be read."""
+    wrong = [
+        name
+        for name, sha256 in recorded.items()
+        if not (root / name).is_file() or sha256_file(root / name) != sha256
+    ]
+    extra = strays(root, recorded, others)
+    return Report(len(recorded), [Difference.at(root, name, extra=name in extra) for name in wrong + extra])
+
+
+def strays(root: Path, recorded: Collection[str], others: Collection[str] | None) -> list[str]:
+    """Name the unlisted files in the recipe's folders, and those that a server could import from the top."""
+    names = [name for top in _FOLDERS if (root / top).is_dir() for name, _ in walk(root / top, f"{top}/")]
+    if others is not None:
+        names += _modules(root, "", {*_FOLDERS, *others})
+    listed = {*recorded, RECIPE_FILES, writer.ADOPTED}
+    return [name for name in names if name not in listed and not is_bytecode(name)]
+
+
+def _modules(folder: Path, prefix: str, skipped: Collection[str] = ()) -> Iterator[str]:
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir():
+            if path.name.endswith(_IMPORTABLE) or (path.is_dir() and (path / "__init__.py").exists()):
+                yield prefix + path.name
+        elif path.name.isidentifier() and path.name not in skipped and os.access(path, os.R_OK | os.X_OK):
+            is_environment = any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle"))
+            yield from () if is_environment else _modules(path, f"{prefix}{path.name}/")
+
+
+def repair_recipe(root: Path, recorded: Mapping[str, str], differences: Sequence[Difference]) -> None:
+    """Remove the extra files, and restore each other one that a new rendering gives with its listed hash."""
+    if not differences and not (root / STAGING).exists():
+        return
+    wanted = [each.name for each in differences if each.kind != "extra"]
+    made = {
+        name: files[name]
+        for files in (_renderings(root) if wanted else ())
+        for name in wanted
+        if name in files and writer.sha256_of(files[name]) == recorded[name]
+    }
+    with writer.opened(root):
+        writer.change(made, [each.name for each in differences if each.kind == "extra"], root)
+
+
+def _renderings(root: Path) -> Iterator[writer.Files]:
+    """Render the launcher, the bundle's own spec and lock, and those of its namesake in the catalog."""
+    yield launcher_files()
+    specs, marker = [root / "bundle.toml"], read_marker(root / LOCAL_WEIGHTS)
+    local: Mapping[str, str] = marker.digests if marker else {}
+    with suppress(Failure, OSError):
+        plan = read_plan(root / PLAN)
+        local = local or plan.weights.files
+        specs += [path for name, path in catalog().items() if name == plan.name]
+    for spec_path, lock_path in product(
+        specs, [root / LOCK, *(path.with_suffix(".lock") for path in specs[1:])]
+    ):
+        with suppress(Failure, OSError):
+            lock = read_lock(lock_path)
+            spec = pinned(load_spec(str(spec_path)).spec, lock.revisions)
+            yield render(spec, to_plan(spec, local if spec.weights.path else {}), lock, {})
