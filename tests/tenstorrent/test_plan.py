@@ -7,8 +7,9 @@ from support.cards import Cards, put
 from support.plans import prepare_launch
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
+from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.engine.arguments import last_value
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.layout import lay_out, seed_caches
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
 
@@ -204,3 +205,11 @@ def test_nothing_of_a_mock_lies_where_a_real_run_looks(make_bundle, plan_of, car
             assert Path(path).resolve(strict=True).is_relative_to(bundle.root / ".cache/mock-mesh") == is_mock
     compiler = mock.env["TT_METAL_RUNTIME_ROOT"] + "/runtime/sfpi/compiler/bin/riscv-tt-elf-g++"
     assert os.spawnve(os.P_WAIT, compiler, [compiler, "--version"], {}) == 1
+
+
+def test_a_separate_state_gets_writable_copies_of_the_folders_compile_caches(make_bundle, tmp_path):
+    root = make_bundle().root
+    put(root / ".cache/triton/a/b.so", "compiled").chmod(0o444)
+    seed_caches(open_bundle(root, {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}))
+    copy = tmp_path / "state/.cache/triton/a/b.so"
+    assert (copy.read_text(), bool(copy.stat().st_mode & 0o200)) == ("compiled", True)

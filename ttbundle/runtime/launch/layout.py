@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.base.hashes import copy_hashed
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.plan import LaunchPlan
 
@@ -49,20 +51,14 @@ def seed_caches(bundle: Bundle) -> None:
         if source.is_dir() and not target.exists():
             new = _beside(target)
             try:
-                _copy_writable(source, new)
+                # copytree would bring along the modes of a read-only folder.
+                for file, entry in walk(source):
+                    (new / file).parent.mkdir(parents=True, exist_ok=True)
+                    copy_hashed(entry.path, new / file)
                 new.rename(target)
             except OSError:
                 # Another start got there first, or the seed is unreadable: a cache can be made again.
                 remove_tree(new)
-
-
-def _copy_writable(source: Path, target: Path) -> None:
-    """copytree would bring along the modes of a read-only folder."""
-    import shutil
-
-    target.mkdir(parents=True)
-    for entry in source.iterdir():
-        (_copy_writable if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
 
 
 def _beside(path: Path) -> Path:
