@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from support.bundles import succeeds, ttbundle
 from support.words import arguments
 
-from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
+from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE
 from ttbundle.ship.export.kubernetes import Pods, manifests
 
@@ -87,7 +87,7 @@ def test_each_replica_has_its_own_cards_and_state_behind_one_service(qwen36):
     assert service["selector"] == replicas["template"]["metadata"]["labels"]
     assert service["selector"] != exported(qwen36)["Service"]["spec"]["selector"]
     assert server["ports"] == [{"name": service["ports"][0]["targetPort"], "containerPort": 9000}]
-    assert pod["terminationGracePeriodSeconds"] > STOP_SECONDS
+    assert pod["terminationGracePeriodSeconds"] > stop_seconds([])
     assert server["startupProbe"]["periodSeconds"] * server["startupProbe"]["failureThreshold"] > 60 * 60
 
 

@@ -13,7 +13,7 @@ from support.stand_in import run_sh
 from support.words import arguments
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
+from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.ship.export.systemd import unit
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
@@ -93,7 +93,7 @@ def test_the_units_command_tells_systemd_once_it_answers_and_stops_cleanly(tiny,
 def test_systemd_outwaits_a_cold_boot_and_the_launchers_own_stop(qwen36):
     found = settings_of(unit(qwen36, [], "daemon").text)
     assert int(found["TimeoutStartSec"]) > 60 * 60
-    assert int(found["TimeoutStopSec"]) > STOP_SECONDS
+    assert int(found["TimeoutStopSec"]) > stop_seconds([])
     assert found["KillMode"] == "mixed"
 
 

@@ -63,7 +63,7 @@ class Host:
     def clear_up(self):
         for status in all_statuses(self.state):
             if status.running:
-                control.stop(open_bundle(self.bundle, self.env), status.port, force=True)
+                control.stop(open_bundle(Path(status.bundle), self.env), status.port, force=True)
         for process in self.processes:
             process.kill()
             process.wait()

@@ -16,11 +16,11 @@ from ttbundle.runtime import control
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.supervise import logs
-from ttbundle.runtime.supervise.status import folder_of, forget_old, is_held
+from ttbundle.runtime.supervise.status import folder_of, forget_old, is_alive
 
 
 def assert_nothing_is_left(host, seen):
-    eventually(lambda: not is_held(folder_of(host.state, host.port)))
+    eventually(lambda: not is_alive(folder_of(host.state, host.port)))
     assert [name for name in ("server", "engine", "stray") if Path(f"/proc/{seen[name]}").exists()] == []
     assert not Path(seen["shared"]).exists()
     assert not Path(seen["env"]["TMPDIR"]).exists()
@@ -274,6 +274,10 @@ def test_the_printed_shell_repeats_the_launch(host):
         os.kill(again[name], signal.SIGTERM)
     by_hand.wait()
     Path(again["shared"]).unlink()
+    # The printed launch runs the folder's own code, and a real one a snapshot of it.
+    snapshot = host.status().snapshot
+    assert seen["env"].pop("PYTHONPATH") == f"{snapshot}/.ttbundle:{snapshot}:{host.bundle}"
+    assert again["env"].pop("PYTHONPATH") == f"{host.bundle}/.ttbundle:{host.bundle}"
     assert [again[key] for key in ("argv", "env", "cwd")] == [seen[key] for key in ("argv", "env", "cwd")]
 
 

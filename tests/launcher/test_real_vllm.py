@@ -17,7 +17,7 @@ from support.plans import prepare_launch
 from support.stand_in import eventually
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.supervise.status import folder_of, is_held
+from ttbundle.runtime.supervise.status import folder_of, is_alive
 
 # The client deprecates plain completions, whose short prompts keep these tests quick.
 pytestmark = [pytest.mark.stack, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -171,6 +171,6 @@ def test_killing_the_engine_fails_the_server_with_the_cause(cpu_bundle, make_hos
         os.kill(engine, signal.SIGKILL)
         assert "engine died" in host.reach("failed").detail
         assert process.wait() == 1
-        assert not is_held(folder_of(host.state, host.port))
+        assert not is_alive(folder_of(host.state, host.port))
     finally:
         host.clear_up()

@@ -24,23 +24,23 @@ def test_a_record_that_a_power_cut_emptied_hides_no_other_server(tmp_path):
     (cut.folder / "status.json").write_bytes(b"")
     with pytest.raises(Failure, match="is damaged"):
         all_statuses(tmp_path)
-    cut.let_go()
+    cut.release()
     assert [each.port for each in all_statuses(tmp_path)] == [2]
-    live.let_go()
+    live.release()
 
 
 def test_a_new_servers_lock_does_not_vouch_for_what_a_crash_left(tmp_path, monkeypatch):
-    recorded(tmp_path, 1, "ready").let_go()
-    new, is_held = [], status.is_held
+    recorded(tmp_path, 1, "ready").release()
+    new, is_alive = [], status.is_alive
 
     def start_just_then(folder):
         if not new:
             new.append(recorded(tmp_path, 1, "starting"))
-        return is_held(folder)
+        return is_alive(folder)
 
-    monkeypatch.setattr(status, "is_held", start_just_then)
+    monkeypatch.setattr(status, "is_alive", start_just_then)
     assert read_status(tmp_path, 1).state == "starting"
-    new[0].let_go()
+    new[0].release()
 
 
 def test_stop_says_when_the_server_is_another_users(tiny, tmp_path, monkeypatch):
@@ -52,4 +52,4 @@ def test_stop_says_when_the_server_is_another_users(tiny, tmp_path, monkeypatch)
     monkeypatch.setattr(os, "kill", refuse)
     with pytest.raises(Failure, match="another user's"):
         control.stop(open_bundle(tiny, {"TTBUNDLE_STATE_DIR": str(tmp_path)}))
-    record.let_go()
+    record.release()

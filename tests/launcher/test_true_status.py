@@ -4,13 +4,9 @@ import os
 import subprocess
 from contextlib import suppress
 
-import pytest
 from support.stand_in import eventually
 
-known = pytest.mark.xfail(reason="a known fault")
 
-
-@known
 def test_two_bundles_that_share_a_state_see_only_their_own_servers(scene):
     scene.env["TTBUNDLE_STATE_DIR"] = str(scene / "state")
     scene.cpu_bundle("a")
@@ -21,7 +17,6 @@ def test_two_bundles_that_share_a_state_see_only_their_own_servers(scene):
     scene.must("status", "b")
 
 
-@known
 def test_a_server_whose_output_nobody_reads_can_be_stopped(scene):
     bundle, (reader, writer) = scene.cpu_bundle("a"), os.pipe()
     command = [bundle / "run.sh", "--port", "0"]

@@ -18,7 +18,6 @@ def test_an_edit_of_the_bundles_spec_is_not_ignored(scene):
     assert "ttbundle build" in result.stderr
 
 
-@known
 def test_a_server_keeps_its_version_through_a_rebuild(scene):
     scene.cards("p150a")
     paused, resume, port = scene / "paused", scene / "resume", free_port()

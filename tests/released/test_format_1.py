@@ -6,6 +6,7 @@ specs, a lock, and `tt` as packed by `pack --weights --warm`. Never make it agai
 """
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -69,9 +70,14 @@ def test_an_archive_unpacks_serves_warm_and_stops(stored):
 @pytest.mark.parametrize("name", ["tt", "local"])
 def test_a_rebuilt_bundle_serves_with_nothing_fetched_again(stored, name):
     stored.must("build", f"{name}.toml")
+    # The samples' stand-in ignores --middleware, which real vLLM does not and the launcher refuses.
+    stand_in = Path(
+        shutil.copy(Path(__file__).parents[1] / "support/stand_in_vllm.py", stored / name / "vllm.py")
+    )
     model = Path(stored.serve(name)[1]["env"]["HF_MODEL"])
     assert (model / SHARD).read_bytes() == tiny_model()[SHARD]
     succeeds(stored.run_sh(name, "--stop"))
+    stand_in.unlink()
     assert report(stored, "verify", name)["ok"]
     assert stored.hub.downloads == []
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.bundles import clean_env, succeeds, ttbundle, write_spec
 
-from ttbundle.runtime.supervise.status import folder_of, is_held
+from ttbundle.runtime.supervise.status import folder_of, is_alive
 
 pytestmark = pytest.mark.stack
 
@@ -86,4 +86,4 @@ def test_detach_status_smoke_and_stop_leave_nothing_and_against_tells_altered_te
         stopped = ttbundle("stop", cpu_bundle, env=env)
     succeeds(stopped)
     assert not processes_with(str(runtime)) and not list(runtime.glob("*/tmp-*"))
-    assert not is_held(folder_of(cpu_bundle, status["port"]))
+    assert not is_alive(folder_of(cpu_bundle, status["port"]))

@@ -12,7 +12,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.bundle import STAMP, open_bundle
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
-from ttbundle.runtime.supervise.status import folder_of, is_held
+from ttbundle.runtime.supervise.status import folder_of, is_alive
 from ttbundle.runtime.weights import locate
 from ttbundle.smoke.client import base_url
 
@@ -25,7 +25,7 @@ def test_a_server_that_smoke_started_is_stopped_and_leaves_nothing(site, runtime
     (status,) = site.servers
     assert run == site.run and run["server"]["profile"] == "small"
     assert run["figures"]["seconds_to_ready"] == status.seconds_to_ready
-    assert status.state == "stopped" and not is_held(folder_of(site.bundle, status.port))
+    assert status.state == "stopped" and not is_alive(folder_of(site.bundle, status.port))
     assert not list(runtime.glob("*/*"))
 
 
@@ -66,7 +66,7 @@ def test_a_signal_during_the_boot_stops_the_server(site, number):
     os.killpg(process.pid, number)
     if number == signal.SIGKILL:
         process.wait()
-        eventually(lambda: not is_held(folder_of(site.bundle, status.port)))
+        eventually(lambda: not is_alive(folder_of(site.bundle, status.port)))
         assert site.markers == []
     else:
         assert process.wait(30) == 128 + number

@@ -5,21 +5,29 @@ STAND_IN_MODEL names a module of the adapter, whose `load` stands for loading th
 """
 
 import argparse
+import asyncio
 import importlib
+import io
 import json
 import mmap
 import multiprocessing
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+__version__ = os.environ.get("STAND_IN_VERSION", "0.25.1")
 MODE = os.environ.get("STAND_IN", "")
+_COMPILER = "import time; sum(range(10**6)); time.sleep(0.3)"
 IMPORTED_BY = os.getpid()
 FlexibleArgumentParser = argparse.ArgumentParser
 
@@ -27,6 +35,7 @@ __path__ = []
 for name in (
     "entrypoints",
     "entrypoints.cli",
+    "entrypoints.cli.main",
     "entrypoints.serve.utils.api_utils",
     "utils.argparse_utils",
     "logger",
@@ -68,6 +77,11 @@ def engine(pipe):
                 "engine_env": dict(os.environ),
             }
         )
+        with suppress(EOFError):
+            while True:
+                for _ in range(pipe.recv()):
+                    subprocess.run([sys.executable, "-c", _COMPILER], check=True)
+                pipe.send(None)
         time.sleep(600)
 
 
@@ -91,10 +105,12 @@ class ServeSubcommand:
     def cmd(self, args):
         listener = setup_server(args, reuse_port=False)
         print("loading with key", os.environ.get("VLLM_API_KEY"))
+        if Path(os.environ.get("STAND_IN_BROKEN_IF", "/nowhere")).exists():
+            sys.exit("RuntimeError: broken")
         if "STAND_IN_ERROR" in os.environ:
             print(os.environ["STAND_IN_ERROR"])
             sys.exit(7)
-        os.environ["OMP_NUM_THREADS" if MODE == "rebind" else "SET_LATE"] = "1"
+        os.environ["OMP_NUM_THREADS" if MODE == "rebind" else "LOCAL_WORLD_SIZE"] = "1"
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=engine, args=(theirs,))
@@ -106,8 +122,10 @@ class ServeSubcommand:
             sys.path += map(str, Path(os.environ["EXTRA_MODELS_DIR"]).iterdir())
             about["model"] = importlib.import_module(module).load(args)
 
+        client = EngineClient(process, ours)
+
         def leave(*_):
-            print("closing gently")
+            print("closing gently" if not client.requests else "closing with requests under way")
             process.terminate()
             os._exit(0)
 
@@ -116,25 +134,62 @@ class ServeSubcommand:
         while MODE == "slow":
             time.sleep(1)
         time.sleep(float(os.environ.get("STAND_IN_LOAD_SECONDS", 0)))
-        server = ThreadingHTTPServer(None, _handler(about, process), bind_and_activate=False)
+        handler = _handler(about, client)
+        if MODE != "unguarded":
+            handler = _behind_middleware(handler, args.middleware, client)
+        server = ThreadingHTTPServer(None, handler, bind_and_activate=False)
         server.socket = listener
         server.serve_forever()
 
 
-def _handler(about, process):
+def main():
+    command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="vllm")
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    command.cmd(parser.parse_args(sys.argv[1:]))
+
+
+class EngineClient:
+    """As in vLLM, the engine's process answers between two steps, and not while it is frozen."""
+
+    def __init__(self, process, pipe):
+        self.process, self.pipe, self.turn = process, pipe, threading.Lock()
+        self.steps = self.requests = 0
+
+    def step(self, compilers=0):
+        with self.turn:
+            self.steps += 1
+            self.pipe.send(compilers)
+            self.pipe.recv()
+
+    async def is_sleeping(self):
+        await asyncio.to_thread(self.step)
+
+
+def _handler(about, client):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(200 if process.is_alive() else 503, about)
+            if client.process.is_alive():
+                self.answer(200, about | {"steps": client.steps, "requests": client.requests})
+            else:
+                self.answer(503)
 
         def do_POST(self):
-            self.rfile.read(int(self.headers["content-length"]))
-            while Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] == "T":
-                time.sleep(0.2)  # As in vLLM, no answer comes while the engine is frozen.
+            """The body may ask for "seconds" of short steps, or one step that runs so many "compilers"."""
+            request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            done_at = time.monotonic() + request.get("seconds", 0)
+            client.requests += 1
+            step = threading.Thread(target=client.step, args=(request.get("compilers", 0),), daemon=True)
+            step.start()
+            while step.is_alive() or time.monotonic() < done_at:
+                if select.select([self.connection], [], [], 0.005)[0]:
+                    client.requests -= 1  # Its client has gone.
+                    return
+            client.requests -= 1
             choice = {"text": "Paris", "message": {"role": "assistant", "content": "Paris"}}
             self.answer(500 if MODE == "mute" else 200, {"choices": [choice]})
 
-        def answer(self, status, value):
-            body = json.dumps(value).encode()
+        def answer(self, status, value=None):
+            body = json.dumps(value).encode() if value else b""
             self.send_response(status)
             self.send_header("content-length", str(len(body)))
             self.end_headers()
@@ -144,3 +199,53 @@ def _handler(about, process):
             pass
 
     return Handler
+
+
+def _behind_middleware(handler, middleware, client):
+    """Make a handler the ASGI app behind the middleware. /about is for tests, and passes it by."""
+    loop, connections = asyncio.new_event_loop(), set()
+    loop.set_default_executor(ThreadPoolExecutor(64))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def app(scope, receive, send):
+        if request := scope.get("request"):
+            request.rfile = io.BytesIO((await receive())["body"])
+            del request.headers["content-length"]
+            request.headers["content-length"] = str(len(request.rfile.getvalue()))
+            await asyncio.to_thread(getattr(request, f"do_{request.command}"))
+
+    module, _, name = middleware.rpartition(".")
+    outermost = getattr(importlib.import_module(module), name)(app)
+    server = SimpleNamespace(server_state=SimpleNamespace(connections=connections))
+    vllm = SimpleNamespace(state=SimpleNamespace(server=server, engine_client=client))
+    asyncio.run_coroutine_threadsafe(outermost({"type": "lifespan", "app": vllm}, None, None), loop).result()
+
+    class Guarded(handler):
+        transport = property(lambda self: self)
+
+        def abort(self):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+        def parse_request(self):
+            if not (parsed := super().parse_request()) or self.path == "/about":
+                return parsed
+            self.body = self.rfile.read(int(self.headers["content-length"] or 0))
+            headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
+            scope = {"type": "http", "method": self.command, "path": self.path, "headers": headers}
+            connections.add(self)
+            call = outermost(scope | {"request": self}, self.receive, self.send)
+            with suppress(ConnectionError):
+                asyncio.run_coroutine_threadsafe(call, loop).result()
+            connections.remove(self)
+            return False
+
+        async def receive(self):
+            return {"type": "http.request", "body": self.body}
+
+        async def send(self, message):
+            if "status" in message:
+                self.send_response(message["status"])
+                self.end_headers()
+            self.wfile.write(message.get("body", b""))
+
+    return Guarded

@@ -34,7 +34,6 @@ def test_each_kind_of_card_has_its_own_cache(scene):
     assert len({scene.serve("tt")[1]["env"]["TT_CACHE_PATH"] for _ in range(2)}) == 2
 
 
-@known
 def test_a_rebuild_during_the_wait_for_chips_does_not_fill_the_old_key(scene):
     scene.cards("p150a")
     shutil.copytree(scene.tt_bundle('"first"'), scene / "other", symlinks=True)

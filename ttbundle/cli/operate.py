@@ -19,7 +19,7 @@ port_option = click.option("--port", type=click.IntRange(1, 65535), help="Which 
 def status(bundle: Path, port: int | None, as_json: bool) -> int:
     """Show a bundle's servers. Exits 0 only if ready."""
     from ttbundle.runtime.bundle import open_bundle
-    from ttbundle.runtime.supervise.commands import show_status
+    from ttbundle.runtime.supervise.display import show_status
 
     return show_status(open_bundle(bundle, os.environ), port, as_json=as_json)
 
@@ -31,7 +31,7 @@ def status(bundle: Path, port: int | None, as_json: bool) -> int:
 def logs(bundle: Path, port: int | None, follow: bool) -> int:
     """Print a server's log."""
     from ttbundle.runtime.bundle import open_bundle
-    from ttbundle.runtime.supervise.commands import show_log
+    from ttbundle.runtime.supervise.display import show_log
 
     return show_log(open_bundle(bundle, os.environ), port, follow=follow)
 
@@ -44,6 +44,6 @@ def logs(bundle: Path, port: int | None, follow: bool) -> int:
 def stop(bundle: Path, port: int | None, force: bool, as_json: bool) -> int:
     """Stop a server gently, and wait until it is gone."""
     from ttbundle.runtime.bundle import open_bundle
-    from ttbundle.runtime.supervise.commands import stop_server
+    from ttbundle.runtime.supervise.display import stop_server
 
     return stop_server(open_bundle(bundle, os.environ), port, force=force, as_json=as_json)

@@ -8,47 +8,64 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.processes import identity, send
+from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
+from ttbundle.runtime.base.processes import ProcessTree, descendants, identity, is_running, lock_owners, send
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.supervise import logs, watchdog
-from ttbundle.runtime.supervise.status import READY, Status, all_statuses, folder_of, is_held, read_status
+from ttbundle.runtime.supervise.status import READY, Status, all_statuses, folder_of, is_alive, read_status
 
 _POLL_SECONDS = 0.05
+_BRIEF_SECONDS = 3
+"""Enough for a launcher that is not stuck to record itself, or to clear up."""
 
 
 def with_own_python(environ: Mapping[str, str]) -> dict[str, str]:
-    """For run.sh. The host may have no python3 with pip or uv to install with, but this environment does."""
+    """Put this Python on run.sh's PATH, since the host may have none with pip or uv to install with."""
     folders = [str(Path(sys.executable).parent), environ.get("PATH", os.defpath)]
     return {**environ, "PATH": os.pathsep.join(filter(None, folders))}
 
 
 def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> Status:
-    """`./run.sh --detach ARGS`, without waiting for it to load. `--port 0` takes a free port."""
-    import subprocess
+    """Run `./run.sh --detach ARGS`, and return before it has loaded. `--port 0` takes a free port."""
+    from ttbundle.runtime.base.programs import run
 
     command = ["bash", str(bundle.root / "run.sh"), "--detach", "--no-wait", "--json", *args]
-    env = with_own_python(environ) | {"TT_MODEL_PRINT": ""}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+    done = run(command, env=with_own_python(environ) | {"TT_MODEL_PRINT": ""}, check=False)
+    answer = json.loads(done.stdout or "{}")
     if done.returncode:
-        raise _failure(done.stderr.strip().removeprefix("error: "), "", done.returncode)
-    return Status(**json.loads(done.stdout))
+        message = answer.get("error") or f"{command[1]} failed:\n{done.stderr.strip()}"
+        raise Failure(message, answer.get("hint", ""), shell_code(done.returncode))
+    return Status(**answer)
 
 
-def _failure(message: str, hint: str, code: int | None) -> Failure:
-    failure = Failure(message, hint)
-    failure.exit_code = code or 1
-    return failure
+def servers(bundle: Bundle, port: int | None = None) -> list[Status]:
+    """This bundle's servers, running or ended, on `port` or on any. Others may share its state."""
+    return [
+        each for each in all_statuses(bundle.state) if port in (None, each.port) and _serves(each, bundle)
+    ]
+
+
+def _serves(status: Status, bundle: Bundle) -> bool:
+    if status.bundle:
+        return Path(status.bundle) == bundle.root
+    if status.running and bundle.state != bundle.root:
+        # A record of format 1 names no bundle, but its launcher's command line does.
+        with suppress(OSError, StopIteration):
+            words = map(os.fsdecode, Path(f"/proc/{status.pid}/cmdline").read_bytes().split(b"\0"))
+            main = next(Path(word) for word in words if word.endswith("/.ttbundle/main.py"))
+            return main.parents[1].resolve() == bundle.root
+    return True
 
 
 def find(bundle: Bundle, port: int | None = None) -> Status:
     """The server on `port`. With no port: the one that is running, or else the one that ran last."""
-    found = [status for status in all_statuses(bundle.state) if port in (None, status.port)]
+    found = servers(bundle, port)
     if not found:
         raise Failure(
-            f"no server has run from {bundle.state}{'' if port is None else f' on port {port}'}",
+            f"no server has run from {bundle.root}{'' if port is None else f' on port {port}'}",
             "Start one with ./run.sh. If it was started with TTBUNDLE_STATE_DIR, set that here too.",
         )
     running = [status for status in found if status.running]
@@ -59,64 +76,87 @@ def find(bundle: Bundle, port: int | None = None) -> Status:
 
 
 def wait_until_ready(bundle: Bundle, port: int, watch: Callable[[Status], None] = lambda _: None) -> Status:
-    """Raises the server's own failure if it ends first. `watch` is called at every look."""
+    """Wait for a server, calling `watch` at every look, and raise its own failure if it ends first."""
     while True:
         status = find(bundle, port)
         watch(status)
         if status.state == READY:
             return status
         # Until its last process is gone, a new start would find the port taken.
-        if not status.running and not is_held(folder_of(bundle.state, port)):
-            raise _failure(
+        if not status.running and not is_alive(folder_of(bundle.state, port)):
+            raise Failure(
                 status.detail or "it was stopped before it was ready", status.hint, status.exit_code
             )
         time.sleep(_POLL_SECONDS)
 
 
 def log_tail(status: Status, lines: int = 50) -> list[str]:
+    """The last lines of a server's log, as plain text."""
     return logs.tail(Path(status.log), lines)
 
 
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
-    """Return once no process of it is left. The supervisor itself turns to killing if it must."""
-    from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
+    """Stop a server, and return once no process of it is left.
 
+    Its launcher is asked to do that. If the launcher is stuck, all is killed from here.
+    """
     status = find(bundle, port)
     folder = folder_of(bundle.state, status.port)
-    deadline, asked = time.monotonic() + STOP_SECONDS + 2 * watchdog.BRIEF_GRACE, False
-    while is_held(folder):
-        now = read_status(bundle.state, status.port) or status
-        if now.started_at != status.started_at:
-            break  # It has ended, and something has started another.
-        if not asked and now.process and identity(now.pid) == now.process:
-            _ask_to_stop(now, force)
-            asked = True
-        patience = deadline if asked else deadline - STOP_SECONDS
-        if time.monotonic() > patience:
-            raise _still_running(status, asked)
+
+    def latest() -> Status:
+        return read_status(bundle.state, status.port) or status
+
+    def ended() -> bool:
+        # Something may have started another server on its port since.
+        return not is_alive(folder) or latest().started_at != status.started_at
+
+    _within(_BRIEF_SECONDS, lambda: ended() or bool(latest().process))
+    if not ended():
+        launcher = _ask_to_stop(latest(), force) | set(lock_owners(folder))
+        if launcher and not force:
+            patience = status.stop_seconds + watchdog.BRIEF_GRACE
+            _within(patience, lambda: ended() or not descendants(*launcher))
+        if not _within(_BRIEF_SECONDS, ended):
+            _kill(status, lock_owners(folder) or [*_ask_to_stop(latest(), True)])
+    return latest()
+
+
+def _within(seconds: float, condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
         time.sleep(_POLL_SECONDS)
-    return find(bundle, status.port)
+    return True
 
 
-def _ask_to_stop(status: Status, force: bool) -> None:
+def _ask_to_stop(status: Status, force: bool) -> set[int]:
+    """Signal the recorded process if it is still that process, and return its pid if so."""
+    if not status.process or identity(status.pid) != status.process:
+        return set()
     try:
         send([status.pid], watchdog.AT_ONCE if force else signal.SIGTERM)
-        # Ctrl-Z may have suspended it.
-        send([status.pid], signal.SIGCONT)
+        send([status.pid, *descendants(status.pid)], signal.SIGCONT)  # Ctrl-Z may have suspended it.
     except PermissionError:
         raise Failure(
             f"the server on port {status.port} is another user's",
             "Stop it as that user, or with systemctl if it is a service.",
         ) from None
+    return {status.pid}
 
 
-def _still_running(status: Status, asked: bool) -> Failure:
-    if asked:
-        return Failure(
+def _kill(status: Status, launcher: Sequence[int]) -> None:
+    if not launcher:
+        raise Failure(
+            f"the server on port {status.port} runs where it cannot be signalled from here",
+            "Stop it from the container or host that started it.",
+        )
+    tree = ProcessTree(*launcher)
+    pids = [*tree.look(), *launcher]
+    send(pids, signal.SIGKILL)
+    if not _within(2 * watchdog.BRIEF_GRACE, lambda: not any(map(is_running, pids))):
+        raise Failure(
             f"the server on port {status.port} outlasts SIGKILL",
             "It is stuck in a driver or on a disk: see `dmesg`.",
         )
-    return Failure(
-        f"the server on port {status.port} runs where it cannot be signalled from here",
-        "Stop it from the container or host that started it.",
-    )
+    tree.clear_up()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ttbundle.runtime.base.console import VERBOSE, say
-from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.arguments import without
 from ttbundle.runtime.engine.exposure import port_in
@@ -16,6 +17,17 @@ from ttbundle.runtime.launch.plan import prepare_launch
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
+    """Do what run.sh's arguments ask of the bundle at `root`, and return the exit code."""
+    try:
+        return _run(root, argv)
+    except (Failure, OSError) as error:
+        if {"--detach", "--json"} <= set(argv):
+            failure = as_failure(error)
+            print(json.dumps({"error": failure.message, "hint": failure.hint}, indent=2))
+        raise
+
+
+def _run(root: Path, argv: Sequence[str]) -> int:
     options = parse_options(argv, os.environ)
     if options.verbose:
         os.environ[VERBOSE] = "1"
@@ -42,16 +54,16 @@ def main(root: Path, argv: Sequence[str]) -> int:
 
 
 def _operate(bundle: Bundle, options: Options) -> int:
-    from ttbundle.runtime.supervise import commands
+    from ttbundle.runtime.supervise import display
 
     if others := without(options.vllm_args, "--port"):
         raise BadUsage(f"--{options.action} does not take {others[0]}", "--port says which server you mean.")
     port = port_in(options.vllm_args)
     if options.action == "status":
-        return commands.show_status(bundle, port, as_json=options.json)
+        return display.show_status(bundle, port, as_json=options.json)
     if options.action == "logs":
-        return commands.show_log(bundle, port, follow=options.follow)
-    return commands.stop_server(bundle, port, force=options.force, as_json=options.json)
+        return display.show_log(bundle, port, follow=options.follow)
+    return display.stop_server(bundle, port, force=options.force, as_json=options.json)
 
 
 def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:

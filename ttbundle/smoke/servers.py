@@ -16,7 +16,7 @@ from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.supervise.display import progress_line
-from ttbundle.runtime.supervise.status import RUN, STOPPING, Status, all_statuses
+from ttbundle.runtime.supervise.status import RUN, STOPPING, Status
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
 from ttbundle.smoke.client import Client, Model, base_url, read_json
@@ -100,7 +100,7 @@ def bundle_server(
 ) -> Iterator[Server]:
     """The one that is running, which is left so. With none, or with `args`, one for the while."""
     profile = parse_options(args, environ).profile
-    live = [each for each in all_statuses(bundle.state) if each.running and each.state != STOPPING]
+    live = [each for each in control.servers(bundle) if each.running and each.state != STOPPING]
     any_profile = not environ.get("TTBUNDLE_PROFILE")
     usable = [each for each in live if port in (None, each.port) and (any_profile or each.profile == profile)]
     started_here = bool(args) or not usable

@@ -1,4 +1,4 @@
-"""Finding and ending this process's descendants, and what they leave in /dev/shm."""
+"""Finding and ending processes, and what they leave in /dev/shm."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _PRIVATE_SHM = ("psm_", "sem.mp-", "sem.loky-", "open_mpi.", "sm_segment.", "tor
 
 
 def signal_on_parent_death(number: int) -> None:
+    """Have the kernel send this process a signal when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
@@ -39,24 +40,48 @@ def _stat(pid: int | str) -> list[bytes]:
 
 
 def identity(pid: int) -> str | None:
-    """Tells this process from any other that has had, or will have, its pid."""
+    """A text that tells a process from any other that has had, or will have, its pid."""
     if not (fields := _stat(pid)):
         return None
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(fields[19])}"
 
 
-def descendants() -> list[int]:
+def descendants(*roots: int) -> list[int]:
+    """The processes below `roots`, or else below this process, but for the roots themselves."""
     children = defaultdict(list)
     for entry in Path("/proc").iterdir():
         if entry.name.isdigit() and (fields := _stat(entry.name)):
             children[int(fields[1])].append(int(entry.name))
-    found = [os.getpid()]
+    roots = roots or (os.getpid(),)
+    found = list(roots)
     for pid in found:
         found += children.pop(pid, ())
-    return found[1:]
+    return [pid for pid in found if pid not in roots]
+
+
+def is_running(pid: int) -> bool:
+    """Whether a process exists and is no zombie."""
+    return _stat(pid)[:1] not in ([], [b"Z"])
+
+
+def finished_work(pids: Iterable[int]) -> int:
+    """The processor time, in ticks, of the children that these processes have run to their end."""
+    return sum(int(ticks) for pid in pids for ticks in _stat(pid)[13:15])
+
+
+def lock_owners(path: Path) -> list[int]:
+    """The processes that have the exclusive lock on `path`, of those that this user may look into."""
+    owners, real = [], path.resolve()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for link in (process / "fd").iterdir():
+                if link.readlink() == real and " WRITE " in (process / "fdinfo" / link.name).read_text():
+                    owners.append(int(process.name))
+    return owners
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Send a signal to those of these processes that still exist."""
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -67,17 +92,18 @@ def openmp_entry(pid: int) -> Path:
     return _SHM / f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}"
 
 
-class Family:
-    """This process's descendants, and their entries in /dev/shm."""
+class ProcessTree:
+    """The descendants of this process or of `roots`, and their entries in /dev/shm."""
 
-    def __init__(self) -> None:
-        # Shared across a fork, so that either side can clear up what the other saw.
+    def __init__(self, *roots: int) -> None:
+        self._roots = roots
+        # The notes are shared across a fork, so that either side can clear up what the other saw.
         self._notes = mmap.mmap(-1, 1 << 20)
         self._shared: dict[str, int] = {}
 
     def look(self) -> list[int]:
-        """Those alive now. Notes their shared memory, which cannot be traced to them once they are dead."""
-        pids, inodes = descendants(), set[int]()
+        """List those alive now, and note their shared memory, which cannot be traced once they are dead."""
+        pids, inodes = descendants(*self._roots), set[int]()
         for pid in pids:
             with suppress(OSError):
                 # By inode, as a semaphore is mapped under a temporary name.
@@ -97,7 +123,7 @@ class Family:
         return pids
 
     def end(self, grace: float) -> None:
-        """Ask them all to end, kill those left after `grace` seconds, and clear up after them."""
+        """Ask this process's descendants to end, kill those left after `grace` seconds, and clear up."""
         deadline = time.monotonic() + grace
         send(self.look(), signal.SIGTERM)
         while True:
@@ -109,6 +135,10 @@ class Family:
             if time.monotonic() >= deadline:
                 send(self.look(), signal.SIGKILL)
             time.sleep(0.02)
+        self.clear_up()
+
+    def clear_up(self) -> None:
+        """Remove what they left in /dev/shm."""
         self.look()
         for name in self._shared:
             (_SHM / name).unlink(missing_ok=True)

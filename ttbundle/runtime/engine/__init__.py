@@ -3,8 +3,6 @@
 This file holds what the launcher and vLLM's process agree on.
 """
 
-import signal
-
 GUARD = "TTBUNDLE_GUARD"
 """The guard's settings, as JSON."""
 LISTENER = "TTBUNDLE_LISTENER"
@@ -20,9 +18,6 @@ NO_COMPILER = "TORCHDYNAMO_DISABLE"
 
 SHUTDOWN_SECONDS = 50
 """How long vLLM gives its engine to finish the requests under way and close the chips."""
-HANG_UP = signal.SIGURG
-"""Asks the guard to close every connection. Until there is a guard, this signal does nothing."""
-
 
 BOOT_SECONDS = 2 * 60 * 60
 """Twice the slowest cold boot that we allow for."""

@@ -6,10 +6,12 @@ import asyncio
 import hmac
 import json
 import os
+import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ttbundle.runtime.engine import GUARD, HANG_UP
+from ttbundle.runtime.engine import GUARD, pulse
 from ttbundle.runtime.engine.exposure import KEY, address
 from ttbundle.runtime.engine.greedy import as_greedy, constraints, generates, sampling_settings
 
@@ -19,12 +21,20 @@ Send = Callable[[Message], Awaitable[None]]
 
 
 class Refusal(NamedTuple):
+    """The error that a request gets in place of an answer."""
+
     status: int
     kind: str
     message: str
 
 
+_STOPPING = Refusal(503, "ServiceUnavailable", "This server is stopping.")
+_STALLED = Refusal(503, "ServiceUnavailable", "This server's engine has work to do, and makes no progress.")
+
+
 class Rules(NamedTuple):
+    """Who may call the server, and what it does with their requests."""
+
     key: str = ""
     origins: Sequence[str] = ()
     no_auth: bool = False
@@ -36,6 +46,7 @@ class Rules(NamedTuple):
 
 
 def refusal(rules: Rules, method: str, path: str, headers: Mapping[str, str]) -> Refusal | None:
+    """Why this caller is turned away, or None if it may come in."""
     host, origin = headers.get("host", "").lower(), headers.get("origin")
     # A web page can point its own name at this host (DNS rebinding), and so become the "same origin".
     trusted = bool(rules.key) or _cannot_be_rebound(host)
@@ -72,28 +83,97 @@ def _cannot_be_rebound(host: str) -> bool:
         return False
 
 
+class Reporter:
+    """Tells the launcher whether the engine moves, and follows the launcher's orders."""
+
+    def __init__(self) -> None:
+        self.order = pulse.SERVE
+        self.requests = 0
+        self.had_work = False
+        """Whether a request has ended since the engine was last asked."""
+
+    async def report(self, app: Any) -> None:
+        """Report for as long as the server runs, unless it was started by hand and has no launcher."""
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as launcher:
+            launcher.setblocking(False)
+            launcher.bind("")
+            if launcher.connect_ex(f"{os.environ['TMPDIR']}/{pulse.SOCKET}"):
+                return
+            asyncio.get_running_loop().add_reader(launcher, self._obey, launcher, app)
+            question: asyncio.Task[None] | None = None
+            try:
+                while True:
+                    # An open question outlasts its requests, so clients that give up do not hide a hang.
+                    moving = question is None or question.done()
+                    self._send(launcher, moving)
+                    if moving and (self.requests or self.had_work):
+                        self.had_work, question = False, asyncio.create_task(_ask_engine(app))
+                    await asyncio.sleep(pulse.PULSE_SECONDS)
+            finally:
+                asyncio.get_running_loop().remove_reader(launcher)
+
+    def _send(self, launcher: socket.socket, moving: bool) -> None:
+        with suppress(OSError):
+            launcher.send(json.dumps(pulse.Pulse(self.order, self.requests, moving)).encode())
+
+    def _obey(self, launcher: socket.socket, app: Any) -> None:
+        with suppress(OSError):
+            before, self.order = self.order, launcher.recv(pulse.LONGEST_MESSAGE).decode()
+            if self.order != before:
+                self._send(launcher, False)
+        if self.order == pulse.HANG_UP:  # vLLM aborts the requests whose client is gone.
+            for connection in list(app.state.server.server_state.connections):
+                connection.transport.abort()
+
+
+async def _ask_engine(app: Any) -> None:
+    """Return once the engine has finished a step.
+
+    The engine answers this question from its main loop, between two steps, and runs no model for it.
+    """
+    with suppress(Exception):  # An engine that has died is not a hung one, and /health reports it.
+        await app.state.engine_client.is_sleeping()
+
+
 class Guard:
+    """Checks each request before vLLM sees it."""
+
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self._app = app
         self._rules = Rules(key=os.environ.get(KEY, ""), **json.loads(os.environ[GUARD]))
+        self._reporter = Reporter()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            asyncio.get_running_loop().add_signal_handler(HANG_UP, _hang_up, scope["app"])
+            self._reporting = asyncio.create_task(self._reporter.report(scope["app"]))
             return await self._app(scope, receive, send)
         method, path = scope.get("method", ""), scope["path"].removeprefix(scope.get("root_path", ""))
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        refused = refusal(self._rules, method, path, headers)
-        if not refused and self._rules.greedy and method == "POST" and generates(path):
-            body = self._greedy(await _read(receive))
-            if isinstance(body, Refusal):
-                refused = body
-            else:
-                scope, receive = _with_body(scope, receive, body)
+        refused = refusal(self._rules, method, path, headers) or self._unavailable(path)
         if refused:
             return await _refuse(scope, send, refused)
         if path == "/v1/models":
             send = _with_identity(send, self._rules.identity)
+        if method in ("GET", "HEAD", "OPTIONS"):
+            return await self._app(scope, receive, send)
+        self._reporter.requests += 1
+        try:
+            return await self._work(path, scope, receive, send)
+        finally:
+            self._reporter.requests -= 1
+            self._reporter.had_work = True
+
+    def _unavailable(self, path: str) -> Refusal | None:
+        if self._reporter.order in (pulse.DRAIN, pulse.HANG_UP):
+            return _STOPPING
+        return _STALLED if self._reporter.order == pulse.UNHEALTHY and path == "/health" else None
+
+    async def _work(self, path: str, scope: Message, receive: Receive, send: Send) -> None:
+        if self._rules.greedy and scope.get("method") == "POST" and generates(path):
+            body = self._greedy(await _read(receive))
+            if isinstance(body, Refusal):
+                return await _refuse(scope, send, body)
+            scope, receive = _with_body(scope, receive, body)
         return await self._app(scope, receive, send)
 
     def _greedy(self, body: bytes) -> bytes | Refusal:
@@ -114,12 +194,6 @@ class Guard:
                 f"out, or start the server with {way}.{forcing}",
             )
         return json.dumps(as_greedy(request)).encode()
-
-
-def _hang_up(app: Any) -> None:
-    """A request that outlasted a stop would get the engine killed. vLLM aborts those whose client is gone."""
-    for connection in list(app.state.server.server_state.connections):
-        connection.transport.abort()
 
 
 async def _read(receive: Receive) -> bytes:

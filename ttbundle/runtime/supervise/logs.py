@@ -1,21 +1,28 @@
-"""A server's log: bounded, private to its user, and free of the API key."""
+"""A server's log, which is bounded, private to its user and free of the API key, and its other output."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from queue import Full, Queue
+from threading import Event, Thread
+
+from ttbundle.runtime.base.console import Progress, say
 
 LIMIT = 8 << 20
 """Past this size the log starts afresh, and its text so far replaces the older log."""
 _TAIL = 256 << 10
+_LONGEST_LINE = 64 << 10
 _CONTROL = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]"
 
 
-def older(path: Path) -> Path:
+def _older(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
@@ -24,27 +31,91 @@ def _open_new(path: Path) -> int:
 
 
 class Log:
+    """The writing side of a log. The log of the last run is set aside."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with suppress(FileNotFoundError):
             path.replace(path.with_name(f"previous-{path.name}"))
-        older(path).unlink(missing_ok=True)
+        _older(path).unlink(missing_ok=True)
         self.descriptor = _open_new(path)
 
     def write(self, data: bytes) -> None:
-        # A full disk must not take the server down.
+        """Add to the log if the disk has room, since a full disk must not take the server down."""
         with suppress(OSError):
             if os.fstat(self.descriptor).st_size + len(data) > LIMIT:
                 self._start_afresh()
             os.write(self.descriptor, data)
 
     def _start_afresh(self) -> None:
-        """By copying, as a detached server's standard error is this very file."""
+        """Move the text by copying it, as a detached server's standard error is this very file."""
         try:
-            with os.fdopen(_open_new(older(self.path)), "wb") as file:
+            with os.fdopen(_open_new(_older(self.path)), "wb") as file:
                 file.write(self.path.read_bytes())
         finally:
             os.ftruncate(self.descriptor, 0)
+
+
+class Output:
+    """What a running server says: all goes to the log, and to standard error for as long as that is read.
+
+    A thread of its own writes standard error, so that a pager or a paused terminal blocks nothing else.
+    """
+
+    def __init__(self, log: Log, replacements: Mapping[str, str], *, detached: bool) -> None:
+        self._log, self._detached = log, detached
+        self._replacements = {os.fsencode(old): os.fsencode(new) for old, new in replacements.items() if old}
+        self._progress = Progress() if sys.stderr.isatty() else None
+        self._writes: Queue[Callable[[], None]] = Queue(maxsize=1000)
+        Thread(target=self._write, daemon=True).start()
+
+    def say(self, line: str) -> None:
+        """Say one of the launcher's own lines."""
+        self._log.write(f"{line}\n".encode(errors="replace"))
+        self._show(partial(say, line))
+
+    def progress(self, line: Callable[[], str]) -> None:
+        """Redraw the line that a terminal gets in place of vLLM's output."""
+        if self._progress and self._writes.empty():
+            self._show(partial(self._progress.show, line()))
+
+    def relay(self, reader: int) -> Iterator[bytes]:
+        """Pass on and yield what comes from a pipe until it closes, with the replacements made."""
+        rest, longest = b"", max(map(len, self._replacements), default=0)
+        while data := (os.read(reader, _LONGEST_LINE) or (rest and b"\n")):
+            data = rest + data
+            # Only whole lines pass, so that the key cannot slip through in two halves.
+            for old, new in self._replacements.items():
+                data = data.replace(old, new)
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if len(data) - end > _LONGEST_LINE:
+                end = len(data) - longest
+            whole, rest = data[:end], data[end:]
+            self._log.write(whole)
+            if not self._progress:
+                self._show(partial(_echo, whole))
+            yield whole
+
+    def close(self) -> None:
+        """Give standard error a moment to catch up."""
+        done = Event()
+        self._show(done.set)
+        done.wait(0 if self._detached else 1)
+
+    def _show(self, write: Callable[[], None]) -> None:
+        if not self._detached:  # Otherwise standard error is the log itself.
+            with suppress(Full):
+                self._writes.put_nowait(write)
+
+    def _write(self) -> None:
+        while True:
+            with suppress(OSError):  # The terminal may be gone.
+                self._writes.get()()
+
+
+def _echo(data: bytes) -> None:
+    while data:
+        data = data[os.write(sys.stderr.fileno(), data) :]
 
 
 def plain(data: bytes) -> str:
@@ -53,6 +124,7 @@ def plain(data: bytes) -> str:
 
 
 def tail(path: Path, lines: int) -> list[str]:
+    """The last lines of a log, as plain text."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL))
@@ -64,12 +136,12 @@ def tail(path: Path, lines: int) -> list[str]:
 def stream(path: Path, more_to_come: Callable[[], bool]) -> Iterator[bytes]:
     """The whole log, then what is added for as long as `more_to_come`."""
     with suppress(FileNotFoundError):
-        yield older(path).read_bytes()
+        yield _older(path).read_bytes()
     with path.open("rb") as file:
         while True:
             more = more_to_come()
             if os.fstat(file.fileno()).st_size < file.tell():
-                yield older(path).read_bytes()[file.tell() :]
+                yield _older(path).read_bytes()[file.tell() :]
                 file.seek(0)
             yield file.read()
             if not more:

@@ -6,23 +6,29 @@ import os
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, exit_code_of
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, chown_hint, exit_code_of, shell_code
+from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.base.locks import keep_in_use
-from ttbundle.runtime.base.processes import Family, identity
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.base.processes import ProcessTree, identity
+from ttbundle.runtime.base.secrets import MASK
+from ttbundle.runtime.bundle import LOCK, Bundle, ensure_installed
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.layout import lay_out, make_private, seed_caches
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import exposure_for, launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.supervise import status, watchdog
-from ttbundle.runtime.supervise.logs import Log
+from ttbundle.runtime.supervise.display import follow_start
+from ttbundle.runtime.supervise.engine import Engine
+from ttbundle.runtime.supervise.logs import Log, Output
+from ttbundle.runtime.supervise.snapshot import take_snapshot, unchanging
 from ttbundle.runtime.supervise.status import Record, Status
-from ttbundle.runtime.supervise.supervisor import Supervisor
+from ttbundle.runtime.supervise.supervisor import Supervisor, stop_seconds
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Claim, Launch
 from ttbundle.runtime.weights.prepare import ensure
@@ -34,6 +40,15 @@ class _Stopped(BaseException):
 
 
 def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
+    """Serve a bundle until it is stopped, or detach such a server, and return the exit code."""
+    with unchanging(bundle):
+        server = _open_server(bundle, environ, options)
+    watchdog.block_signals()
+    return server.detach() if options.action == "detach" else server.run()
+
+
+def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -> _Server:
+    """Do all that is quick: check the arguments and the host, and take the port, a record and a snapshot."""
     started = time.time()
     launch = launch_of(bundle, environ, options)
     exposure = exposure_for(launch, options)
@@ -57,11 +72,21 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
         needs_key=bool(exposure.key),
         started_at=started,
         changed_at=started,
+        bundle=str(bundle.root),
+        stop_seconds=stop_seconds(launch.vllm_args),
     )
-    record = _open_record(bundle, first)
-    server = _Server(launch, options, exposure, listener, record, Log(Path(record.status.log)), Family())
-    watchdog.hold_signals()
-    return server.detach() if options.action == "detach" else server.run()
+    try:
+        record = Record(bundle.state, first)
+        launch = launch._replace(bundle=take_snapshot(bundle))
+        record.update(status.STARTING, snapshot=str(launch.bundle.code))
+        status.forget_old(bundle.state)
+    except OSError as error:
+        raise Failure(
+            f"cannot write to {bundle.state}: {error.strerror}",
+            chown_hint(error.filename or bundle.state)
+            or "Set TTBUNDLE_STATE_DIR to a folder for what serving writes.",
+        ) from None
+    return _Server(launch, options, exposure, listener, record, Log(Path(record.status.log)), ProcessTree())
 
 
 def _check(launch: Launch) -> None:
@@ -80,40 +105,34 @@ def _renice(niceness: int) -> None:
         raise BadUsage(f"only root may lower the niceness to {niceness}", "Give a higher --nice.") from None
 
 
-def _open_record(bundle: Bundle, first: Status) -> Record:
-    try:
-        record = Record(bundle.state, first)
-        record.update(status.STARTING)
-        status.forget_old(bundle.state)
-    except OSError as error:
-        raise Failure(
-            f"cannot write to {bundle.state}: {error.strerror}",
-            "Set TTBUNDLE_STATE_DIR to a folder for what serving writes.",
-        ) from None
-    return record
+def _other_venv(launch: Launch) -> list[str]:
+    given = launch.environ.get("VENV")
+    if not given or Path(given).resolve() == launch.bundle.venv:
+        return []
+    return [f"Ignoring VENV={given}, which was not installed from this bundle's lock."]
 
 
 class _Server(NamedTuple):
+    """A server that has its port. It keeps the listening socket, from one engine to the next."""
+
     launch: Launch
     options: Options
     exposure: Exposure
     listener: socket.socket
     record: Record
     log: Log
-    family: Family
+    tree: ProcessTree
 
     @property
     def _detached(self) -> bool:
         return self.options.action == "detach"
 
     def detach(self) -> int:
-        from ttbundle.runtime.supervise.commands import follow_start
-
         recorded, notify = os.pipe()
         if os.fork() == 0:
             try:
                 os.setsid()
-                # ssh and CI runners wait for all that holds their pipes.
+                # ssh and CI runners wait for all that has their pipes open.
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 os.dup2(self.log.descriptor, 1)
                 os.dup2(self.log.descriptor, 2)
@@ -122,8 +141,8 @@ class _Server(NamedTuple):
                 os._exit(0)
         os.close(notify)
         self.listener.close()
-        self.record.let_go()
-        watchdog.release_signals()
+        self.record.release()
+        watchdog.unblock_signals()
         os.read(recorded, 1)
         return follow_start(
             self.launch.bundle, self.exposure.port, wait=not self.options.no_wait, as_json=self.options.json
@@ -133,12 +152,11 @@ class _Server(NamedTuple):
         self.record.update(status.STARTING, pid=os.getpid(), process=identity(os.getpid()))
         if notify is not None:
             os.close(notify)
-        code = watchdog.keep(self._work, self.family)
+        code = watchdog.run_watched(self._work, self.tree)
         self._remove_scratch()
         if code >= 0:
             return code
-        failure = Failure(f"the supervisor was ended by signal {-code}", "Start it again.")
-        failure.exit_code = 128 - code
+        failure = Failure(f"the supervisor was ended by signal {-code}", "Start it again.", shell_code(code))
         self.record.reload()
         self.record.fail(failure)
         raise failure
@@ -148,26 +166,26 @@ class _Server(NamedTuple):
 
     def _work(self) -> int:
         def interrupt(number: int) -> None:
-            watchdog.hold_signals()
+            watchdog.block_signals()
             raise _Stopped(number)
 
         try:
             watchdog.on_stop(interrupt)
-            watchdog.release_signals()
+            watchdog.unblock_signals()
             code = self._serve()
         except _Stopped as stopped:
             code = 128 + stopped.number
         except (Failure, OSError) as error:
-            watchdog.hold_signals()
+            watchdog.block_signals()
             failure = as_failure(error)
             self.record.fail(failure)
             if not self._detached:
                 self.log.write(f"error: {failure}\n".encode(errors="replace"))
             raise
         finally:
-            self.family.end(watchdog.BRIEF_GRACE)
+            self.tree.end(watchdog.BRIEF_GRACE)
             self._remove_scratch()
-        self.record.ending(status.STOPPED, exit_code=code)
+        self.record.try_update(status.STOPPED, exit_code=code)
         return code
 
     def _serve(self) -> int:
@@ -175,32 +193,35 @@ class _Server(NamedTuple):
         target = target_for(launch.bundle.plan.kind)
         with target.claim(launch, self._waiting) as claim:
             plan = plan_launch(launch, self.options, self.exposure, claim.plan)
-            self._remove_scratch()
-            lay_out(plan)
             self._pin(claim)
-            for note in plan.notes:
+            notes = (*_other_venv(launch), *plan.notes)
+            for note in notes:
                 self._say(note)
-            self.record.update(status.LOADING, chips=tuple(claim.chips), notes=plan.notes)
-            supervisor = Supervisor(
-                self.exposure,
-                claim,
-                target.known_failures,
-                self.record,
-                self.log,
-                self.family,
-                detached=self._detached,
-            )
-            return supervisor.run(plan, self.listener)
+            self.record.update(status.LOADING, chips=tuple(claim.chips), notes=notes)
+            # A traceback then leads to the bundle's own files, and not to their copies.
+            replacements = {self.exposure.key: MASK, f"{launch.bundle.code}/": f"{launch.bundle.root}/"}
+            output = Output(self.log, replacements, detached=self._detached)
+
+            def start_engine() -> Engine:
+                self._remove_scratch()
+                lay_out(plan)
+                return Engine(plan, self.listener, self.exposure, target.known_failures, output, self.tree)
+
+            with closing(output):
+                return Supervisor(self.options, self.record, output).run(start_engine, claim.confirm)
 
     def _prepare(self) -> Launch:
         launch, bundle, environ = self.launch, self.launch.bundle, self.launch.environ
         if not bundle.installed:
-            from ttbundle.runtime.bundle import ensure_installed
-
             self.record.update(status.INSTALLING)
-            bundle = ensure_installed(bundle, environ)
+            installed = ensure_installed(bundle, environ)
+            if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
+                bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
+                write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
             _check(launch._replace(bundle=bundle))
         keep_in_use(bundle.venv)
+        if not bundle.installed:
+            raise Failure(f"{bundle.root} got other packages during this start", "Start it again.")
         keep_in_use(launch.private_dir)
         self.record.update(status.FETCHING)
         located = ensure(bundle, launch.profile, environ)

@@ -1,7 +1,7 @@
 """Each server's record in the state: `.run/<port>/status.json`, beside its log.
 
-A server holds a lock on that folder for as long as any process of it lives. The kernel frees the lock
-whatever happens, so a record is believed only while the lock is held.
+A server has the lock on that folder for as long as its launcher lives. The kernel frees the lock whatever
+happens, so a record is believed only while the folder is locked.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree,
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.engine.exposure import port_taken
 
-FORMAT = 1
+FORMAT = 2
 RUN = ".run"
 LOG = "server.log"
 _STATUS = "status.json"
@@ -30,12 +30,16 @@ FETCHING = "fetching"
 WAITING = "waiting for chips"
 LOADING = "loading"
 READY = "ready"
+UNRESPONSIVE = "unresponsive"
+RESTARTING = "restarting"
 STOPPING = "stopping"
 FAILED = "failed"
 STOPPED = "stopped"
 
 
 class Status(NamedTuple):
+    """What is known of one server."""
+
     state: str
     model: str
     """The id that requests name."""
@@ -58,17 +62,29 @@ class Status(NamedTuple):
     """What it waits for, or why it failed."""
     hint: str = ""
     exit_code: int | None = None
+    bundle: str = ""
+    """The folder that it serves, since bundles can share a state. Format 1 does not say."""
+    snapshot: str = ""
+    """The folder with its own copy of the code."""
+    restart_due: bool = False
+    """Whether the bundle has changed since it started. Only `status` finds that out."""
+    restarts: int = 0
+    stop_seconds: int = 60
+    """How long a stop may take before all is killed."""
 
     @property
     def running(self) -> bool:
+        """Whether it has started and not yet ended."""
         return self.state not in (FAILED, STOPPED)
 
 
 def folder_of(state: Path, port: int) -> Path:
+    """The folder with the record and the log of the server on this port."""
     return state / RUN / str(port)
 
 
-def is_held(folder: Path) -> bool:
+def is_alive(folder: Path) -> bool:
+    """Whether the launcher that writes to this record's folder still lives."""
     return is_locked(folder, shared=True)
 
 
@@ -77,27 +93,33 @@ def _read(folder: Path) -> Status:
     data = read_versioned(folder / _STATUS, FORMAT, remedy)
     del data["format"]
     try:
-        return Status(**data)._replace(log=str(folder / LOG))
+        status = Status(**data)
     except TypeError:
         raise Failure(f"{folder / _STATUS} is damaged", remedy) from None
+    # A bundle that is its own state is stored as ".", so that its records move with it.
+    bundle = status.bundle and str(folder.parents[1] / status.bundle)
+    return status._replace(log=str(folder / LOG), bundle=bundle)
 
 
 def read_status(state: Path, port: int) -> Status | None:
+    """The true status of the server on this port, or None if there is no record of one."""
     folder = folder_of(state, port)
     try:
         status = _read(folder)
-        held = is_held(folder)
+        alive = is_alive(folder)
         # Between those two looks it may have ended properly, or a new server may have taken the lock.
         if _read(folder) != status:
             return read_status(state, port)
     except FileNotFoundError:
         return None
     except Failure:
-        if is_held(folder):
+        if is_alive(folder):
             raise
         return None  # A power cut can leave it empty, which must not hide the other servers.
-    if held or not status.running:
+    if alive or not status.running:
         return status
+    if status.state == STOPPING:
+        return status._replace(state=STOPPED)
     return status._replace(
         state=FAILED,
         detail=f"it vanished while {status.state}: it was killed, or the host restarted",
@@ -106,21 +128,24 @@ def read_status(state: Path, port: int) -> Status | None:
 
 
 def all_statuses(state: Path) -> list[Status]:
+    """The status of every server with a record in this state, whichever bundle it serves."""
     ports = sorted(int(folder.name) for folder in (state / RUN).glob("*") if folder.name.isdecimal())
     return [status for port in ports if (status := read_status(state, port))]
 
 
 def forget_old(state: Path) -> None:
-    """With `--port 0`, every start leaves a log of its own."""
+    """Remove the oldest records of ended servers, since with `--port 0` every start leaves one."""
     folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}"))
     with suppress(OSError):  # Another start may be at it too.
-        ended = sorted((each for each in folders if not is_held(each)), key=lambda each: each.stat().st_mtime)
+        ended = sorted(
+            (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
+        )
         for folder in ended[:-_REMEMBERED]:
             remove_tree(folder)
 
 
 class Record:
-    """The writing side. Its lock passes to the processes forked from this one."""
+    """The writing side of a status. Its lock passes to the processes forked from this one."""
 
     def __init__(self, state: Path, status: Status) -> None:
         self.folder = folder_of(state, status.port)
@@ -133,27 +158,34 @@ class Record:
         (self.folder / _STATUS).unlink(missing_ok=True)
         deadline = time.monotonic() + 1
         while not try_lock(self._lock):
-            # A reader holds it for an instant.
+            # A reader has it for an instant.
             if time.monotonic() > deadline:
                 raise port_taken(status.port)
             time.sleep(0.005)
 
     def update(self, state: str, **changes: Any) -> None:
+        """Record a new state, and with it any other changes."""
         self.status = self.status._replace(
             **{"state": state, "changed_at": time.time(), "detail": "", **changes}
         )
-        write_atomic(self.folder / _STATUS, json_bytes({"format": FORMAT, **self.status._asdict()}))
+        stored = {"format": FORMAT, **self.status._asdict()}
+        if self.status.bundle == str(self.folder.parents[1]):
+            stored["bundle"] = "."
+        write_atomic(self.folder / _STATUS, json_bytes(stored))
 
-    def ending(self, state: str, **changes: Any) -> None:
-        """An update that must not get in the way of clearing up, even on a full disk."""
+    def try_update(self, state: str, **changes: Any) -> None:
+        """Update the record if the disk has room, since a full disk must not end a server or a clean-up."""
         with suppress(OSError):
             self.update(state, **changes)
 
     def fail(self, failure: Failure) -> None:
-        self.ending(FAILED, detail=failure.message, hint=failure.hint, exit_code=failure.exit_code)
+        """Record why the server has failed."""
+        self.try_update(FAILED, detail=failure.message, hint=failure.hint, exit_code=failure.exit_code)
 
     def reload(self) -> None:
+        """Take over what a forked process has recorded."""
         self.status = _read(self.folder)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
+        """Give up this process's share in the lock."""
         os.close(self._lock)

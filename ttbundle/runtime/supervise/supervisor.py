@@ -1,246 +1,168 @@
-"""vLLM's life: starting it, seeing it answer, and ending it as gently as there is time for."""
+"""A server's life once it has its devices: one engine after another, and a status that follows them."""
 
 from __future__ import annotations
 
 import os
 import signal
 import socket
-import sys
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
-from threading import Event, Thread
 
-from ttbundle.runtime.base.console import Progress, say
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.processes import Family, send
-from ttbundle.runtime.engine import HANG_UP, LISTENER, SHUTDOWN_SECONDS
-from ttbundle.runtime.engine.exposure import Exposure
-from ttbundle.runtime.launch.plan import LaunchPlan
+from ttbundle.runtime.base.errors import Failure, shell_code
+from ttbundle.runtime.base.processes import descendants
+from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
+from ttbundle.runtime.engine.arguments import convert, last_value, within
+from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.supervise import status, watchdog
-from ttbundle.runtime.supervise.logs import Log, plain
-from ttbundle.runtime.targets.interface import Claim
+from ttbundle.runtime.supervise.display import progress_line, welcome
+from ttbundle.runtime.supervise.engine import Engine
+from ttbundle.runtime.supervise.logs import Output
 
-DRAIN_SECONDS = 10
-"""How long a stop waits for the requests under way."""
-STOP_SECONDS = SHUTDOWN_SECONDS + 10
-"""How long it waits in all before it kills."""
-_LONGEST_LINE = 64 << 10
+_DRAIN_SECONDS = 10
+_UNRESPONSIVE_SECONDS = 60
+_SHORTEST_STALL = 1.5
+"""A healthy engine can seem stalled for a pulse or two."""
+_FAILED_BOOTS = 3
+"""After so many restarts in a row that never got ready, another is not worth the wait."""
+_LONGEST_PAUSE = 60
+_STABLE_SECONDS = 600
+"""An engine that served for this long starts the back-off afresh."""
+
+
+def stop_seconds(vllm_args: Sequence[str]) -> int:
+    """How long a stop may take before all is killed: the time for requests, and then the time for vLLM."""
+    given = last_value(vllm_args, "--shutdown-timeout") or str(_DRAIN_SECONDS)
+    return int(convert("--shutdown-timeout", given, within(0, 10**9), "a whole number")) + SHUTDOWN_SECONDS
 
 
 class Supervisor:
-    """Threads wait on the server, and they and the signal handlers leave the main thread to act."""
+    """Runs engines until it is stopped or gives up. The socket and the devices stay the launcher's."""
 
-    def __init__(
-        self,
-        exposure: Exposure,
-        claim: Claim,
-        known_failures: Sequence[tuple[str, Failure]],
-        record: status.Record,
-        log: Log,
-        family: Family,
-        *,
-        detached: bool,
-    ) -> None:
-        self._exposure, self._claim, self._known = exposure, claim, known_failures
-        self._record, self._log = record, log
-        # A terminal gets one line of progress. Under systemd or in a container, all the output is wanted.
-        self._live = sys.stderr.isatty()
-        self._echo = not (self._live or detached)
-        self._notify_socket = None if detached else os.environ.get("NOTIFY_SOCKET")
-        self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        """What the main thread is to do; None once no descendant is left."""
-        self._output_ended = Event()
-        self._family = family
-        self._recent: deque[bytes] = deque(maxlen=400)
-        self._pid = 0
-        self._code: int | None = None
-        self._failure: Failure | None = None
-        self._signal: int | None = None
-        self._drop_at = self._kill_at = float("inf")
+    def __init__(self, options: Options, record: status.Record, output: Output) -> None:
+        self._options, self._record, self._output = options, record, output
+        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._stopped_by: int | None = None
+        self._ready_at: float | None = None
+        """When the present engine got ready."""
+        self._failed_boots = 0
+        self._pause = 1
 
-    def run(self, plan: LaunchPlan, listener: socket.socket) -> int:
-        """Returns the exit code if it was asked to stop, and raises the cause if it ended otherwise."""
-        watchdog.on_stop(lambda number: self._events.put(partial(self._on_signal, number)))
-        output, writer = os.pipe()
-        self._pid = _spawn(plan, listener, writer)
-        os.close(writer)
-        for work in (partial(self._pump, output), self._reap, self._probe):
-            Thread(target=work, daemon=True).start()
-        try:
-            self._watch()
-        finally:
-            self._family.end(watchdog.BRIEF_GRACE)
-            self._output_ended.wait(1)
-        if self._failure:
-            raise self._failure
-        if self._signal == signal.SIGTERM and self._record.status.seconds_to_ready is not None:
-            return _shell_code(self._code or 0)
-        return 128 + (self._signal or 0)
+    def run(self, start_engine: Callable[[], Engine], confirm: Callable[[Collection[int]], None]) -> int:
+        """Return the exit code if it was asked to stop, and raise the cause if it ended otherwise.
 
-    @property
-    def _ending(self) -> bool:
-        return self._failure is not None or self._signal is not None
-
-    def _watch(self) -> None:
-        progress = Progress()
+        `confirm` gets the process ids of each engine that has answered, and may refuse it with a Failure.
+        """
+        watchdog.on_stop(self._signals.put)
         while True:
-            with suppress(Empty):
-                if (event := self._events.get(timeout=0.5)) is None:
-                    return
-                event()
-            now = time.monotonic()
-            if now >= self._kill_at:
-                send(self._family.look(), signal.SIGKILL)
-            elif now >= self._drop_at and self._code is None:
-                send([self._pid], HANG_UP)
-            elif self._record.status.state == status.LOADING:
-                self._family.look()
-                if self._live:
-                    from ttbundle.runtime.supervise.display import progress_line
+            self._ready_at = None
+            with closing(start_engine()) as engine:
+                failure = self._watch(engine, confirm)
+            if failure:
+                raise failure
+            self._back_off(engine)
+            if self._stopped_by == signal.SIGTERM and self._ready_at and not engine.failure:
+                return shell_code(engine.code or 0)
+            if self._stopped_by:
+                return 128 + self._stopped_by
 
-                    progress.show(progress_line(self._record.status, self._last_lines()[-1:]))
+    def _watch(self, engine: Engine, confirm: Callable[[Collection[int]], None]) -> Failure | None:
+        """Follow an engine until it is gone, and return its failure if that ends the server."""
+        while not engine.ending:
+            self._take_signal(engine, 0.2)
+            engine.step()
+            if not engine.ending:
+                self._follow(engine, confirm)
+        failure = engine.failure and self._on_failure(engine.failure)
+        while not engine.gone:
+            self._take_signal(engine, 0.02)
+            engine.step()
+        return failure
 
-    def _last_lines(self) -> list[str]:
-        return plain(b"".join(self._recent.copy())).splitlines()
+    def _follow(self, engine: Engine, confirm: Callable[[Collection[int]], None]) -> None:
+        if self._ready_at:
+            self._check_progress(engine)
+        elif not engine.answered:
+            self._output.progress(lambda: progress_line(self._record.status, engine.last_lines()[-1:]))
+        else:
+            try:
+                confirm(descendants())
+            except Failure as failure:
+                engine.fail(failure)
+            else:
+                self._on_ready()
 
-    def _pump(self, output: int) -> None:
-        key, rest = self._exposure.key.encode(), b""
-        while True:
-            chunk = os.read(output, _LONGEST_LINE) or (b"\n" if rest else b"")
-            data = (rest + chunk).replace(key, b"********") if key else rest + chunk
-            # Whole lines only, so that the key cannot slip through in two halves.
-            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            if len(data) - end > _LONGEST_LINE:
-                end = len(data) - len(key)
-            whole, rest = data[:end], data[end:]
-            self._recent.extend(whole.splitlines(keepends=True))
-            self._log.write(whole)
-            with suppress(OSError):
-                while whole and self._echo:
-                    whole = whole[os.write(sys.stderr.fileno(), whole) :]
-            if not chunk:
-                self._output_ended.set()
-                return
+    def _on_ready(self) -> None:
+        self._ready_at, self._failed_boots = time.monotonic(), 0
+        if self._record.status.restarts:
+            self._change(status.READY, "It is ready again.")
+            return
+        seconds = round(time.time() - self._record.status.started_at, 2)
+        self._record.update(status.READY, seconds_to_ready=seconds)
+        self._output.say(welcome(self._record.status))
+        if self._options.action == "serve" and (path := os.environ.get("NOTIFY_SOCKET")):
+            _notify_systemd(path)
 
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while True:
-                pid, ending = os.wait()
-                if pid == self._pid:
-                    self._events.put(partial(self._on_exit, os.waitstatus_to_exitcode(ending)))
-        self._events.put(None)
+    def _check_progress(self, engine: Engine) -> None:
+        timeout = self._options.hang_timeout or float("inf")
+        limit = max(_SHORTEST_STALL, min(_UNRESPONSIVE_SECONDS, timeout / 2))
+        stalled, state = engine.stalled >= limit, self._record.status.state
+        engine.guards.order(pulse.UNHEALTHY if stalled else pulse.SERVE)
+        cause = f"the engine has had work and made no progress for {engine.stalled:.0f} s"
+        if stalled and engine.stalled >= timeout:
+            hint = "If one step of this model really takes that long, raise --hang-timeout."
+            engine.fail(Failure(cause, hint), watchdog.BRIEF_GRACE)
+        elif stalled and state == status.READY:
+            self._change(status.UNRESPONSIVE, f"It is unresponsive: {cause}.", detail=cause)
+        elif not stalled and state == status.UNRESPONSIVE:
+            self._change(status.READY, "It is ready again.")
 
-    def _probe(self) -> None:
-        from ttbundle.runtime.engine.readiness import engine_is_dead, first_answer
+    def _on_failure(self, cause: Failure) -> Failure | None:
+        """Record a restart and return None, or else record the server's failure and return that."""
+        before = self._record.status
+        self._failed_boots += not self._ready_at
+        if self._ready_at and time.monotonic() - self._ready_at >= _STABLE_SECONDS:
+            self._pause = 1
+        # A first boot that fails would only fail again, and each try can take half an hour.
+        restartable = self._options.restart_on_failure and before.seconds_to_ready is not None
+        if restartable and self._failed_boots < _FAILED_BOOTS:
+            line = f"Restarting in {self._pause} s: {cause}"
+            self._change(status.RESTARTING, line, detail=cause.message, restarts=before.restarts + 1)
+            return None
+        gave_up = f"{_FAILED_BOOTS} restarts in a row failed, so it gave up." if restartable else ""
+        hint = "\n".join(filter(None, [cause.hint, gave_up, f"The full log is {before.log}"]))
+        failure = Failure(cause.message, hint, cause.exit_code)
+        self._record.fail(failure)
+        return failure
 
+    def _back_off(self, engine: Engine) -> None:
+        if not self._stopped_by:
+            self._take_signal(engine, self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _take_signal(self, engine: Engine, seconds: float) -> None:
+        """Wait this long for a request to stop, and act on it."""
         try:
-            first_answer(self._exposure)
-        except Failure as failure:
-            # If the server is dying, how it died says more than a failed request does.
-            time.sleep(1)
-            self._events.put(partial(self._on_trouble, None if engine_is_dead(self._exposure) else failure))
+            number = self._signals.get(timeout=seconds)
+        except Empty:
             return
-        self._events.put(self._on_answer)
-        while not self._ending and not engine_is_dead(self._exposure):
-            time.sleep(1)
-        time.sleep(0.2)
-        self._events.put(partial(self._on_trouble, None))
-
-    def _on_exit(self, code: int) -> None:
-        self._code = code
-        send(self._family.look(), signal.SIGTERM)
-        self._kill_at = min(self._kill_at, time.monotonic() + STOP_SECONDS)
-        if not self._ending:
-            # Not for long: the status must be true at once, however long the rest take to end.
-            self._output_ended.wait(0.5)
-            self._fail(self._diagnose(code))
-
-    def _on_answer(self) -> None:
-        from ttbundle.runtime.supervise.display import welcome
-
-        if self._ending:
-            return
-        try:
-            self._claim.confirm(self._family.look())
-        except Failure as failure:
-            self._on_trouble(failure)
-            return
-        self._record.update(
-            status.READY, seconds_to_ready=round(time.time() - self._record.status.started_at, 2)
-        )
-        # What came before cannot be the cause of a later death.
-        self._recent.clear()
-        _tell(welcome(self._record.status))
-        if self._notify_socket:
-            _notify_systemd(self._notify_socket)
-
-    def _on_trouble(self, failure: Failure | None) -> None:
-        if not self._ending:
-            self._fail(failure or self._diagnose(None))
-            self._wind_down(0, STOP_SECONDS)
-
-    def _on_signal(self, number: int) -> None:
-        if number == watchdog.AT_ONCE or number == self._signal == signal.SIGINT:
+        drain, grace = self._record.status.stop_seconds - SHUTDOWN_SECONDS, SHUTDOWN_SECONDS
+        if number == watchdog.AT_ONCE or number == self._stopped_by == signal.SIGINT:
             drain, grace = 0, 0
         elif number == watchdog.ORPHANED:
             drain, grace = 0, watchdog.BRIEF_GRACE
-        else:
-            drain, grace = DRAIN_SECONDS, STOP_SECONDS
-        self._wind_down(drain, grace)
-        if not self._ending:
-            self._signal = number
-            self._record.ending(status.STOPPING)
-            _tell("Stopping. Ctrl-C again kills it at once." if number == signal.SIGINT else "Stopping.")
+        engine.end(drain, grace)
+        if not self._stopped_by and self._record.status.running:
+            again = " Ctrl-C again kills it at once." if number == signal.SIGINT else ""
+            self._change(status.STOPPING, f"Stopping.{again}")
+        self._stopped_by = self._stopped_by or number
 
-    def _wind_down(self, drain: float, grace: float) -> None:
-        now = time.monotonic()
-        if self._kill_at == float("inf"):
-            self._family.look()
-            send([self._pid], signal.SIGTERM)
-        self._drop_at, self._kill_at = min(self._drop_at, now + drain), min(self._kill_at, now + grace)
-
-    def _diagnose(self, code: int | None) -> Failure:
-        from ttbundle.runtime.engine.diagnosis import diagnose
-
-        failure = diagnose(self._last_lines(), code, self._known)
-        failure.exit_code = _shell_code(code or 1)
-        return failure
-
-    def _fail(self, failure: Failure) -> None:
-        failure.hint = f"{failure.hint}\nThe full log is {self._log.path}".strip()
-        self._failure = failure
-        self._record.fail(failure)
-
-
-def _spawn(plan: LaunchPlan, listener: socket.socket, output: int) -> int:
-    os.chdir(plan.cwd)
-    listener.set_inheritable(True)
-    return os.posix_spawn(
-        plan.argv[0],
-        list(plan.argv),
-        {**plan.env, LISTENER: str(listener.fileno())},
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_DUP2, output, 1),
-            (os.POSIX_SPAWN_DUP2, output, 2),
-        ],
-    )
+    def _change(self, state: str, line: str, **changes: object) -> None:
+        self._record.try_update(state, **changes)
+        self._output.say(line)
 
 
 def _notify_systemd(path: str) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
         channel.sendto(b"READY=1", f"\0{path[1:]}" if path.startswith("@") else path)
-
-
-def _shell_code(code: int) -> int:
-    return 128 - code if code < 0 else code
-
-
-def _tell(message: str) -> None:
-    # The terminal may be gone, and the server must still be stopped properly.
-    with suppress(OSError):
-        say(message)

@@ -10,7 +10,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.runtime.targets import target_for
-from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
+from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, service_of
 
 ROOT = "/opt/bundle"
 RUN_SH = f"{ROOT}/run.sh"
@@ -92,7 +92,11 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
 
 def _run_options(service: Service) -> list[str]:
     port, needs = service.exposure.port, service.needs
-    options = [f"-p 127.0.0.1:{port}:{port}", f"--stop-timeout {STOP_TIMEOUT}", f"-v {service.name}:{STATE}"]
+    options = [
+        f"-p 127.0.0.1:{port}:{port}",
+        f"--stop-timeout {service.stop_timeout}",
+        f"-v {service.name}:{STATE}",
+    ]
     if service.needs_key:
         options.append(f"-e {KEY}")
     if service.bundle.plan.weights.hub is None:

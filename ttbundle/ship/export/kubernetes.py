@@ -12,8 +12,9 @@ import yaml
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.engine.exposure import KEY
+from ttbundle.runtime.launch.options import parse_options
 from ttbundle.ship.export import container
-from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service
+from ttbundle.ship.export.service import START_TIMEOUT, Export, Service
 
 _CLAIM = "cards"
 _PERIOD = 10
@@ -89,7 +90,7 @@ def _pod(service: Service, pods: Pods) -> Object:
         "automountServiceAccountToken": False,
         # A Service named vllm or tt-... would set variables that look like the server's.
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": STOP_TIMEOUT + _LEAVING_SECONDS,
+        "terminationGracePeriodSeconds": service.stop_timeout + _LEAVING_SECONDS,
         "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},
         "securityContext": {
             "runAsNonRoot": True,
@@ -122,8 +123,7 @@ def _server(service: Service, pods: Pods) -> Object:
         # /health would succeed before the model has answered, and before its chips are checked.
         "startupProbe": _probe({"exec": {"command": list(container.IS_READY)}}, START_TIMEOUT),
         "readinessProbe": _probe({"httpGet": health}, 30),
-        # Patient, as a restart costs minutes. A dead engine needs no probe: the launcher exits.
-        "livenessProbe": _probe({"httpGet": health}, 300),
+        **_liveness(service, health),
         "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVING_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -132,6 +132,14 @@ def _server(service: Service, pods: Pods) -> Object:
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def _liveness(service: Service, health: Object) -> Object:
+    """The launcher ends a dead or hung engine itself, so this probe only acts if the launcher has not."""
+    options = parse_options(service.args, {})
+    if options.restart_on_failure or not options.hang_timeout:
+        return {}
+    return {"livenessProbe": _probe({"httpGet": health}, options.hang_timeout + service.stop_timeout)}
 
 
 def _probe(action: Object, patience: int) -> Object:

@@ -19,15 +19,13 @@ from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_in, is_loopback
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch
-from ttbundle.runtime.supervise.supervisor import STOP_SECONDS
+from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import DeployRequirements, TargetPlan
 
 START_TIMEOUT = 2 * BOOT_SECONDS
 """A first start fetches the weights before its cold boot."""
-STOP_TIMEOUT = STOP_SECONDS + 3 * BRIEF_GRACE
-"""Longer than the launcher's own, which ends by clearing up after the engine."""
 _LONGEST_NAME = 52
 """A StatefulSet's, which leaves room for its pods' labels."""
 
@@ -51,6 +49,8 @@ class Service:
     """run.sh's."""
     exposure: Exposure
     needs_key: bool
+    stop_timeout: int
+    """Longer than the launcher's own, which ends by clearing up after the engine."""
     needs: DeployRequirements | None
 
     @property
@@ -88,6 +88,7 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
         name=_label(bundle.plan.name + profile),
         args=options.words,
         exposure=exposure,
+        stop_timeout=stop_seconds(launch.vllm_args) + 3 * BRIEF_GRACE,
         needs_key=not (options.no_auth or is_loopback(exposure.host)),
         needs=target_for(bundle.plan.kind).deploy_requirements(launch),
     )

@@ -12,9 +12,11 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.targets.interface import DeployRequirements
-from ttbundle.ship.export.service import START_TIMEOUT, STOP_TIMEOUT, Export, Service, service_of
+from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, service_of
 
 _OWN_USER = "ttbundle"
+_STARTS = 5
+_PAUSE = 30
 _HARDENING = """\
 ProtectSystem=strict
 ProtectHome=read-only
@@ -49,6 +51,9 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         "# After the target that wants it, so that the host's boot does not wait for the model's.",
         "After=network-online.target remote-fs.target multi-user.target",
         *_ordering(service.needs),
+        "# It gives up after so many starts, however slowly each fails, until `systemctl reset-failed`.",
+        f"StartLimitBurst={_STARTS}",
+        f"StartLimitIntervalSec={(_STARTS + 1) * (START_TIMEOUT + service.stop_timeout + _PAUSE)}",
         "",
         "[Service]",
         "# It counts as started once the model has answered a request.",
@@ -64,10 +69,10 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         f"TimeoutStartSec={START_TIMEOUT}",
         "# Only the launcher gets SIGTERM. It ends the rest in order, so that the engine closes its chips.",
         "KillMode=mixed",
-        f"TimeoutStopSec={STOP_TIMEOUT}",
+        f"TimeoutStopSec={service.stop_timeout}",
         "SuccessExitStatus=143",
         "Restart=on-failure",
-        "RestartSec=30",
+        f"RestartSec={_PAUSE}",
         f"RestartPreventExitStatus={BadUsage.exit_code}",
         "LimitNOFILE=65536",
         "",

@@ -1,0 +1,196 @@
+"""One run of vLLM on the launcher's socket: starting it, seeing it answer, and ending it gently."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from threading import Event, Thread
+
+from ttbundle.runtime.base.errors import Failure, shell_code
+from ttbundle.runtime.base.processes import ProcessTree, finished_work, send
+from ttbundle.runtime.engine import BOOT_SECONDS, LISTENER, SHUTDOWN_SECONDS, pulse
+from ttbundle.runtime.engine.exposure import Exposure
+from ttbundle.runtime.launch.plan import LaunchPlan
+from ttbundle.runtime.supervise import watchdog
+from ttbundle.runtime.supervise.logs import Output, plain
+
+_ABORT_SECONDS = 2
+"""How long vLLM gets to abort the requests whose connections were closed."""
+_NEVER = float("inf")
+
+
+class Engine:
+    """Threads wait on vLLM and note what they see. Only the thread that calls `step` acts on it."""
+
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        listener: socket.socket,
+        exposure: Exposure,
+        known_failures: Sequence[tuple[str, Failure]],
+        output: Output,
+        tree: ProcessTree,
+    ) -> None:
+        self._exposure, self._known, self._output, self._tree = exposure, known_failures, output, tree
+        self.answered = False
+        """Whether it has answered a real request."""
+        self.stalled = 0.0
+        """For how many seconds it has had work and shown no progress."""
+        self.failure: Failure | None = None
+        self.code: int | None = None
+        """The API server's exit code."""
+        self.guards = pulse.Guards(Path(plan.env["TMPDIR"]))
+        self._recent: deque[bytes] = deque(maxlen=400)
+        self._output_ended, self._all_exited = Event(), Event()
+        self._trouble: Callable[[], Failure] | None = None
+        self._started = self._stepped = time.monotonic()
+        self._hang_up_at = self._kill_at = _NEVER
+        self._terminated = self._rest_terminated = False
+        self._finished_work = 0
+        reader, writer = os.pipe()
+        self._pid = _spawn(plan, listener, writer)
+        os.close(writer)
+        for work in (partial(self._pump, reader), self._reap, self._probe):
+            Thread(target=work, daemon=True).start()
+
+    @property
+    def ending(self) -> bool:
+        """Whether it has failed or been asked to end."""
+        return self._kill_at != _NEVER
+
+    @property
+    def gone(self) -> bool:
+        """Whether no process of it is left, and `step` has seen why."""
+        return self.ending and self._all_exited.is_set()
+
+    def last_lines(self) -> list[str]:
+        """The end of its output, from its first answer on if it gave one."""
+        return plain(b"".join(self._recent.copy())).splitlines()
+
+    def step(self) -> None:
+        """Act on what has happened since the last call."""
+        if self.ending:
+            self._continue_ending()
+        elif self.code is not None:
+            # The status must be true at once, however long the other processes keep the pipe open.
+            self._output_ended.wait(0.5)
+            self.fail(self._diagnose())
+        elif self._trouble:
+            self.fail(self._trouble())
+        elif self.answered:
+            self._count_stall()
+        elif time.monotonic() - self._started > BOOT_SECONDS:
+            self.fail(Failure(f"the server did not answer within {BOOT_SECONDS} s of its start"))
+        else:
+            self._tree.look()
+
+    def fail(self, failure: Failure, grace: float = SHUTDOWN_SECONDS) -> None:
+        """End it for this reason, and kill it after `grace` seconds."""
+        self.failure = failure
+        self.end(0, grace)
+
+    def end(self, drain: float, grace: float) -> None:
+        """Give the requests under way `drain` seconds, and then vLLM `grace` seconds to close its devices."""
+        now = time.monotonic()
+        if not self.ending:
+            self.guards.order(pulse.DRAIN)
+            send(self._tree.look(), signal.SIGCONT)
+        self._hang_up_at = min(self._hang_up_at, now + drain)
+        self._kill_at = min(self._kill_at, now + drain + grace)
+        self._continue_ending()
+
+    def close(self) -> None:
+        """End whatever is left of it, and clear up."""
+        self._tree.end(watchdog.BRIEF_GRACE)
+        self._output_ended.wait(1)
+        self.guards.close()
+
+    def _continue_ending(self) -> None:
+        now = time.monotonic()
+        if now >= self._kill_at:
+            send(self._tree.look(), signal.SIGKILL)
+        elif self.code is not None:
+            if not self._rest_terminated:
+                send(self._tree.look(), signal.SIGTERM)
+            self._rest_terminated = True
+        elif self.guards.drained or now >= self._hang_up_at + _ABORT_SECONDS:
+            # An engine that still has a request when vLLM's own time is up gets killed with its devices open.
+            if not self._terminated:
+                send([self._pid], signal.SIGTERM)
+            self._terminated = True
+        elif now >= self._hang_up_at:
+            self.guards.order(pulse.HANG_UP)
+
+    def _count_stall(self) -> None:
+        now = time.monotonic()
+        # Time in which the launcher was paused too, as by `docker pause`, says nothing about the engine.
+        self.stalled, self._stepped = self.guards.stalled(min(now - self._stepped, 1)), now
+        # One step of the engine can compile kernels for minutes, and each compiler that ends is progress.
+        if self.stalled and (work := finished_work(self._tree.look())) != self._finished_work:
+            self._finished_work = work
+            self.guards.note_progress()
+
+    def _diagnose(self) -> Failure:
+        from ttbundle.runtime.engine.diagnosis import diagnose
+
+        cause = diagnose(self.last_lines(), self.code, self._known)
+        return Failure(cause.message, cause.hint, shell_code(self.code or 1))
+
+    def _pump(self, reader: int) -> None:
+        for text in self._output.relay(reader):
+            self._recent.extend(text.splitlines(keepends=True))
+        os.close(reader)
+        self._output_ended.set()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while True:
+                pid, ending = os.wait()
+                if pid == self._pid:
+                    self.code = os.waitstatus_to_exitcode(ending)
+        self._all_exited.set()
+
+    def _probe(self) -> None:
+        from ttbundle.runtime.engine.readiness import UNGUARDED, engine_is_dead, wait_for_first_answer
+
+        try:
+            wait_for_first_answer(self._exposure, lambda: not self.ending)
+            if not self.guards.present:
+                time.sleep(1)
+            if not self.guards.present:
+                raise UNGUARDED
+        except Failure as error:
+            # If the server is dying, how it died says more than a failed request does.
+            time.sleep(1)
+            failure = error
+            self._trouble = self._diagnose if engine_is_dead(self._exposure) else lambda: failure
+            return
+        if self.code is None:
+            self._recent.clear()  # What came before cannot be the cause of a later death.
+            self.answered = True
+        while not self.ending and not engine_is_dead(self._exposure):
+            time.sleep(1)
+        time.sleep(0.2)
+        self._trouble = self._diagnose
+
+
+def _spawn(plan: LaunchPlan, listener: socket.socket, output: int) -> int:
+    os.chdir(plan.cwd)
+    listener.set_inheritable(True)
+    return os.posix_spawn(
+        plan.argv[0],
+        list(plan.argv),
+        {**plan.env, LISTENER: str(listener.fileno())},
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, output, 1),
+            (os.POSIX_SPAWN_DUP2, output, 2),
+        ],
+    )
