@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,6 @@ from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import profile_args
-from ttbundle.runtime.packages.sources import Sources
-from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.targets.tenstorrent import mock, sfpi
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, parse_mesh
@@ -110,23 +107,14 @@ class Baseline:
         write_atomic(self.folder / "overrides.txt", "\n".join(overrides).encode())
         write_atomic(self.folder / "excludes.txt", "\n".join(lock.request.excludes).encode())
         tools(self.like.work, lock.request.python)
-        if lock.request.vllm_from_sdist and not self._common.exists():
-            self._fetch_common()
-
-    @property
-    def _common(self) -> Path:
-        return self.like.work / f"common-{self._lock.request.vllm}.txt"
-
-    def _fetch_common(self) -> None:
-        """vLLM's list of the requirements that no device adds to."""
-        request = self._lock.request
-        stem = request.vllm.replace("==", "-")
-        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            sources = Sources(Store(Path(scratch)), request, Path(scratch))
-            sources.store.tools.mkdir()
-            with tarfile.open(sources.sdist("vllm", f"{stem}.tar.gz")) as sdist:
-                member = next(each for each in sdist if each.name == f"{stem}/requirements/common.txt")
-                sdist.makefile(member, self._common)
+        common = [
+            text
+            for each in lock.packages
+            if each.name == "vllm"
+            for text in each.requires
+            if "extra ==" not in text
+        ]
+        write_atomic(self.folder / "common.txt", "\n".join(common).encode())
 
     def uninstall(self) -> None:
         remove_tree(self.venv)
@@ -146,7 +134,7 @@ class Baseline:
 
     def _install_for_cards(self) -> Sample:
         request = self._lock.request
-        spent = self._pip(*request.requirements, "torch", "torchvision", "-r", self._common)
+        spent = self._pip(*request.requirements, "torch", "torchvision", "-r", "common.txt")
         build = ["--no-deps", "--no-binary", "vllm", request.vllm]
         if self.name == CPU_TORCH:
             # An isolated build would download a CUDA torch after all.

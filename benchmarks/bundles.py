@@ -40,7 +40,7 @@ class Ours:
     @property
     def cached(self) -> bool:
         lock, store = self.bundle.lock, Store(self.store)
-        return all(store.unpacked(package, lock.request.python).tree() for package in lock.packages)
+        return all(store.unpacked(package, lock.request).tree() for package in lock.packages)
 
     @property
     def spec(self) -> Path:

@@ -24,7 +24,7 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.recipe_files import CHANGES, PENDING, changing, finish_update
 from ttbundle.verify.check import check
 
-CONDA, WHEEL, SDIST, FAR = "libgcc-1-0.tar.bz2", "tool-1.0-py3", "vllm-0.1.tar.gz", "far-1.0-py3-none-any.whl"
+CONDA, WHEEL, FAR = "libgcc-1-0.tar.bz2", "tool-1.0-py3", "far-1.0-py3-none-any.whl"
 SPEC = {"target": 'kind = "tenstorrent"\nmesh = "P150"', "rest": '[packages.wheels]\nfar = "hf://org/far"'}
 
 
@@ -85,7 +85,7 @@ def wait_for(process, words):
 
 
 @pytest.mark.parametrize("fault", [cut, corrupt])
-@pytest.mark.parametrize("file", [CONDA, WHEEL, SDIST, FAR])
+@pytest.mark.parametrize("file", [CONDA, WHEEL, FAR])
 def test_a_bad_download_is_named_without_waiting_for_the_others(at, hub, file, fault):
     at.mirror.faults[file] = fault
     hub.faults[file] = [fault.__name__] * 99
@@ -98,7 +98,7 @@ def test_a_bad_download_is_named_without_waiting_for_the_others(at, hub, file, f
 
 
 def test_a_download_that_drops_once_costs_nothing(at, hub):
-    for file in (CONDA, WHEEL, SDIST):
+    for file in (CONDA, WHEEL):
         at.mirror.faults[file] = lambda data, file=file: at.mirror.faults.pop(file) and cut(data)
     hub.faults[FAR] = ["cut", "corrupt"]
     succeeds(run(*at.install, env=at.env | {"UV_HTTP_RETRIES": "1"}))
@@ -106,14 +106,28 @@ def test_a_download_that_drops_once_costs_nothing(at, hub):
     assert is_whole(at)
 
 
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_conda_mirror_that_stalls_is_tried_again_and_then_named(at, for_good):
+    rules = at.bundle / ".ttbundle/ttbundle/runtime/base/download.py"
+    put(rules, f"{rules.read_text()}\nSTALL_SECONDS, PAUSES = 2, (0, 0)\n")
+    with stalling(at.mirror, CONDA) as begun, started(at.install, at.env) as process:
+        assert begun.wait(120)
+        if not for_good:
+            del at.mirror.faults[CONDA]
+        said = process.communicate(timeout=60)[1]
+    assert (process.returncode, f"{CONDA}: the transfer stalled" in said) == (
+        (8, True) if for_good else (0, False)
+    )
+
+
 def test_ctrl_c_ends_stalled_downloads_quietly(at):
-    with stalling(at.mirror, CONDA, WHEEL, SDIST) as begun, started(at.install, at.env) as process:
+    with stalling(at.mirror, CONDA, WHEEL) as begun, started(at.install, at.env) as process:
         assert begun.wait(120)
         os.killpg(process.pid, signal.SIGINT)
         said = process.communicate(timeout=20)[1]
     assert (process.returncode, said.splitlines()[-1]) == (130, "interrupted")
     assert "Traceback" not in said
-    assert not [*at.bundle.glob(".venv.new"), *at.bundle.parent.glob("store/tmp/*")]
+    assert not [*at.bundle.glob("*venv.new"), *at.bundle.parent.glob("store/tmp/*")]
 
 
 def test_ctrl_c_ends_the_tasks_that_workers_are_running():

@@ -1,17 +1,25 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
-from support.mirror import SITE, make_wheel
+from support.mirror import PYTHON, SITE, make_wheel
+from support.small import put
 
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.packages.install import require_platform
+from ttbundle.runtime.packages.pin import update_lock
+from ttbundle.runtime.packages.store import Store
+from ttbundle.runtime.packages.vllm import as_wheel
 from ttbundle.spec.catalog import CATALOG
 
 TOOL = f"venv/{SITE}/tool/__init__.py"
@@ -40,7 +48,7 @@ def test_an_install_works_from_anywhere_and_then_does_nothing(build, env, mirror
     assert "Fetching 8 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
     assert tool_says(bundle) == "original"
     assert list((bundle / TOOL).parent.glob("__pycache__/__init__.*.pyc"))
-    assert not (bundle / "venv/include").exists()
+    assert (bundle / "venv/include/Python.h").exists()
     assert (bundle / f"venv/{SITE}/vllm-0.1+cpu.dist-info/METADATA").read_text().count("Name: vllm\n") == 1
 
     before = {path: path.lstat().st_mtime_ns for path in bundle.rglob("*")}
@@ -106,7 +114,7 @@ def test_a_changed_wheel_of_the_bundles_own_is_refused(build, env, tmp_path):
 @pytest.mark.parametrize(
     "damage", ["packages/*/files/**/tool/part7.py", "bytecode/**/part7.*", "[pb]*/*/tree.json"]
 )
-def test_a_damaged_store_is_mended_unaided(build, tmp_path, damage):
+def test_a_damaged_store_is_fixed_unaided(build, tmp_path, damage):
     shutil.rmtree(build("--install", folder="first"))
     damaged = list((tmp_path / "store").glob(damage))
     assert damaged
@@ -191,7 +199,104 @@ def test_the_tenstorrent_stack_builds_no_source_and_finishes_without_a_plugin(bu
     assert lock.find("vllm").requires == ("tool", "numpy")
     result = install(bundle, env)
     assert (bundle / f"venv/{SITE}/vllm-0.1+empty.dist-info").is_dir(), result.stderr
+    assert [path.name for path in (bundle / f"venv/{SITE}/vllm").glob("*.*")] == ["__init__.py"]
+    assert not (bundle / f"venv/{SITE}/vllm/third_party").exists()
     assert "--wheel" in succeeds(result).stderr
+
+
+def test_a_released_lock_that_pins_the_sdist_installs_unchanged_from_the_wheel(build, env):
+    bundle = build(target='kind = "tenstorrent"\nmesh = "P150"')
+    wheel, path = read_lock(bundle / "bundle.lock").find("vllm"), bundle / "bundle.lock"
+    released = path.read_text().replace(wheel.file, "vllm-0.1.tar.gz").replace(wheel.sha256, "5" * 64)
+    path.write_text(released)
+    assert "ttbundle lock SPEC --upgrade" in install(bundle, env).stderr
+
+    known = bundle / ".ttbundle/ttbundle/runtime/packages/vllm_sdists.txt"
+    known.write_text(f"{'5' * 64} {'6' * 64} {wheel.file}")
+    assert "not the file that was pinned" in install(bundle, env).stderr
+    known.write_text(f"{'5' * 64} {wheel.sha256} {wheel.file}")
+    succeeds(install(bundle, env))
+    assert (bundle / f"venv/{SITE}/vllm-0.1+empty.dist-info").is_dir()
+    assert path.read_text() == released
+
+
+@pytest.mark.parametrize("lock", sorted(CATALOG.glob("*.lock")), ids=lambda path: path.name)
+def test_the_catalogs_vllm_has_a_wheel_of_its_version(lock):
+    vllm = read_lock(lock).find("vllm")
+    assert re.fullmatch(rf"vllm\w*-{vllm.version}-.*\.whl", as_wheel(vllm).file)
+
+
+def test_a_request_alone_gives_torch_from_the_index_and_a_whole_compiler(build, env, mirror, tmp_path):
+    bundle = build()
+    mirror.add_wheel("numba", "1.0")
+    mirror.add_wheel("torch", "2.0", requires=["nvidia-cudnn"])
+    mirror.add_wheel("nvidia-cudnn", "1.0", tag="py3-none-manylinux2014_x86_64")
+    lock = read_lock(bundle / "bundle.lock")
+    request = replace(lock.request, conda=(f"python {PYTHON}.*", "gcc"), vllm="vllm==0.1", excludes=())
+    with in_child(partial(update_lock, Store(tmp_path / "store"), request, None, ()), env=env) as pinned:
+        (bundle / "bundle.lock").write_bytes(pinned().to_bytes())
+    succeeds(install(bundle, env))
+    kept = ["include/stdio.h", "lib/gcc/libgcc.a", "x86_64-conda-linux-gnu/sysroot/lib/crt1.o"]
+    kept += [
+        f"{SITE}/{name}" for name in ("torch.py", "nvidia_cudnn.py", "vllm/_C.abi3.so", "vllm-0.1.dist-info")
+    ]
+    assert [name for name in kept if not (bundle / "venv" / name).exists()] == []
+
+
+def test_a_changed_lock_touches_only_the_packages_that_differ(build, env, mirror, tmp_path):
+    mirror.add_wheel("extra", "1.0", {"extra.py": "", "tool/part1.py": "NUMBER = 'extra'"})
+    mirror.add_wheel("other", "1.0")
+    bundle = build("--install")
+    before = {name: (bundle / name).stat().st_ino for name in (TOOL, "venv/lib/libgcc.so")}
+    shutil.rmtree(tmp_path / "store/packages")
+    said = succeeds(install(build(packages='requirements = ["extra"]'), env)).stderr
+    assert re.findall("Fetching .*", said) == ["Fetching 1 Python packages"]
+    assert before == {name: (bundle / name).stat().st_ino for name in before}
+
+    # The file that the two packages share goes to the one that is left.
+    succeeds(install(build(packages='requirements = ["other"]'), env))
+    assert (bundle / f"venv/{SITE}/tool/part1.py").read_text() == "NUMBER = 1\n"
+    assert not (bundle / f"venv/{SITE}/extra.py").exists()
+    assert not (bundle / ".saved").exists()
+    succeeds(ttbundle("verify", bundle, env=env))
+
+
+def digest(bundle, env):
+    return json.loads(succeeds(ttbundle("verify", bundle, "--json", env=env)).stdout)["digest"]
+
+
+def test_importing_a_wheel_that_ships_stale_bytecode_changes_nothing(build, env, mirror):
+    stale = f"shipped/__pycache__/__init__.{sys.implementation.cache_tag}.pyc"
+    mirror.add_wheel("shipped", "1.0", {"shipped/__init__.py": "", stale: "stale"})
+    bundle = build("--install", packages='requirements = ["shipped"]')
+    before = digest(bundle, env)
+    succeeds(
+        run(bundle / "venv/bin/python", "-c", "import shipped", env=env | {"PYTHONDONTWRITEBYTECODE": ""})
+    )
+    assert digest(bundle, env) == before
+
+
+def test_pack_finishes_the_bytecode_that_was_left_for_later(build, env, tmp_path):
+    bundle = build()
+    succeeds(install(bundle, env, "--bytecode=later"))
+    before = digest(bundle, env)
+    succeeds(ttbundle("pack", bundle, "--weights", "-o", tmp_path / "a.tar.zst", env=env))
+    succeeds(ttbundle("unpack", tmp_path / "a.tar.zst", "-o", tmp_path / "other", env=env))
+    assert len(list(tmp_path.glob(f"other/venv/{SITE}/tool/__pycache__/*"))) == 51
+    assert digest(tmp_path / "other", env) == before
+
+
+def test_the_bundles_own_python_is_used_where_the_hosts_is_too_old(build, env, tmp_path):
+    bundle = build("--install")
+    claim = "import runpy, sys; sys.version_info = (3, 9); del sys.argv[:4]; "
+    claim += "runpy.run_path(sys.argv[0], None, '__main__')"
+    old = f'#!/bin/sh\nexec "{sys.executable}" -c "{claim}" "$@"\n'
+    put(tmp_path / "bin/python3", old).chmod(0o755)
+    env = env | {"PATH": f"{tmp_path / 'bin'}:{env['PATH']}"}
+    assert "up to date" in succeeds(install(bundle, env)).stderr
+    (bundle / "venv").rename(tmp_path / "elsewhere")
+    succeeds(run(bundle / "run.sh", "--print", env=env | {"VENV": str(tmp_path / "elsewhere")}))
+    assert "needs Python 3.10" in install(bundle, env).stderr
 
 
 def test_an_older_glibc_is_refused():

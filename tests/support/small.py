@@ -13,7 +13,7 @@ from ttbundle.recipe import locking
 from ttbundle.recipe.render import render
 from ttbundle.recipe.writer import land
 from ttbundle.runtime import install
-from ttbundle.runtime.bundle.lockfile import Lock, Package
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.spec.load import load_spec
@@ -36,7 +36,7 @@ def _package(store, name, origin, files, links=()):
             (root / path).chmod(0o755 if text.startswith("#!") else 0o644)
         for path, target in links:
             (root / path).symlink_to(target)
-        store.unpacked(package, PYTHON).commit(scratch / "entry")
+        store.unpacked(package, Request(PYTHON, "", (), "", False)).commit(scratch / "entry")
     return package
 
 

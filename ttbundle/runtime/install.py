@@ -6,34 +6,54 @@ import argparse
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced
 from ttbundle.runtime.launch.import_check import prove
-from ttbundle.runtime.packages.install import compile_launcher, install_packages
+from ttbundle.runtime.packages.install import compile_launcher, finish_bytecode, install_packages
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.targets import target_for
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
+    """Carry out install.sh's command line."""
     parser = argparse.ArgumentParser(
         "install.sh", description="Install this bundle's packages from its lock."
     )
     parser.add_argument(
         "venv", nargs="?", type=Path, metavar="VENV", help="where; by default venv/ in the bundle"
     )
-    install(root, os.environ, parser.parse_args(argv).venv)
+    parser.add_argument(
+        "--bytecode",
+        choices=("now", "later", "only"),
+        default="now",
+        help="`later` leaves compiling to the first start, and `only` does nothing but compile",
+    )
+    options = parser.parse_args(argv)
+    if options.bytecode == "only":
+        os.nice(19)  # A server may be starting.
+        finish_bytecode(_open(root, os.environ, options.venv), open_store(os.environ))
+    else:
+        install(root, os.environ, options.venv, compile_now=options.bytecode == "now")
     return 0
 
 
-def install(root: Path, environ: Mapping[str, str], venv: Path | None = None) -> Bundle:
-    def reopen() -> Bundle:
-        bundle = open_bundle(root, environ)
-        return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
+def _open(root: Path, environ: Mapping[str, str], venv: Path | None) -> Bundle:
+    bundle = open_bundle(root, environ)
+    return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
 
+
+def install(
+    root: Path, environ: Mapping[str, str], venv: Path | None = None, *, compile_now: bool = True
+) -> Bundle:
+    """Bring a bundle's environment up to date, in `venv` or else in the bundle."""
     store = open_store(environ)
-    bundle = install_packages(reopen, store)
+    bundle = install_packages(partial(_open, root, environ, venv), store)
+    restart_if_python_was_replaced(bundle)
     compile_launcher(bundle)
+    if compile_now:
+        finish_bytecode(bundle, store)
     target_for(bundle.plan.kind).after_install(bundle, environ)
     prove(bundle, environ, store.proofs)
     return bundle

@@ -1,9 +1,15 @@
 """Where this bundle's scripts enter the launcher and the installer beside it."""
 
-import gc
+import os
 import sys
 
-if sys.version_info < (3, 10):  # noqa: UP036 - this is the host's Python, which may be any
+# ruff: noqa: PTH118, PTH120 - this much runs on the host's Python, which may be any
+if sys.version_info < (3, 10):  # noqa: UP036
+    bundle = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    for venv in (os.path.join(bundle, "venv"), os.environ.get("VENV", bundle)):
+        python = os.path.join(venv, "bin/python")
+        if os.access(os.path.join(venv, ".ttbundle"), os.F_OK) and os.access(python, os.X_OK):
+            os.execv(python, [python, "-I", "-S", "-B"] + sys.argv)  # noqa: RUF005
     sys.exit("error: this bundle needs Python 3.10 or later to install, and " + sys.executable + " is older")
 if sys.platform != "linux":
     sys.exit("error: a bundle runs on Linux x86_64 only, and this host is " + sys.platform)
@@ -18,7 +24,6 @@ COMMANDS = {
 }
 
 if __name__ == "__main__":
-    gc.set_threshold(100000)  # Importing makes many objects and next to no garbage.
     here = Path(__file__).resolve().parent
     sys.path.insert(0, str(here))
     from ttbundle.runtime.base.errors import exit_code_of

@@ -15,6 +15,8 @@ from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 
 
 class File(NamedTuple):
+    """What a record knows of one file."""
+
     sha256: str
     size: int
     executable: bool
@@ -22,14 +24,18 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Tree:
+    """Files and symbolic links, by their relative paths."""
+
     files: Mapping[str, File] = field(default_factory=dict)
     links: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """The form in which records store a tree."""
         return {"files": self.files, "links": self.links}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Tree:
+        """Read what `to_json` gave."""
         return cls({name: File(*row) for name, row in data["files"].items()}, dict(data["links"]))
 
 
@@ -54,6 +60,7 @@ def walk(
 
 
 def scan(root: Path) -> Tree:
+    """Hash every file below a folder."""
     files, links = {}, {}
     for name, entry in walk(root):
         if entry.is_symlink():
@@ -65,17 +72,18 @@ def scan(root: Path) -> Tree:
 
 
 def make_parents(root: str | Path, names: Sequence[str]) -> None:
+    """Make the folders that these files will lie in."""
     for folder in sorted({name.rpartition("/")[0] for name in names}):
         os.makedirs(f"{root}/{folder}", exist_ok=True)
 
 
-def copy_files(source: Path, target: Path, files: Mapping[str, File], share: bool) -> bool:
-    """Copy, or with `share` hard-link where possible. False if a file is missing or is not its hash."""
+def copy_files(source: Path, target: Path, files: Mapping[str, File], link: bool) -> bool:
+    """Copy files, or with `link` hard-link them if possible. False if one is missing or is not its hash."""
     make_parents(target, list(files))
     for name, file in files.items():
         old, new = f"{source}/{name}", f"{target}/{name}"
         try:
-            if share and _link(old, new):
+            if link and _link(old, new):
                 found = sha256_file(new)
             else:
                 found = copy_hashed(old, new, 0o755 if file.executable else 0o644)
@@ -84,6 +92,15 @@ def copy_files(source: Path, target: Path, files: Mapping[str, File], share: boo
         if found != file.sha256:
             return False
     return True
+
+
+def link_files(source: Path, target: Path, names: Sequence[str]) -> None:
+    """Hard-link files without reading them. A disk that has no hard links gets copies."""
+    make_parents(target, names)
+    for name in names:
+        old, new = f"{source}/{name}", f"{target}/{name}"
+        if not _link(old, new):
+            copy_hashed(old, new, 0o755 if os.access(old, os.X_OK) else 0o644)
 
 
 def _link(old: str, new: str) -> bool:

@@ -34,7 +34,7 @@ class _Pool(ProcessPoolExecutor):
 
 @contextmanager
 def workers() -> Iterator[ProcessPoolExecutor]:
-    """Leaving it by an error or Ctrl-C stops the tasks that are running, too."""
+    """Start a worker for each core. Leaving the block by an error or Ctrl-C stops the running tasks too."""
     count, others = min(len(os.sched_getaffinity(0)), _MOST_WORKERS), active_children()
     pool = _Pool(count, get_context("fork"), _start_worker, (os.getpid(),))
     try:
@@ -50,15 +50,11 @@ def workers() -> Iterator[ProcessPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def end_with(parent: int) -> None:
-    """An orphan would hold its parent's locks, or write where the next run is clearing up."""
+def _start_worker(parent: int) -> None:
+    # An orphan would keep its parent's locks, or write where the next run is clearing up.
     signal_on_parent_death(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def _start_worker(parent: int) -> None:
-    end_with(parent)
     signal.signal(_STOP, _stop)
 
 
@@ -77,6 +73,7 @@ def _stop(*_: object) -> None:
 
 
 def batches(files: Mapping[str, File], cost: int = 40_000_000) -> Iterator[dict[str, File]]:
+    """Split files into tasks that each take about as long as reading `cost` bytes."""
     batch, total = {}, 0
     for name, file in files.items():
         batch[name] = file

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,8 @@ WHEELS = "wheels"
 STAMP = ".ttbundle/installed.json"
 """Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""
 STAMP_FORMAT = 1
+UNCOMPILED = ".ttbundle/uncompiled"
+"""Inside the environment: an empty file that is there while some package has no bytecode."""
 
 
 @dataclass(frozen=True)
@@ -79,14 +84,41 @@ def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     )
 
 
-def ensure_installed(bundle: Bundle, environ: Mapping[str, str]) -> Bundle:
+def ensure_installed(bundle: Bundle, environ: Mapping[str, str], *options: str) -> Bundle:
     """The bundle once installed. It is read again, since an install may pin its lock."""
     if bundle.installed:
         return bundle
     from ttbundle.runtime.base.programs import run
 
     # Its output is progress, and standard output is for results.
-    command = ["bash", str(bundle.root / "install.sh")]
+    command = ["bash", str(bundle.root / "install.sh"), *options]
     if code := run(command, env=environ, stdout=2, stderr=None, check=False).returncode:
         raise Failure(f"{bundle.plan.name} could not be installed; the cause is above", "", shell_code(code))
     return open_bundle(bundle.root, environ)
+
+
+def compiling_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> AbstractContextManager[object]:
+    """While the block runs, compile on idle cores the bytecode that the install left for later."""
+    if not (bundle.venv / UNCOMPILED).exists():
+        return nullcontext()
+    from subprocess import DEVNULL
+
+    from ttbundle.runtime.base.programs import start
+
+    command = ["bash", str(bundle.root / "install.sh"), "--bytecode=only", str(bundle.venv)]
+    return start(command, env=environ, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+
+
+def runs_on_outdated_python(bundle: Bundle) -> bool:
+    """Whether this process runs on the bundle's own Python, and the lock pins another version."""
+    if Path(sys.prefix).resolve() != bundle.venv or bundle.installed:
+        return False
+    return all(
+        (each.name, each.version) != ("python", sys.version.split()[0]) for each in bundle.lock.packages
+    )
+
+
+def restart_if_python_was_replaced(bundle: Bundle) -> None:
+    """Run this command again if an install has taken away the standard library that it runs on."""
+    if Path(sys.prefix).resolve() == bundle.venv and not bundle.python.samefile("/proc/self/exe"):
+        os.execv(bundle.python, [str(bundle.python), *sys.orig_argv[1:]])

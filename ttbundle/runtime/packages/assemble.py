@@ -1,4 +1,4 @@
-"""Lay out an environment from the store, filling the store with what it lacks on the way."""
+"""Lay out an environment from the store, and fill the store with what it lacks on the way."""
 
 from __future__ import annotations
 
@@ -7,45 +7,57 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.console import Progress, say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import flush_disk, remove_tree
-from ttbundle.runtime.base.tree import File, Tree, copy_files, differing, make_parents
+from ttbundle.runtime.base.ownership import is_bytecode, source_of
+from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.base.tree import File, Tree, copy_files, differing, link_files, make_parents
 from ttbundle.runtime.base.workers import batches, workers
-from ttbundle.runtime.bundle.lockfile import Lock, Package
-from ttbundle.runtime.packages.bytecode import bytecode_name, compile_bytecode, keep_bytecode, sources_in
+from ttbundle.runtime.bundle import WHEELS, Bundle
+from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.packages.layout import Moves, add_to_store
+from ttbundle.runtime.packages.sources import Sources
 from ttbundle.runtime.packages.store import Entry, Store
 
-_TRIES = 5
-"""A try drops the damaged entries of one layer's files or bytecode, and there are two layers."""
+_TRIES = 3
+"""A try drops the damaged entries of one layer, and there are two layers."""
 
 
-class _Damaged(Exception):
-    """Entries of the store did not match their hashes. They have been dropped, so another try mends it."""
+class _DamagedEntries(Exception):
+    """Entries of the store did not match their hashes. They have been dropped, so another try can work."""
 
 
-def assemble(
-    store: Store, lock: Lock, local: Path, target: Path, *, bytecode: bool = True
-) -> dict[str, Tree]:
-    """Make `target` afresh. Returns what each package put there, by the package's sha256."""
+@dataclass
+class Assembled:
+    """What was put into an environment."""
+
+    trees: dict[str, Tree] = field(default_factory=dict)
+    """Each package's files, by the package's sha256. Of two packages that hold one path, the first has it."""
+    whole: list[str] = field(default_factory=list)
+    """The names in the store of those packages that lost no path to another."""
+
+
+def assemble(store: Store, bundle: Bundle, target: Path, kept: Mapping[Package, Tree]) -> Assembled:
+    """Make `target` afresh from the bundle's lock. The `kept` packages are linked from its environment."""
+    wanted = [package for package in bundle.lock.packages if package not in kept]
     with store.in_use() as scratch:
         for _ in range(_TRIES):
             remove_tree(target)
             try:
                 # On the way out: end the downloads, then the workers, and so the threads that wait for both.
                 with (
-                    store.filling(lock),
+                    store.filling(wanted, bundle.lock.request),
                     ThreadPoolExecutor() as threads,
                     workers() as pool,
-                    ExitStack() as running,
+                    ExitStack() as children,
                 ):
-                    return _Assembly(store, lock, local, scratch, target, threads, pool, running).run(
-                        bytecode
-                    )
-            except _Damaged:
+                    return _Assembly(store, bundle, kept, scratch, target, threads, pool, children).run()
+            except _DamagedEntries:
                 say("Files in the package store were damaged; replacing them")
     raise Failure(f"files in {store.root} keep changing", "Check that disk, or move TTBUNDLE_CACHE_DIR.")
 
@@ -53,133 +65,116 @@ def assemble(
 @dataclass
 class _Assembly:
     store: Store
-    lock: Lock
-    local: Path
+    bundle: Bundle
+    kept: Mapping[Package, Tree]
     scratch: Path
     target: Path
     threads: Executor
     pool: Executor
-    running: ExitStack
+    children: ExitStack
     downloads: list[Future[None]] = field(default_factory=list)
-    trees: dict[Package, Tree] = field(default_factory=dict)
-    """Of two packages that hold one path, the first owns it."""
-    compiled: dict[Package, Mapping[str, File]] = field(default_factory=dict)
+    taken: set[str] = field(default_factory=set)
+    result: Assembled = field(default_factory=Assembled)
     progress: Progress = field(default_factory=Progress)
 
-    @property
-    def python(self) -> str:
-        return self.lock.request.python
-
-    def run(self, bytecode: bool) -> dict[str, Tree]:
-        """The conda layer goes first: its Python compiles bytecode while the wheels still download."""
-        ordered = sorted(self.lock.packages, key=lambda each: (each.origin == "index", each.name))
+    def run(self) -> Assembled:
+        """Download both layers at once, and place the conda layer while the wheels still arrive."""
+        ordered = sorted(self.bundle.lock.packages, key=lambda each: (each.origin == "index", each.name))
         conda = [package for package in ordered if package.origin == "conda"]
-        others = [package for package in ordered if package.origin != "conda"]
-        compiling: dict[Package, list[Future[None]]] = {}
-        for layer, arrival in [(layer, self._fetch(layer)) for layer in (conda, others)]:
-            arrival()
+        wheels = [package for package in ordered if package.origin != "conda"]
+        for layer, await_download in [(layer, self._fetch(layer)) for layer in (conda, wheels)]:
+            await_download()
             self._place(layer)
-            self.threads.submit(flush_disk, self.target)  # Meanwhile, so that the last flush is short.
-            compiling |= self._bytecode(layer) if bytecode else {}
-        self._finish("Compiling bytecode", [task for tasks in compiling.values() for task in tasks])
-        keeping = {
-            package: self.pool.submit(
-                keep_bytecode,
-                self.target,
-                self.scratch,
-                self.store.bytecode(package, self.python),
-                self._bytecode_names(package),
-            )
-            for package in compiling
-        }
-        self.compiled |= {package: task.result() for package, task in keeping.items()}
-        return {
-            package.sha256: Tree({**tree.files, **self.compiled.get(package, {})}, tree.links)
-            for package, tree in self.trees.items()
-        }
+            self.threads.submit(flush_disk, self.target)  # This keeps the last flush short.
+        return self.result
 
-    def _fetch(self, packages: Sequence[Package]) -> Callable[[], None]:
-        """Start the downloads, and return what waits for them."""
-        missing = [each for each in packages if self.store.unpacked(each, self.python).tree() is None]
+    def _entry(self, package: Package) -> Entry:
+        return self.store.unpacked(package, self.bundle.lock.request)
+
+    def _fetch(self, layer: Sequence[Package]) -> Callable[[], None]:
+        """Start to download what the store lacks, and return a function that waits for it."""
+        missing = [each for each in layer if each not in self.kept and self._entry(each).tree() is None]
         if not missing:
             return lambda: None
-        from ttbundle.runtime.packages.fetch import start_fetching
-        from ttbundle.runtime.packages.sources import Sources
-
-        sources = Sources(self.store, self.lock.request, self.scratch / time.monotonic().hex())
+        sources = Sources(self.store, self.bundle.lock.request, self.scratch / time.monotonic().hex())
         sources.scratch.mkdir()
-        tasks = start_fetching(sources, missing, self.local, self.threads, self.pool, self.running)
-        self.downloads += tasks
         doing = (
             f"Fetching {len(missing)} {'conda-forge' if missing[0].origin == 'conda' else 'Python'} packages"
         )
         say(doing)
+        # A thread could not be stopped, and rattler's threads do not survive a fork.
+        arrived = self.children.enter_context(
+            in_child(partial(sources.fetch, missing, self.bundle.root / WHEELS))
+        )
+        download = self.threads.submit(self._store, sources, arrived)
+        self.downloads.append(download)
 
-        def arrival() -> None:
-            self._finish(doing, tasks, lambda: sources.arrived() / len(missing))
-            self.threads.submit(remove_tree, sources.scratch)  # At the end it would have a core to itself.
+        def await_download() -> None:
+            self._finish(doing, [download], lambda: sources.arrived() / len(missing))
+            self.threads.submit(remove_tree, sources.scratch)  # Deleting overlaps with the other work.
 
-        return arrival
+        return await_download
 
-    def _place(self, packages: Sequence[Package]) -> None:
-        taken = {name for tree in self.trees.values() for name in (*tree.files, *tree.links)}
-        jobs = {}
-        for package in packages:
-            entry = self.store.unpacked(package, self.python)
-            if (tree := entry.tree()) is None:
-                raise _Damaged
-            files = {name: file for name, file in tree.files.items() if name not in taken}
-            links = {name: link for name, link in tree.links.items() if name not in taken}
-            taken.update(files, links)
-            self.trees[package], jobs[entry] = Tree(files, links), files
+    def _store(self, sources: Sources, arrived: Callable[[], Mapping[Package, Moves]]) -> None:
+        adding = [
+            self.pool.submit(add_to_store, self.store, package, sources.request, moves, sources.scratch)
+            for package, moves in arrived().items()
+        ]
+        for task in adding:
+            task.result()
+
+    def _place(self, layer: Sequence[Package]) -> None:
+        tasks: dict[Future[Any], Entry | None] = {}
+        for package in layer:
+            entry, compiled = self._entry(package), self.store.bytecode(package, self.bundle.lock.request)
             entry.mark_used()
-        self._copy("Copying packages", jobs, share=False)
-        for package in packages:
-            make_parents(self.target, list(self.trees[package].links))
-            for name, link in self.trees[package].links.items():
+            compiled.mark_used()
+            if (tree := self.kept.get(package) or entry.tree()) is None:
+                raise _DamagedEntries
+            files = {name: file for name, file in tree.files.items() if not is_bytecode(name)}
+            own = {name: file for name, file in files.items() if name not in self.taken}
+            links = {name: link for name, link in tree.links.items() if name not in self.taken}
+            self.taken.update(own, links)
+            if package in self.kept:
+                bytecode = _bytecode_for(own, tree)
+                tasks[self.pool.submit(link_files, self.bundle.venv, self.target, [*own, *bytecode])] = None
+            else:
+                bytecode = _bytecode_for(own, compiled.tree() or Tree())
+                # Python replaces bytecode by renaming, never in place, so bundles can share it.
+                tasks |= self._copy(entry, own, link=False) | self._copy(compiled, bytecode, link=True)
+            make_parents(self.target, list(links))
+            for name, link in links.items():
                 (self.target / name).symlink_to(link)
-
-    def _bytecode(self, packages: Sequence[Package]) -> dict[Package, list[Future[None]]]:
-        """Link the bytecode that the store has, and start compiling the rest."""
-        jobs, compiling, python = {}, {}, self.target / "bin/python"
-        for package in packages:
-            entry = self.store.bytecode(package, self.python)
-            if tree := entry.tree():
-                entry.mark_used()
-                names = [name for name in self._bytecode_names(package) if name in tree.files]
-                self.compiled[package] = jobs[entry] = {name: tree.files[name] for name in names}
-            elif sources := sources_in(self.trees[package], self.python):
-                compiling[package] = [
-                    self.pool.submit(compile_bytecode, python, self.target, list(batch))
-                    for batch in batches(sources, 8_000_000)
-                ]
-        # Python replaces bytecode by renaming, never in place, so bundles can share it.
-        self._copy("Linking bytecode", jobs, share=True)
-        return compiling
-
-    def _bytecode_names(self, package: Package) -> list[str]:
-        return [bytecode_name(name, self.python) for name in sources_in(self.trees[package], self.python)]
-
-    def _copy(self, doing: str, jobs: Mapping[Entry, Mapping[str, File]], *, share: bool) -> None:
-        tasks = {
-            self.pool.submit(copy_files, entry.files, self.target, batch, share): entry
-            for entry, files in jobs.items()
-            for batch in batches(files)
-        }
-        self._finish(doing, list(tasks))
-        if suspects := {entry for task, entry in tasks.items() if not task.result()}:
+            self.result.trees[package.sha256] = Tree(own | bytecode, links)
+            if (own, links) == (files, tree.links):
+                self.result.whole.append(entry.folder.name)
+        self._finish("Copying packages", list(tasks))
+        if suspects := {source for task, source in tasks.items() if source and not task.result()}:
             for entry in suspects:
-                tree = entry.tree()  # Another install may have mended it already.
+                tree = entry.tree()  # Another install may have replaced it already.
                 if tree is None or differing(entry.files, tree.files):
                     entry.discard(self.scratch)
-            raise _Damaged
+            raise _DamagedEntries
+
+    def _copy(self, entry: Entry, files: Mapping[str, File], *, link: bool) -> dict[Future[bool], Entry]:
+        return {
+            self.pool.submit(copy_files, entry.files, self.target, each, link): entry
+            for each in batches(files)
+        }
 
     def _finish(
-        self, doing: str, tasks: Sequence[Future[Any]], share: Callable[[], float] | None = None
+        self, doing: str, tasks: Sequence[Future[Any]], done: Callable[[], float] | None = None
     ) -> None:
+        """Wait for the tasks, and show the fraction that is `done`."""
         waiting = set(tasks)
         while waiting:
-            done, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
-            for task in (*done, *filter(Future.done, self.downloads)):  # The other layer's may have failed.
+            ended, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
+            for task in (*ended, *filter(Future.done, self.downloads)):  # The other layer's may have failed.
                 task.result()
-            self.progress.show(f"{doing}: {min(1, share() if share else 1 - len(waiting) / len(tasks)):.0%}")
+            self.progress.show(f"{doing}: {min(1, done() if done else 1 - len(waiting) / len(tasks)):.0%}")
+
+
+def _bytecode_for(sources: Mapping[str, File], tree: Tree) -> dict[str, File]:
+    return {
+        name: file for name, file in tree.files.items() if is_bytecode(name) and source_of(name) in sources
+    }

@@ -1,22 +1,29 @@
-"""Bytecode: compiled once for each package, and kept in the store."""
+"""Bytecode for every module: compiled once for each package, and kept in the store.
+
+An install takes what the store has. The rest is compiled afterwards, which a first start does not wait for.
+"""
 
 from __future__ import annotations
 
 import os
-import re
-import shutil
-import signal
-import subprocess
-from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ttbundle.runtime.base.console import Progress
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.base.tree import File, Tree, make_parents
-from ttbundle.runtime.packages.store import Entry
+from ttbundle.runtime.base.files import flush_disk
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.ownership import is_bytecode
+from ttbundle.runtime.base.programs import run
+from ttbundle.runtime.base.tree import File, Tree, differing, link_files
+from ttbundle.runtime.base.workers import batches, workers
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.packages.contents import read_contents, write_contents
+from ttbundle.runtime.packages.store import Store
 
-# It is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
+_RECORD_SECONDS = 5
+# Bytecode is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
 # Not py_compile: on a full disk it writes half a file and says nothing. The header is PEP 552's.
 _COMPILE = """
 import gc, marshal, os, sys, warnings
@@ -31,72 +38,72 @@ for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
     except Exception:
         continue  # Templates and Python 2 files, which nothing imports.
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    with open(temporary := f"{target}.tmp", "wb") as file:  # After a kill, the next run takes it over.
+    with open(temporary := f"{target}.tmp", "wb") as file:
         file.write(MAGIC_NUMBER + bytes([3, 0, 0, 0]) + source_hash(source) + marshal.dumps(code))
     os.replace(temporary, target)
 """
-# Of the hundreds of models in these two, a server imports a few files. The catalog's families get bytecode.
-_OTHER_MODELS = re.compile(
-    r"transformers/models/(?!auto/|llama/|qwen[23](_5|_vl)?/)[^/]+/(?!__init__)"
-    r"|vllm/model_executor/models/(?!__init__|adapters|config|interfaces|llama|qwen|registry|transformers|utils)"
-    r"|vllm/distributed/kv_transfer/kv_connector/v1/[^/]+/"
-)
-
-
-@cache
-def _seldom_imported() -> tuple[str, ...]:
-    lines = Path(__file__).with_name("seldom_imported.txt").read_text().splitlines()
-    return tuple(line for line in lines if not line.startswith("#"))
-
-
-def _worth_compiling(name: str) -> bool:
-    """Compiling everything would be most of a first install, and a server imports a third of it."""
-    inside = name.partition("/site-packages/")[2]
-    return not (inside.startswith(_seldom_imported()) or _OTHER_MODELS.match(inside))
-
-
-def sources_in(tree: Tree, python: str) -> dict[str, File]:
-    """Those of a package's files that get bytecode."""
-    return {
-        name: file
-        for name, file in tree.files.items()
-        if name.endswith(".py")
-        and name.startswith("lib/")
-        and _worth_compiling(name)
-        and bytecode_name(name, python) not in tree.files
-    }
 
 
 def bytecode_name(source: str, python: str) -> str:
+    """Where this version of Python looks for a source file's bytecode."""
     folder, _, file = source.rpartition("/")
     return f"{folder}/__pycache__/{file.removesuffix('.py')}.cpython-{python.replace('.', '')}.pyc"
 
 
+def uncompiled(tree: Tree) -> dict[str, File]:
+    """A package's modules, if it has no bytecode yet."""
+    if any(map(is_bytecode, tree.files)):
+        return {}
+    return {
+        name: file for name, file in tree.files.items() if name.endswith(".py") and name.startswith("lib/")
+    }
+
+
 def compile_bytecode(python: Path, folder: Path, names: Sequence[str]) -> None:
-    """Two calls must not share a name at once."""
+    """Compile these files of a folder. The caller has a lock that keeps other compilers off them."""
     command = [str(python), "-I", "-S", "-B", "-c", _COMPILE]
-    result = subprocess.run(
-        command,
-        cwd=folder,
-        input=os.fsencode("\0".join(names)),
-        capture_output=True,
-        preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
-    )
+    result = run(command, input="\0".join(names), cwd=folder, umask=0o022, check=False)
     if result.returncode:
-        cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = result.stderr.strip().rpartition("\n")[2]
         raise Failure(
             f"the bundle's Python could not compile bytecode: {cause}", "Check the disk, and retry."
         )
 
 
-def keep_bytecode(venv: Path, scratch: Path, entry: Entry, names: Collection[str]) -> Mapping[str, File]:
-    """Put bytecode that was just compiled in `venv` into the store."""
-    staging = scratch / os.urandom(8).hex()
-    present = [name for name in names if os.path.exists(f"{venv}/{name}")]  # noqa: PTH110
-    make_parents(staging / "files", ["", *present])
-    for name in present:
-        try:
-            os.link(f"{venv}/{name}", f"{staging}/files/{name}")
-        except OSError:
-            shutil.copyfile(f"{venv}/{name}", f"{staging}/files/{name}")
-    return entry.commit(staging).files
+def compile_sources(bundle: Bundle, sources: Mapping[str, File]) -> dict[str, File]:
+    """Compile recorded files of the environment, and return the bytecode of those that nobody has edited."""
+    venv, compiled = bundle.venv, {}
+    if present := [name for name in sources if (venv / name).is_file()]:
+        compile_bytecode(bundle.python, venv, present)
+    for source in sorted(sources.keys() - differing(venv, sources)):
+        if (path := venv / (name := bytecode_name(source, bundle.lock.request.python))).exists():
+            compiled[name] = File(sha256_file(path), path.stat().st_size, False)
+    return compiled
+
+
+def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None:
+    """Compile the packages that have no bytecode, and record it. The store gets that of the `whole` ones."""
+    trees, progress, recorded = read_contents(bundle.venv), Progress(), time.monotonic()
+    with store.in_use() as scratch, workers() as pool:
+        tasks = {
+            package: [pool.submit(compile_sources, bundle, batch) for batch in batches(sources, 8_000_000)]
+            for package in bundle.lock.packages
+            if (sources := uncompiled(trees[package.sha256]))
+        }
+        for count, (package, parts) in enumerate(tasks.items()):
+            progress.show(f"Compiling bytecode: package {count + 1} of {len(tasks)}")
+            compiled = {name: file for task in parts for name, file in task.result().items()}
+            tree, entry = trees[package.sha256], store.bytecode(package, bundle.lock.request)
+            trees[package.sha256] = Tree({**tree.files, **compiled}, tree.links)
+            if entry.folder.name in whole and not differing(bundle.venv, uncompiled(tree)):
+                files = scratch / os.urandom(8).hex() / "files"
+                files.mkdir(parents=True)
+                link_files(bundle.venv, files, list(compiled))
+                entry.commit(files.parent)
+            # A server that is stopped early ends this process, and the next start goes on from the record.
+            if count + 1 == len(tasks) or time.monotonic() - recorded > _RECORD_SECONDS:
+                flush_disk(
+                    bundle.venv
+                )  # Python does not survive bytecode that a power cut has left half written.
+                write_contents(bundle.venv, trees)
+                recorded = time.monotonic()

@@ -1,4 +1,4 @@
-"""Layer 1: pin the interpreter, CPU PyTorch and their native libraries from conda-forge."""
+"""Layer 1: pin from conda-forge the interpreter, native libraries, and PyTorch if the request names it."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 
 from ttbundle.runtime.base.errors import BadUsage, NeedsNetwork
 from ttbundle.runtime.bundle.lockfile import Package
-from ttbundle.runtime.packages.sources import Sources
+from ttbundle.runtime.packages.sources import CONDA_HINT, Sources
 from ttbundle.runtime.packages.wheels import requirements_in
 
 if TYPE_CHECKING:
     from rattler import RepoDataRecord
 
 DISTRIBUTIONS = {"pytorch": "torch", "torchvision": "torchvision"}
+_REPODATA_SECONDS = 300
 
 
 def solve_conda(sources: Sources) -> list[Package]:
-    """Other Python packages, numpy among them, are left to layer 2, so that a spec can choose them."""
+    """Pin layer 1. Other Python packages, such as numpy, are left to layer 2, where a spec chooses them."""
     records = {record.name.normalized: record for record in _solve(sources)}
     kept: dict[str, Package] = {}
     queue = [spec.split()[0] for spec in sources.request.conda]
@@ -35,7 +36,7 @@ def solve_conda(sources: Sources) -> list[Package]:
                 name, str(record.version), "conda", file, sha256, record.license or "", provides
             )
             queue += depends
-    for package, folder in sources.conda([kept[name] for name in DISTRIBUTIONS]).items():
+    for package, folder in sources.conda([kept[name] for name in DISTRIBUTIONS if name in kept]).items():
         (metadata,) = folder.glob(f"{sources.request.site_packages}/{package.provides}-*.dist-info/METADATA")
         requires = [text for text in requirements_in(metadata.read_bytes()) if "extra ==" not in text]
         kept[package.name] = replace(package, requires=tuple(requires))
@@ -43,7 +44,7 @@ def solve_conda(sources: Sources) -> list[Package]:
 
 
 def _solve(sources: Sources) -> list[RepoDataRecord]:
-    client = sources.client()
+    client = sources.client(_REPODATA_SECONDS)
     from rattler import BuildString, Gateway, GenericVirtualPackage, PackageName, Version, exceptions, solve
 
     host = {"__glibc": sources.request.glibc, "__linux": "4.18", "__unix": "0"}
@@ -61,13 +62,11 @@ def _solve(sources: Sources) -> list[RepoDataRecord]:
         return asyncio.run(call)
     except exceptions.SolverError as error:
         raise BadUsage(
-            f"conda-forge has no CPU PyTorch for this spec: {error}",
+            f"conda-forge cannot supply {', '.join(sources.request.conda)}: {error}",
             "Change packages.torch or packages.python.",
         ) from None
     except exceptions.GatewayError:
-        raise NeedsNetwork(
-            "conda-forge is out of reach", "Check the network, or name a mirror in CONDA_CHANNEL_ALIAS."
-        ) from None
+        raise NeedsNetwork("conda-forge is out of reach", CONDA_HINT) from None
     finally:
         # rattler's thread is still inside Python just after it answers, and an exit then can crash it.
         time.sleep(0.1)

@@ -4,46 +4,56 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import Damaged
 from ttbundle.runtime.base.files import read_versioned, write_atomic
+from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.tree import Tree, differing, walk
 from ttbundle.runtime.base.workers import batches
 
 FORMAT = 1
 CONTENTS = ".ttbundle/contents.json"
+HALF_COMPILED = ".pyc.tmp"
+"""Ends the name of bytecode that is being written. After a kill, the next run takes the file over."""
 _REMEDY = "Move the environment away, and run install.sh."
 
 
 @dataclass(frozen=True)
 class Changes:
+    """How an environment differs from its record."""
+
     changed: list[str]
     missing: list[str]
     extra: list[str]
 
 
 def write_contents(venv: Path, trees: Mapping[str, Tree]) -> None:
-    """`trees` is keyed by each package's sha256."""
+    """Record an environment's files. `trees` is keyed by each package's sha256."""
     packages = {sha256: tree.to_json() for sha256, tree in trees.items()}
     write_atomic(venv / CONTENTS, json.dumps({"format": FORMAT, "packages": packages}).encode())
 
 
 def read_contents(venv: Path) -> dict[str, Tree]:
+    """Read what `write_contents` recorded."""
     data = read_versioned(venv / CONTENTS, FORMAT, _REMEDY)
     try:
         return {sha256: Tree.from_json(tree) for sha256, tree in data["packages"].items()}
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise Failure(f"{venv / CONTENTS} is damaged", _REMEDY) from None
+        raise Damaged(f"{venv / CONTENTS} is damaged", _REMEDY) from None
 
 
-def changes_in(venv: Path, trees: Mapping[str, Tree], pool: Executor) -> Changes:
+def changes_in(
+    venv: Path, trees: Mapping[str, Tree], pool: Executor, trusted: Collection[str] = ()
+) -> Changes:
+    """Hash the recorded files, but for those of `trusted` packages, and look for files that none lists."""
     files = {name: file for tree in trees.values() for name, file in tree.files.items()}
     links = {name: link for tree in trees.values() for name, link in tree.links.items()}
-    tasks = [pool.submit(differing, venv, batch) for batch in batches(files)]
+    hashed = {name: file for key in trees if key not in trusted for name, file in trees[key].files.items()}
+    tasks = [pool.submit(differing, venv, batch) for batch in batches(hashed)]
     present = dict(walk(venv))
     wrong = [name for task in tasks for name in task.result()]
     wrong += [
@@ -55,5 +65,20 @@ def changes_in(venv: Path, trees: Mapping[str, Tree], pool: Executor) -> Changes
     return Changes(
         changed=[name for name in wrong if name in present],
         missing=[name for name in wrong if name not in present],
-        extra=sorted(name for name in unknown if not name.startswith(".ttbundle/")),
+        extra=sorted(
+            name for name in unknown if not name.startswith(".ttbundle/") and not name.endswith(HALF_COMPILED)
+        ),
     )
+
+
+def looks_untouched(venv: Path, tree: Tree, since_ns: int) -> bool:
+    """Whether a package's files all have their sizes, and none was written since. No file is read."""
+    try:
+        for name, file in tree.files.items():
+            status = os.lstat(f"{venv}/{name}")
+            written = status.st_mtime_ns > since_ns and not is_bytecode(name)  # That may be compiled later.
+            if written or (status.st_size, bool(status.st_mode & 0o100)) != (file.size, file.executable):
+                return False
+        return all(os.readlink(f"{venv}/{name}") == link for name, link in tree.links.items())  # noqa: PTH115
+    except OSError:
+        return False

@@ -11,42 +11,37 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle.lockfile import Package
-from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages import tools, vllm
+from ttbundle.runtime.packages.layout import add_to_store, wheel_moves
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
-from ttbundle.runtime.packages.sources import Sources, extract_vllm
+from ttbundle.runtime.packages.sources import Sources
 from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
 
 
 def pin_vllm(sources: Sources) -> Package:
-    name, _, version = sources.request.vllm.partition("==")
-    if sources.request.vllm_from_sdist:
-        archive = sources.sdist(name, f"{name}-{version}.tar.gz")
-        source = extract_vllm(archive)
-        # The sdist's own metadata lists the CUDA build's dependencies; only its extras hold for us.
-        lines = (source / "requirements/common.txt").read_text(encoding="utf-8").splitlines()
-        requires = [text for line in lines if (text := line.partition("#")[0].strip())]
-        requires += [
-            text for text in requirements_in((source / "PKG-INFO").read_bytes()) if "extra ==" in text
-        ]
-        return Package(name, version, "index", archive.name, sha256_file(archive), requires=tuple(requires))
-    (package,) = _compile(sources, {"": [sources.request.vllm]}, (), "--no-deps")
-    metadata = sources.unpack([package], sources.scratch)[package] / "METADATA"
-    return replace(
-        package, provides=provided_by(name), requires=tuple(requirements_in(metadata.read_bytes()))
-    )
+    """Pin vLLM alone, with what it needs on this target."""
+    request = sources.request
+    (package,) = _compile(sources, {"": [request.vllm]}, (), "--no-deps")
+    info = sources.unpack([package], sources.scratch)[package]
+    requires = requirements_in((info / "METADATA").read_bytes())
+    if request.vllm_from_sdist:
+        requires = vllm.deviceless_requirements(requires)
+    package = replace(package, provides=provided_by(package.name), requires=tuple(requires))
+    # It is a large download, which the install should not repeat.
+    add_to_store(sources.store, package, request, wheel_moves(info, package, request), sources.scratch)
+    return package
 
 
-def resolve(sources: Sources, settled: Sequence[Package], preferred: Sequence[Package]) -> list[Package]:
-    """All that the request and the `settled` packages need. `preferred` versions stay where they can."""
+def resolve(sources: Sources, pinned: Sequence[Package], preferred: Sequence[Package]) -> list[Package]:
+    """Pin all that the request and the `pinned` packages need. `preferred` versions stay where they can."""
     request = sources.request
     stubs = {
-        package.distribution: _stub(package, sources.scratch) for package in settled if package.distribution
+        package.distribution: _stub(package, sources.scratch) for package in pinned if package.distribution
     }
     absent = {*request.excludes, *request.hub_wheels, *ON_NO_INDEX} - stubs.keys()
     # A wheel takes the place of a requirement of the same name; conda's versions are respected.
-    replaced = {package.distribution for package in settled if package.origin in ("hub", "local")}
+    replaced = {package.distribution for package in pinned if package.origin in ("hub", "local")}
 
     def kept(texts: Sequence[str]) -> list[str]:
         return [text for text in texts if name_of(text) not in replaced]
@@ -59,9 +54,11 @@ def resolve(sources: Sources, settled: Sequence[Package], preferred: Sequence[Pa
     }
     packages = _compile(sources, inputs, preferred)
     named = set(map(name_of, request.requirements))
-    if cuda := [each.name for each in packages if _is_cuda(each) and each.name not in named]:
+    cuda = [each.name for each in packages if _is_cuda(each) and each.name not in named]
+    # A target that takes PyTorch from the index wants the libraries that it brings.
+    if cuda and any(each.provides == "torch" for each in pinned):
         raise BadUsage(
-            f"a requirement or wheel brings in CUDA, which a bundle cannot use: {', '.join(cuda)}",
+            f"a requirement or wheel brings in CUDA, which this target cannot use: {', '.join(cuda)}",
             "Choose its CPU build. To install these anyway, name each in packages.requirements.",
         )
     return packages

@@ -11,12 +11,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import flush_disk, json_bytes, remove_tree, swap_in, write_atomic
+from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
+from ttbundle.runtime.base.files import (
+    flush_disk,
+    json_bytes,
+    read_versioned,
+    remove_tree,
+    swap_in,
+    write_atomic,
+)
 from ttbundle.runtime.base.locks import locked, not_in_use
-from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, WHEELS, Bundle
-from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.base.ownership import SCRATCH, is_bytecode, not_ours, save_aside, source_of
+from ttbundle.runtime.base.tree import Tree, walk
+from ttbundle.runtime.base.workers import workers
+from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, UNCOMPILED, Bundle
+from ttbundle.runtime.bundle.lockfile import Lock, Package
 from ttbundle.runtime.bundle.recipe_files import changing, read_recipe_files, replace_file
+from ttbundle.runtime.packages import bytecode, pin
+from ttbundle.runtime.packages.assemble import assemble
+from ttbundle.runtime.packages.contents import changes_in, looks_untouched, read_contents, write_contents
 from ttbundle.runtime.packages.store import Store, open_store
 
 _WAITING = "Waiting for another install of this bundle"
@@ -37,7 +50,10 @@ def install_packages(reopen: Callable[[], Bundle], store: Store) -> Bundle:
 
 
 def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
-    """A rebuild may change the lock at any moment. `unpack` takes both locks, so this holds one at a time."""
+    """Install until the lock stays the same, since a rebuild may change it at any moment.
+
+    `unpack` takes both the recipe's lock and the environment's, so this takes one at a time.
+    """
     started, done = time.monotonic(), None
     while (bundle := reopen()).lock != done:
         if bundle.lock.unpinned:
@@ -45,7 +61,7 @@ def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
                 _pin(reopen(), store)
             continue
         require_platform(bundle.lock)  # A wheel that has just been pinned may need a newer glibc.
-        with locked(_beside(bundle.venv, "lock"), _WAITING):
+        with locked(_lock_of(bundle.venv), _WAITING):
             if reopen().lock == bundle.lock and not bundle.installed:
                 say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
                 _replace_environment(bundle, store)
@@ -55,6 +71,7 @@ def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
 
 
 def require_platform(lock: Lock) -> None:
+    """Refuse a host on which the lock's packages could not run."""
     libc, version = platform.libc_ver()
     need = lock.request.glibc
     new_enough = libc == "glibc" and [*map(int, version.split(".")[:2])] >= [*map(int, need.split("."))]
@@ -66,20 +83,27 @@ def require_platform(lock: Lock) -> None:
         )
 
 
-def _beside(venv: Path, suffix: str) -> Path:
-    return venv.with_name(f".{venv.name}.{suffix}")
+def _lock_of(venv: Path) -> Path:
+    return venv.with_name(f".{venv.name}.lock")
+
+
+def _staging_of(venv: Path) -> Path:
+    return venv.with_name(f".{SCRATCH}{venv.name}.new")
 
 
 def _require_room_for_environment(venv: Path) -> None:
     if venv.parent.exists() and not os.access(venv.parent, os.W_OK):
         raise Failure(
             f"the packages are not installed, and {venv.parent} is read-only",
-            "Install them elsewhere with `./install.sh FOLDER`, and run with VENV=FOLDER.",
+            chown_hint(venv.parent)
+            or "Install them elsewhere with `./install.sh FOLDER`, and run with VENV=FOLDER.",
         )
     if venv.exists() and not (venv / ".ttbundle").is_dir() and (venv.is_file() or any(venv.iterdir())):
         raise BadUsage(
             f"{venv} exists, and install.sh did not make it", "Move it away, or name another folder."
         )
+    if venv.exists() and not os.access(venv, os.W_OK):
+        raise Failure(f"cannot replace {venv}", chown_hint(venv) or "Check the permissions of that folder.")
     if (venv / ".ttbundle/plan.json").exists():
         raise BadUsage(f"{venv} is a bundle, not an environment", f"Name a folder such as {venv / 'venv'}.")
 
@@ -89,8 +113,6 @@ def _pin(bundle: Bundle, store: Store) -> None:
     lock = bundle.lock
     if not lock.unpinned:
         return
-    from ttbundle.runtime.packages import pin
-
     pins, failures = pin.reach_hub(store, lock.request, lock.unpinned)
     if failures:
         raise pin.out_of_reach(lock.request, failures)
@@ -100,85 +122,128 @@ def _pin(bundle: Bundle, store: Store) -> None:
 
 
 def _replace_environment(bundle: Bundle, store: Store) -> None:
-    from ttbundle.runtime.base.ownership import save_aside
-    from ttbundle.runtime.base.workers import workers
-    from ttbundle.runtime.packages.assemble import assemble
-    from ttbundle.runtime.packages.contents import changes_in, read_contents, write_contents
-
-    venv = bundle.venv
+    venv, old = bundle.venv, None
     with _staging(venv) as staging:
-        trees = assemble(store, bundle.lock, bundle.root / WHEELS, staging)
-        write_contents(staging, trees)
-        write_atomic(staging / STAMP, json_bytes({"format": STAMP_FORMAT, "lock": bundle.lock.digest}))
+        with suppress(Failure, FileNotFoundError):
+            old = read_contents(venv)
+        kept = _unchanged_packages(bundle, store, old or {})
+        new = assemble(store, bundle, staging, kept)
         if venv.exists():
             # With its record gone, whatever differs from the new environment may be an edit.
-            with suppress(Failure, FileNotFoundError):
-                trees = read_contents(venv)
-            with workers() as pool:
-                changes = changes_in(venv, trees, pool)
-            edits = [name for name in (*changes.changed, *changes.extra) if "/__pycache__/" not in name]
-            save_aside(venv, edits, venv.parent)
-        flush_disk(staging)  # Or a power cut could leave empty files that count as installed.
+            _save_edits(venv, old or new.trees, {each.sha256 for each in kept})
+        write_contents(staging, new.trees)
+        if any(map(bytecode.uncompiled, new.trees.values())):
+            write_atomic(staging / UNCOMPILED, b"")
+        stamp = {"format": STAMP_FORMAT, "lock": bundle.lock.digest, "whole": new.whole}
+        write_atomic(staging / STAMP, json_bytes(stamp))
+        flush_disk(staging)  # Otherwise a power cut could leave empty files that count as installed.
         swap_in(staging, venv)
+
+
+def _whole_in(venv: Path) -> list[str]:
+    """The store's names for the packages of which an environment has every file."""
+    try:
+        return list(read_versioned(venv / STAMP, STAMP_FORMAT, "").get("whole", ()))
+    except (Failure, FileNotFoundError):
+        return []
+
+
+def _is_untouched(venv: Path, tree: Tree) -> bool:
+    """An edit that keeps a file's size and time goes unseen. It is carried over, and `verify` names it."""
+    return looks_untouched(venv, tree, (venv / STAMP).stat().st_mtime_ns)
+
+
+def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree]) -> dict[Package, Tree]:
+    """The lock's packages that the present environment already has, as the store would give them."""
+    whole = _whole_in(bundle.venv)
+    return {
+        package: tree
+        for package in bundle.lock.packages
+        if (tree := trees.get(package.sha256))
+        and store.unpacked(package, bundle.lock.request).folder.name in whole
+        and _is_untouched(bundle.venv, tree)
+    }
+
+
+def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str]) -> None:
+    """Save what the user changed or added. The files of `kept` packages live on, and need not be read."""
+    # This looks again, since the downloads may have taken minutes.
+    carried = {sha256 for sha256 in kept if _is_untouched(venv, trees[sha256])}
+    with workers() as pool:
+        changes = changes_in(venv, trees, pool, trusted=carried)
+    save_aside(venv, not_ours(venv, [*changes.changed, *changes.extra]), venv.parent)
 
 
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:
     """Put back these recorded files of the environment, from the store or else from their sources."""
-    from ttbundle.runtime.base.tree import Tree
-    from ttbundle.runtime.packages.assemble import assemble
-    from ttbundle.runtime.packages.contents import read_contents, write_contents
-
     venv, wanted = bundle.venv, set(names)
-    with locked(_beside(venv, "lock"), _WAITING), _staging(venv) as staging:
+    with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
         trees = read_contents(venv)
-        owners = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
-        bytecode = any(name.endswith(".pyc") for name in wanted)  # Making it takes the conda layer's Python.
-        needed = [p for p in bundle.lock.packages if p.sha256 in owners or (bytecode and p.origin == "conda")]
-        part = replace(bundle.lock, packages=needed)
-        fresh = assemble(open_store(environ), part, bundle.root / WHEELS, staging, bytecode=bytecode)
+        owners = [
+            p for p in bundle.lock.packages if wanted & {*trees[p.sha256].files, *trees[p.sha256].links}
+        ]
+        only_owners = replace(bundle, lock=replace(bundle.lock, packages=owners))
+        fresh = assemble(open_store(environ), only_owners, staging, {}).trees
         for name in wanted:
-            (venv / name).parent.mkdir(parents=True, exist_ok=True)
-            if (venv / name).is_dir() and not (venv / name).is_symlink():
-                remove_tree(venv / name)
-            (staging / name).replace(venv / name)
-        for sha256 in owners:  # Bytecode that was compiled again need not be the same bytes.
-            again = {name: file for name, file in fresh[sha256].files.items() if name in wanted}
-            trees[sha256] = Tree({**trees[sha256].files, **again}, trees[sha256].links)
+            if (path := venv / name).is_dir() and not path.is_symlink():
+                save_aside(venv, [inside for inside, _ in walk(path, f"{name}/")], venv.parent)
+            if os.path.lexists(staging / name):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                remove_tree(path)
+                (staging / name).rename(path)
+        for sha256, tree in fresh.items():
+            # An older ttbundle laid some packages out differently, so what is put back is recorded anew.
+            files = {name: file for name, file in trees[sha256].files.items() if name not in wanted}
+            files |= {name: file for name, file in tree.files.items() if name in wanted}
+            lacking = (wanted & trees[sha256].files.keys()) - files.keys()
+            sources = {source_of(name) for name in lacking if is_bytecode(name)} & files.keys()
+            files |= bytecode.compile_sources(bundle, {name: files[name] for name in sources})
+            trees[sha256] = Tree(files, trees[sha256].links)
         write_contents(venv, trees)
 
 
 @contextmanager
 def _staging(venv: Path) -> Iterator[Path]:
-    staging, umask = _beside(venv, "new"), os.umask(0o022)  # The bundle's own folder decides who gets in.
+    umask = os.umask(0o022)  # The bundle's own folder decides who gets in.
     try:
         with not_in_use(venv):
-            yield staging
+            yield _staging_of(venv)
     finally:
         os.umask(umask)
         _clear_staging(venv)
 
 
 def clear_leftovers(venv: Path) -> None:
-    """A kill after the last rename leaves gigabytes beside an environment that needs no more work."""
-    if _beside(venv, "new").exists() and os.access(venv.parent, os.W_OK):
-        with locked(_beside(venv, "lock"), _WAITING):
+    """Remove the gigabytes that a kill after the last rename leaves beside a finished environment."""
+    if _staging_of(venv).exists() and os.access(venv.parent, os.W_OK):
+        with locked(_lock_of(venv), _WAITING):
             _clear_staging(venv)
 
 
 def _clear_staging(venv: Path) -> None:
-    for suffix in ("new.old", "new"):  # `swap_in` uses the first on a disk that has no exchange.
-        remove_tree(_beside(venv, suffix))
+    remove_tree(Path(f"{_staging_of(venv)}.old"))  # `swap_in` uses it on a disk that has no exchange.
+    remove_tree(_staging_of(venv))
+
+
+def finish_bytecode(bundle: Bundle, store: Store) -> None:
+    """Compile what the install found no bytecode for, unless the environment is read-only."""
+    marker = bundle.venv / UNCOMPILED
+    if marker.exists() and os.access(marker.parent, os.W_OK):
+        with locked(_lock_of(bundle.venv), _WAITING):
+            if bundle.installed and marker.exists():
+                bytecode.compile_packages(bundle, store, _whole_in(bundle.venv))
+                marker.unlink()
 
 
 def compile_launcher(bundle: Bundle) -> None:
-    """run.sh writes no bytecode, and compiling on each start would triple its time."""
-    from ttbundle.runtime.packages.bytecode import bytecode_name, compile_bytecode
-
+    """Compile the launcher. run.sh writes no bytecode, and compiling on each start would triple its time."""
     python = bundle.lock.request.python
     sources = [name for name in read_recipe_files(bundle.root) if name.startswith(".ttbundle/ttbundle/")]
     missing = [
-        n for n in sources if n.endswith(".py") and not (bundle.root / bytecode_name(n, python)).exists()
+        n
+        for n in sources
+        if n.endswith(".py") and not (bundle.root / bytecode.bytecode_name(n, python)).exists()
     ]
     if missing and os.access(bundle.root / ".ttbundle", os.W_OK):
         with changing(bundle.root):
-            compile_bytecode(bundle.python, bundle.root, missing)
+            bytecode.compile_bytecode(bundle.python, bundle.root, missing)

@@ -19,7 +19,8 @@ from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, R
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.bytecode import bytecode_name
 from ttbundle.runtime.packages.contents import CONTENTS, changes_in, read_contents
-from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher, restore
+from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher, finish_bytecode, restore
+from ttbundle.runtime.packages.store import open_store
 
 # Python runs a .pyc whose header matches the source, whatever follows the header. Damaged bytecode can
 # crash the interpreter, so each answer goes out at once.
@@ -100,6 +101,7 @@ class Packages(Part):
         return {}
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        finish_bytecode(bundle, open_store(environ))  # An archive must not depend on how far that had come.
         edited, recorded = {each.name for each in report.differences}, _merged(read_contents(bundle.venv))
         files = {name: file for name, file in recorded.files.items() if not _compiled_from(edited, name)}
         yield Listing(self.folder, bundle.venv, Tree(files, recorded.links))

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import html
 import os
-import re
-import tarfile
 import tempfile
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import urldefrag, urljoin
+from typing import TYPE_CHECKING
 
-from ttbundle.runtime.base import hub
+from ttbundle.runtime.base import download, hub
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.files import require_space
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.bundle.lockfile import Package, Request
-from ttbundle.runtime.packages import layout, tools
+from ttbundle.runtime.packages import layout, tools, vllm
 from ttbundle.runtime.packages.layout import Moves
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
@@ -30,15 +26,14 @@ from ttbundle.runtime.packages.store import Store
 if TYPE_CHECKING:
     from rattler import Channel, Client
 
-T = TypeVar("T")
+CONDA_HINT = "Check the network, or name a mirror in CONDA_CHANNEL_ALIAS."
 _PARALLEL_DOWNLOADS = 8
-_TRIES = 3
-_CONDA_HINT = "Check the network, or name a mirror in CONDA_CHANNEL_ALIAS."
-_INDEX_HINT = "Check the network, or name a mirror in UV_DEFAULT_INDEX."
 
 
 @dataclass(frozen=True)
 class Sources:
+    """conda-forge, the package index and the Hub, as one request sees them. Downloads go to `scratch`."""
+
     store: Store
     request: Request
     scratch: Path
@@ -50,40 +45,56 @@ class Sources:
         return ["--python-version", self.request.python, "--python-platform", tag, "--only-binary", ":all:"]
 
     def folder(self) -> Path:
+        """Make a new, empty folder."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def arrived(self) -> int:
         """How many packages have been downloaded so far, for showing progress."""
-        return sum(len(list(self.scratch.glob(each))) for each in ("uv/archive-*/*", "*/arrived", "*/source"))
+        return sum(len(list(self.scratch.glob(each))) for each in ("uv/archive-*/*", "*/arrived"))
 
-    def client(self) -> Client:
+    def fetch(self, layer: Sequence[Package], local: Path) -> dict[Package, Moves]:
+        """Download and unpack packages of one layer. `local` is the folder of the bundle's own wheels."""
+        if layer[0].origin == "conda":
+            return {each: layout.conda_moves(raw, self.request) for each, raw in self.conda(layer).items()}
+        moves = self._wheel_moves(layer, local)
+        # Two wheels that hold the same path have overwritten each other, so each needs a prefix of its own.
+        owners = Counter(name for each in moves.values() for name in each)
+        for package in layer:
+            if any(owners[name] > 1 for name in moves[package]):
+                moves |= self._wheel_moves([package], local)
+        return moves
+
+    def client(self, timeout: int | None = None) -> Client:
+        """rattler's client, with the user's mirrors and logins. `timeout` limits a whole request."""
         tools.require(self.store, "conda")
         from rattler import Client, Config
 
-        return Client.from_config(Config.load_from_default_locations("ttbundle"))
+        return Client.from_config(Config.load_from_default_locations("ttbundle"), timeout=timeout)
 
     def channel(self) -> Channel:
+        """conda-forge, or the user's mirror of it."""
         from rattler import Channel
 
         alias = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
         return Channel(f"{alias}/conda-forge" if alias else "conda-forge")
 
     def conda(self, packages: Sequence[Package]) -> dict[Package, Path]:
-        """Each package, extracted."""
+        """Download conda packages, and return the folder that each was extracted into."""
         client = self.client()
         from rattler.package_streaming import download_and_extract
 
-        async def extract(package: Package) -> tuple[Path, bytes]:
-            folder, url = self.folder() / "files", self.channel().base_url + package.file
-            return folder, (await download_and_extract(client, url, folder))[0]
-
         async def fetch(package: Package, slots: asyncio.Semaphore) -> Path:
+            archive = self.folder() / Path(package.file).name
             async with slots:
-                what = f"conda-forge's {package.file}"
-                folder, sha256 = await _reach(partial(extract, package), what, _CONDA_HINT)
-            _check(package, sha256.hex())
-            (folder.parent / "arrived").touch()
-            return folder
+                await _download(client, self.channel().base_url + package.file, archive)
+            _check(package, await asyncio.to_thread(sha256_file, archive))
+            try:
+                await download_and_extract(client, archive.as_uri(), archive.with_name("files"))
+            except Exception as error:  # The archive is the pinned one, so the disk is at fault.
+                raise Failure(f"could not extract {archive}: {error}", "Free some space and retry.") from None
+            archive.unlink()
+            archive.with_name("arrived").touch()
+            return archive.with_name("files")
 
         async def fetch_all() -> list[Path]:
             slots = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
@@ -91,24 +102,15 @@ class Sources:
 
         return dict(zip(packages, asyncio.run(fetch_all()), strict=True))
 
-    def wheels(self, packages: Sequence[Package], local: Path) -> dict[Package, Moves]:
-        """Each wheel's files, unpacked by uv. `local` is the folder of the bundle's own wheels."""
-        site = self.request.site_packages
+    def _wheel_moves(self, packages: Sequence[Package], local: Path) -> dict[Package, Moves]:
         found = self.unpack(packages, local)
-        moves = {package: layout.wheel_moves(info, package, site) for package, info in found.items()}
-        # Two wheels that hold the same path have overwritten each other, so each needs a prefix of its own.
-        owners = Counter(name for each in moves.values() for name in each)
-        for package, each in moves.items():
-            if any(owners[name] > 1 for name in each):
-                moves[package] = layout.wheel_moves(self.unpack([package], local)[package], package, site)
-        return moves
+        return {package: layout.wheel_moves(info, package, self.request) for package, info in found.items()}
 
     def unpack(self, packages: Sequence[Package], local: Path) -> dict[Package, Path]:
-        """Each wheel's .dist-info folder, in one new prefix."""
+        """Have uv install wheels into one new prefix, and return each one's .dist-info folder."""
         folder = self.folder()
-        lines = [
-            f"{self._requirement(package, local)} --hash=sha256:{package.sha256}\n" for package in packages
-        ]
+        wheels = map(vllm.as_wheel, packages)
+        lines = [f"{self._requirement(wheel, local)} --hash=sha256:{wheel.sha256}\n" for wheel in wheels]
         (folder / "pins.txt").write_text("".join(lines))
         tools.uv_pip(
             self.store,
@@ -134,6 +136,7 @@ class Sources:
         return f"{package.name} @ {path.as_uri()}"
 
     def from_hub(self, ref: HubRef, name: str) -> Path:
+        """Download one file of a Hub repo."""
         tools.require(self.store, "pinning")
         path = self.scratch / "hub" / ref.revision / name
         if not path.exists():
@@ -141,64 +144,29 @@ class Sources:
             hub.download(ref, name, path)
         return path
 
-    def sdist(self, name: str, file: str) -> Path:
-        """Download a source archive. uv cannot without building it, but it does know the user's indexes."""
-        client = self.client()
-        from rattler.package_streaming import download_bytes, download_to_path
 
-        async def fetch() -> Path:
-            pages = [f"{index.rstrip('/')}/{name}/" for index in indexes]
-            for page in pages:
-                try:
-                    text = await _reach(
-                        partial(download_bytes, client, page), f"the index of {name}", _INDEX_HINT
-                    )
-                except NeedsNetwork:
-                    if page == pages[-1]:
-                        raise
-                    continue
-                for link in re.findall(r"""href=["']([^"']+)""", text.decode(errors="replace")):
-                    url = urldefrag(urljoin(page, html.unescape(link))).url
-                    if url.partition("?")[0].endswith(f"/{file}"):
-                        await _reach(partial(download_to_path, client, url, target), file, _INDEX_HINT)
-                        return target
-            raise Failure(f"the package index has no {file}", "Check packages.vllm in the spec.")
+async def _download(client: Client, url: str, target: Path) -> None:
+    """Download by the rules of `base.download`, but through rattler, which knows the user's mirrors."""
+    from rattler.package_streaming import download_to_writer
 
-        target = self.folder() / file
-        listing = tools.uv_pip(self.store, "compile", "-", "--quiet", "--no-header", "--emit-index-url")
-        default, *extra = re.findall(r"index-url (\S+)", listing)
-        indexes = [*extra, default]
-        return asyncio.run(fetch())
-
-    def vllm_sdist(self, package: Package) -> Moves:
-        archive = self.sdist(package.name, package.file)
-        _check(package, sha256_file(archive))
-        return layout.sdist_moves(extract_vllm(archive), package, self.request.site_packages)
-
-
-def extract_vllm(archive: Path) -> Path:
-    """The parts of vLLM's sdist that we use. Only plain files are written, and only below the result."""
-    root = archive.with_name("source")
-    wanted = ("vllm/", "vllm.egg-info/", "requirements/common.txt", "PKG-INFO", "LICENSE")
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            name = member.name.partition("/")[2]
-            if member.isfile() and name.startswith(wanted) and stays_inside(name):
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                tar.makefile(member, root / name)
-    return root
-
-
-async def _reach(call: Callable[[], Awaitable[T]], what: str, hint: str, tries: int = _TRIES) -> T:
-    try:
-        return await call()
-    except Exception as error:  # rattler's errors share no base class
-        if "No space left on device" in str(error):
-            raise Failure(f"the disk filled up while fetching {what}", "Free some space and retry.") from None
-        if tries > 1:  # One dropped connection would cost all the other downloads.
-            return await _reach(call, what, hint, tries - 1)
-        cause = re.sub(r"//[^/@\s]+@", "//", str(error))  # An address may hold a password.
-        raise NeedsNetwork(f"could not fetch {what}: {cause}", hint) from None
+    for pause in download.PAUSES:
+        await asyncio.sleep(pause)
+        with target.open("wb") as file:
+            transfer, had = (
+                asyncio.ensure_future(download_to_writer(client, url, file)),
+                -download.STALL_BYTES,
+            )
+            while not transfer.done() and file.tell() - had >= download.STALL_BYTES:
+                had = file.tell()
+                await asyncio.wait([transfer], timeout=download.STALL_SECONDS)
+            if transfer.cancel():
+                cause = "the transfer stalled"
+            elif error := transfer.exception():
+                cause = redact(str(error))
+            else:
+                return
+        require_space(target, 1 << 20, f"fetching {target.name}", "Free some space and retry.")
+    raise NeedsNetwork(f"could not fetch conda-forge's {target.name}: {cause}", CONDA_HINT)
 
 
 def _check(package: Package, sha256: str) -> None:

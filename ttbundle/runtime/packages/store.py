@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +21,10 @@ from ttbundle.runtime.base.files import read_versioned
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
 from ttbundle.runtime.base.tree import Tree, scan, walk
-from ttbundle.runtime.bundle.lockfile import Lock, Package
+from ttbundle.runtime.bundle.lockfile import Package, Request
+from ttbundle.runtime.packages import vllm
 
-LAYOUT = 1
+LAYOUT = 2
 """Part of each entry's name. Raise it when `layout` changes what an entry holds."""
 _LISTING, _LISTING_FORMAT = "tree.json", 1
 _OWNER = "owner"
@@ -78,9 +79,7 @@ class Entry:
         if (tree := self.tree()) and not self.folder.is_symlink():
             record = {f"files/{name}": file.sha256 for name, file in tree.files.items()}
             listed = {_LISTING, *(f"files/{name}" for name in tree.links)}
-            names = [
-                name for name, _ in walk(self.folder) if name not in listed and not name.endswith(".pyc")
-            ]
+            names = [name for name, _ in walk(self.folder) if name not in listed]
             save_aside(self.folder, not_ours(self.folder, names, record), self.folder.parents[1])
         with suppress(FileNotFoundError):
             self.folder.rename(scratch / os.urandom(8).hex())
@@ -116,13 +115,13 @@ class Store:
         """The folder that has an empty file for each import check that has passed."""
         return self.root / "proofs"
 
-    def unpacked(self, package: Package, python: str) -> Entry:
+    def unpacked(self, package: Package, request: Request) -> Entry:
         """The entry of a package's own files."""
-        return Entry(self.root / "packages" / _key(package, python))
+        return Entry(self.root / "packages" / _key(package, request))
 
-    def bytecode(self, package: Package, python: str) -> Entry:
+    def bytecode(self, package: Package, request: Request) -> Entry:
         """The entry of a package's bytecode."""
-        return Entry(self.root / "bytecode" / _key(package, python))
+        return Entry(self.root / "bytecode" / _key(package, request))
 
     @contextmanager
     def in_use(self, *, alone: bool = False) -> Iterator[Path]:
@@ -131,7 +130,7 @@ class Store:
         with ExitStack() as stack:
             try:
                 stack.enter_context(locked(self.root / "use.lock", busy, shared=not alone))
-                with locked(self.root / "tmp.lock", "Waiting for another install to clear up"):
+                with locked(self.root / "tmp.lock"):
                     self._sweep()
                     scratch = Path(tempfile.mkdtemp(dir=self.root / "tmp", prefix=SCRATCH))
                     stack.enter_context(locked(scratch / _OWNER))
@@ -155,9 +154,9 @@ class Store:
                 if _SCRATCH.fullmatch(scratch.name) and not owner.stat().st_size and not is_locked(owner):
                     shutil.rmtree(scratch)
 
-    def filling(self, lock: Lock) -> AbstractContextManager[object]:
+    def filling(self, packages: Sequence[Package], request: Request) -> AbstractContextManager[object]:
         """One install fills the store at a time, so that the others reuse what it fetched."""
-        if all(self.unpacked(package, lock.request.python).folder.exists() for package in lock.packages):
+        if all(self.unpacked(package, request).folder.exists() for package in packages):
             return nullcontext()
         return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
 
@@ -193,5 +192,5 @@ def open_store(environ: Mapping[str, str]) -> Store:
     return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())
 
 
-def _key(package: Package, python: str) -> str:
-    return f"{package.sha256}-py{python}-v{LAYOUT}"
+def _key(package: Package, request: Request) -> str:
+    return f"{package.sha256}-py{request.python}-v{LAYOUT}{vllm.label(package, request)}"
