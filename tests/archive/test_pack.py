@@ -12,6 +12,7 @@ import zstandard
 from support.bundles import clean_env, offline_env, run, succeeds, ttbundle
 from support.hub import tiny_model
 from support.plans import prepare_launch
+from support.scene import MADE_UP_TOKEN
 from support.small import LONG, SITE, TAG, flip, put, small_bundle, snapshot
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
@@ -144,6 +145,12 @@ def test_a_folder_that_fails_verify_is_refused_unless_the_edits_are_to_be_kept(b
     result = unpack(packed(bundle, weights=True, keep_edits=True), tmp_path / "y", {})
     here, there = (verify(folder, {}, repair=False).to_json() for folder in (bundle, result.bundle))
     assert there["problems"] == here["problems"] and there["digest"] == here["digest"] == result.digest
+
+
+def test_an_edit_of_the_recipe_that_holds_a_token_is_not_kept(bundle, packed):
+    put(bundle / "README.md", MADE_UP_TOKEN)
+    with pytest.raises(BadUsage, match="looks like a secret"):
+        packed(bundle, keep_edits=True)
 
 
 def test_a_link_out_of_the_folder_is_not_an_edit_that_can_be_kept(bundle, packed, tmp_path):

@@ -10,7 +10,9 @@ from support.bundles import clean_env, run
 from support.small import SITE, put, saved_in, snapshot
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.locks import locked
 from ttbundle.ship.archive.pack import pack
+from ttbundle.ship.archive.reader import extract
 from ttbundle.ship.archive.unpack import unpack
 from ttbundle.verify.outcome import verify
 
@@ -64,7 +66,7 @@ def test_an_update_keeps_the_state_and_the_weights_and_saves_the_edits(bundle, n
 @pytest.mark.parametrize(
     "record", [".ttbundle/files.json", ".ttbundle/plan.json", "venv/.ttbundle/contents.json"]
 )
-def test_unpacking_again_mends_a_damaged_record_and_loses_no_edit(bundle, newer, record):
+def test_unpacking_again_fixes_a_damaged_record_and_loses_no_edit(bundle, newer, record):
     put(bundle / record, "{")
     put(bundle / MODULE)
     put(bundle / "run.sh")
@@ -104,6 +106,28 @@ def test_a_folder_that_a_server_runs_from_is_not_replaced(bundle, newer, held):
         unpack(newer[1].archive, bundle, {})
     os.close(descriptor)
     assert snapshot(bundle) == before
+
+
+def test_folders_that_are_the_same_stay_as_they_are_under_a_running_server(bundle, packed):
+    archive, folders = packed(bundle, weights=True), [bundle / "venv", bundle / "model-dir"]
+    before = [folder.stat().st_ino for folder in folders]
+    put(bundle / "README.md")
+    with locked(folders[0], shared=True, folder=True), locked(folders[1], shared=True, folder=True):
+        unpack(archive, bundle, {})
+    assert [folder.stat().st_ino for folder in folders] == before
+    assert saved_in(bundle) == {"README.md": b"mine"}
+
+
+def test_a_file_written_into_the_old_environment_while_the_archive_arrives_is_saved(
+    bundle, newer, monkeypatch
+):
+    def slow_extract(*args):
+        put(bundle / "venv/late.txt")
+        extract(*args)
+
+    monkeypatch.setattr("ttbundle.ship.archive.unpack.extract", slow_extract)
+    unpack(newer[0].archive, bundle, {})
+    assert saved_in(bundle) == {"venv/late.txt": b"mine"}
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")

@@ -1,11 +1,16 @@
 """ttbundle deletes or overwrites only what is provably its own."""
 
+import hashlib
+import json
 import os
+import sys
 import threading
 
 from support.bundles import succeeds
 from support.scene import PLUGIN, SHARD
-from support.small import put
+from support.small import put, saved_in, snapshot
+
+from ttbundle.smoke.folder import emptied
 
 
 def test_an_edit_survives_a_build_in_place_and_then_a_pull(scene):
@@ -64,3 +69,81 @@ def test_upgrade_saves_a_wheel_that_it_drops(scene):
     said = scene.must("build", "tt.toml", "--upgrade").stderr
     assert list(bundle.glob(f".saved/*/wheels/{PLUGIN}"))
     assert PLUGIN in said
+
+
+def test_a_spec_that_changes_only_its_name_renames_its_bundle(scene):
+    bundle = scene.cpu_bundle("a")
+    scene.must("build", scene.spec("b", 'path = "a-model"'), "-o", "a")
+    assert json.loads((bundle / ".ttbundle/plan.json").read_text())["name"] == "b"
+    assert not saved_in(bundle)
+
+
+def test_local_weights_that_a_rebuild_replaces_are_saved(scene):
+    bundle = scene.cpu_bundle("a")
+    before = (bundle / "weights" / SHARD).read_bytes()
+    scene.model("a-model", 2)
+    assert SHARD in scene.must("build", "a.toml").stderr
+    assert saved_in(bundle)[f"weights/{SHARD}"] == before != (bundle / "weights" / SHARD).read_bytes()
+    assert "weights/config.json" not in saved_in(bundle)
+
+
+def test_a_folder_in_a_files_place_refuses_the_build_and_changes_nothing(scene):
+    bundle = scene.cpu_bundle("a")
+    (bundle / "README.md").unlink()
+    put(bundle / "README.md/draft")
+    scene.model("a-model", 2)
+    before = snapshot(bundle)
+    assert "is in the way" in scene.ttbundle("build", "a.toml").stderr
+    assert snapshot(bundle) == before
+
+
+def test_a_rebuild_leaves_other_files_in_a_pycache(scene):
+    put(scene / "adapter/sub/old.py", "")
+    bundle = scene.tt_bundle()
+    notes = put(bundle / "vllm_models/tt/sub/__pycache__/notes.txt")
+    compiled = put(notes.with_name("old.cpython-312.pyc"))
+    (scene / "adapter/sub/old.py").unlink()
+    scene.must("build", "tt.toml")
+    assert (notes.exists(), compiled.exists()) == (True, False)
+
+
+def test_pack_replaces_only_an_archive_and_labels_its_hashes(scene):
+    scene.cpu_bundle("a")
+    theirs = put(scene / "a.tar.zst")
+    assert (scene.ttbundle("pack", "a").returncode, theirs.read_text()) == (2, "mine")
+    theirs.unlink()
+    scene.must("pack", "a", "--weights")
+    said = scene.must("pack", "a").stdout.splitlines()
+    assert f"Archive's sha256: {hashlib.sha256(theirs.read_bytes()).hexdigest()}" in said
+    assert f"Bundle's digest:  {scene.must('verify', 'a').stdout.split()[-1]}" in said
+
+
+def test_an_export_saves_the_file_that_it_replaces(scene):
+    bundle = scene.cpu_bundle("a")
+    put(scene / "Containerfile")
+    for _ in range(2):
+        scene.must("export", "container", "a", "-o", "Containerfile")
+    assert [path.read_text() for path in bundle.glob(".saved/*/*")] == ["mine"]
+    assert "FROM" in (scene / "Containerfile").read_text()
+
+
+def test_a_smoke_run_removes_only_its_own_results(tmp_path):
+    with emptied(tmp_path):
+        ours = put(tmp_path / "entries/paris.json", '{"format": 1, "name": "paris"}')
+    theirs = [put(tmp_path / "entries" / name) for name in ("mine.json", "plots/a.png")]
+    with emptied(tmp_path):
+        assert [path.exists() for path in (ours, *theirs)] == [False, True, True]
+
+
+def test_a_repair_that_is_killed_as_it_puts_a_script_in_place_leaves_nothing_behind(scene):
+    dying = """if True:
+        import os, sys, ttbundle.cli
+        sys.addaudithook(lambda e, a: e == "os.rename" and str(a[1]).endswith("run.sh") and os._exit(9))
+        ttbundle.cli.main()
+    """
+    bundle = scene.cpu_bundle("a")
+    before = set(bundle.iterdir())
+    put(bundle / "run.sh")
+    assert scene.run(sys.executable, "-c", dying, "verify", "a", "--repair").returncode == 9
+    scene.must("verify", "a", "--repair")
+    assert set(bundle.iterdir()) == before | {bundle / ".saved"}

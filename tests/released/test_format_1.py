@@ -58,6 +58,12 @@ def test_a_cache_is_listed_and_kept_for_the_launcher_that_made_it(stored):
     assert [each["tensor_bytes"] for each in report(stored, "caches", "tt")] == [len("converted")]
 
 
+def test_a_bundle_is_packed_with_the_cache_of_its_own_launcher(stored):
+    stored.must("pack", "tt", "--weights", "--warm", "-o", "again.tar.zst")
+    stored.must("unpack", "again.tar.zst", "-o", "other")
+    assert Path(stored.serve("other")[1]["env"]["TT_CACHE_PATH"], "w.tensorbin").read_text() == "converted"
+
+
 def test_an_archive_unpacks_serves_warm_and_stops(stored):
     stored.must("unpack", "tt.tar.zst", "-o", "other")
     (tensor,) = (stored / "other").glob(".tt_cache/*/tensors/w.tensorbin")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from support.cards import Cards, put
 
+from ttbundle.recipe.render import launcher_files
 from ttbundle.runtime.base.files import json_bytes, write_atomic
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
@@ -34,7 +35,16 @@ def make_bundle(tmp_path):
     numbers = itertools.count()
 
     def make(
-        toml="", *, at=None, installed=True, ttnn="a", plugin=True, packages=(), requirements=(), **plan
+        toml="",
+        *,
+        at=None,
+        installed=True,
+        ttnn="a",
+        plugin=True,
+        packages=(),
+        requirements=(),
+        launcher=False,
+        **plan,
     ):
         root = tmp_path / (at or f"bundle{next(numbers)}")
         spec = put(tmp_path / "spec.toml", f'extends = "qwen36"\nname = "qwen36"\n{toml}')
@@ -45,6 +55,8 @@ def make_bundle(tmp_path):
         )
         write_atomic(root / PLAN, replace(to_plan(load_spec(str(spec)).spec, {}), **plan).to_bytes())
         write_atomic(root / LOCK, lock.to_bytes())
+        for name, source in launcher_files().items() if launcher else ():
+            write_atomic(root / name, source.read_bytes())
         bundle = open_bundle(root, {})
         if installed:
             for name in (

@@ -10,7 +10,6 @@ from support.stand_in import eventually
 known = pytest.mark.xfail(reason="a known fault")
 
 
-@known
 def test_pruning_leaves_a_folder_that_only_looks_like_a_cache(scene):
     scene.tt_bundle()
     mine = [put(scene / "data/evals" / name, '{"q": "a"}') for name in ("cache.json", "results.json")]

@@ -245,7 +245,7 @@ def test_caches_inside_the_folder_seed_an_empty_state(make_bundle, warm, boot, t
 
 
 def test_pruning_removes_only_what_nothing_uses(make_bundle, warm, boot, environ, tmp_path):
-    shared, bundle = {"TT_CACHE_PATH": str(tmp_path / "shared")}, make_bundle()
+    shared, bundle = {"TT_CACHE_PATH": str(tmp_path / "shared")}, make_bundle(launcher=True)
     warm(bundle.root, **shared)
     warm(bundle.root, "--profile", "sampling", **shared)
     warm(make_bundle(OTHER_WEIGHTS).root, **shared)
@@ -266,7 +266,10 @@ def test_pruning_removes_only_what_nothing_uses(make_bundle, warm, boot, environ
 
 
 def test_a_shared_cache_goes_when_the_last_of_its_users_prunes(make_bundle, warm, environ, tmp_path):
-    shared, bundles = {"TT_CACHE_PATH": str(tmp_path / "shared")}, [make_bundle(), make_bundle()]
+    shared, bundles = (
+        {"TT_CACHE_PATH": str(tmp_path / "shared")},
+        [make_bundle(launcher=True), make_bundle(launcher=True)],
+    )
     for bundle in bundles:
         stale = warm(bundle.root, "--env", "OLD=1", **shared)["TT_CACHE_PATH"]
     for bundle in bundles:

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 from support.cards import Cards, put
 from support.plans import prepare_launch
+from support.small import saved_in
 
 from ttbundle.runtime.base import download
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
+from ttbundle.runtime.targets.tenstorrent.parts import Sfpi
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
 
 ARCHIVE = "mirror/releases/download/7.89.0/sfpi_7.89.0_x86_64_debian.txz"
@@ -61,6 +63,19 @@ def test_the_named_release_is_installed_from_any_source(bundle, environ, mirror,
     assert used == bundle.root / "sfpi/7.89.0"
     assert (used / COMPILER).stat().st_mode & 0o100
     assert not verdict(bundle, environ)
+
+
+def test_damage_is_named_and_repaired_and_nothing_of_the_users_is_lost(bundle, environ):
+    theirs = put(bundle.root / "sfpi/my-build/g++", "mine")
+    Tenstorrent().after_install(bundle, environ)
+    for name in (COMPILER, "added"):
+        put(bundle.root / "sfpi/7.89.0" / name, "mine")
+    found = Sfpi().check(bundle, environ, quick=False).differences
+    assert {each.name: each.kind for each in found} == {COMPILER: "changed", "added": "extra"}
+    Sfpi().repair(bundle, environ, found)
+    assert not Sfpi().check(bundle, environ, quick=False).differences
+    assert saved_in(bundle.root) == {f"sfpi/7.89.0/{name}": b"mine" for name in (COMPILER, "added")}
+    assert theirs.exists()
 
 
 def test_once_installed_it_is_not_fetched_again(bundle, environ, tmp_path, capsys):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -24,15 +24,34 @@ def export() -> None:
 def exporter(make: Callable[..., Export]) -> click.Command:
     @export.command()
     @bundle_argument
-    @click.option("-o", "--output", type=click.File("wb", lazy=True), default="-", help="Default: stdout.")
+    @click.option(
+        "-o",
+        "--output",
+        type=click.Path(dir_okay=False, readable=False),
+        default="-",
+        help="Default: stdout.",
+    )
     @wraps(make)
-    def command(bundle: Path, output: BinaryIO, **options: Any) -> None:
+    def command(bundle: Path, output: str, **options: Any) -> None:
         from ttbundle.runtime.base.console import say
+        from ttbundle.runtime.base.files import write_atomic
+        from ttbundle.runtime.base.ownership import save_aside
         from ttbundle.runtime.bundle import open_bundle
 
-        text, notes = make(open_bundle(bundle, {}), **options)
-        output.write(text.encode())
-        output.flush()
+        opened = open_bundle(bundle, {})
+        text, notes = make(opened, **options)
+        path = Path(output).resolve()
+        if (
+            output not in ("-", "/dev/stdout")
+            and path.is_file()
+            and path.read_bytes() not in (b"", text.encode())
+        ):
+            # People edit their units and Containerfiles.
+            save_aside(path.parent, [path.name], opened.root, was=opened.root)
+            write_atomic(path, text.encode(), path.stat().st_mode & 0o777)
+        else:
+            with click.open_file(output, "wb") as file:
+                file.write(text.encode())
         for note in notes:
             say(note)
 

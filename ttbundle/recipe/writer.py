@@ -81,16 +81,22 @@ def opened(folder: Path) -> Iterator[Path]:
             raise refusal
         try:
             undo_half_swap(staging / _OURS, folder / _OURS)
-            staging.mkdir(exist_ok=True)
-            for leftover in staging.iterdir():
-                remove_tree(leftover)
+            _empty(staging)
             yield staging
         finally:
-            if is_bundle(folder) or not ours:
+            if is_bundle(folder) or [*folder.iterdir()] == [staging]:
                 remove_tree(staging)
+            elif staging.exists():
+                _empty(staging)
             if new:
                 with suppress(OSError):  # It stays if it holds anything.
                     folder.rmdir()
+
+
+def _empty(staging: Path) -> None:
+    staging.mkdir(exist_ok=True)
+    for leftover in staging.iterdir():
+        remove_tree(leftover)
 
 
 def require_name(folder: Path, name: str, source: str) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.files import read_versioned
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.supervise.status import RUN
@@ -41,8 +42,14 @@ def emptied(folder: Path) -> Iterator[None]:
         f"another smoke run is writing to {folder}", "Wait for it, or choose a folder with --output."
     )
     with locked(folder / _LOCK, busy):
-        for name in _OURS:
-            remove_tree(folder / name)
+        for name in (*MARKERS.values(), REPORT, JUNIT, SUMMARY):
+            (folder / name).unlink(missing_ok=True)
+        for path in (folder / ENTRIES).glob("*.json"):
+            with suppress(Failure, IsADirectoryError):  # Whatever is not a result of ours stays.
+                if read_versioned(path, sys.maxsize, "").get("name") == path.stem:
+                    path.unlink()
+        with suppress(OSError):
+            (folder / ENTRIES).rmdir()
         yield
 
 

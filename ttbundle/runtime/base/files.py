@@ -51,7 +51,12 @@ def remove_tree(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         import shutil
 
-        shutil.rmtree(path)
+        try:
+            shutil.rmtree(path)
+        except PermissionError:
+            for folder, _, _ in os.walk(path):  # Nothing can be removed from a read-only folder.
+                Path(folder).chmod(0o700)
+            shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 

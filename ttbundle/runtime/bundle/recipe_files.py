@@ -101,7 +101,7 @@ def apply_pending(root: Path) -> list[Path]:
     for number, name in enumerate(swaps):
         old = pending / f"old-{number}"
         saved += save_aside(old, not_ours(old, _touched(old, surveyed)), root, was=inside(root, name))
-    (pending / CHANGES).unlink()
+        remove_tree(old)
     remove_tree(pending)
     return saved
 

@@ -78,7 +78,7 @@ def _update(
         def claim(parts: Iterable[Part]) -> None:
             for part in parts:
                 incoming.update(locks.enter_context(part.receiving(root, environ, digests)))
-            _require_no_mounts(root, incoming)
+            _require_movable(root, incoming)
 
         claim(COMMON_PARTS)  # Whatever they refuse is refused now, and not after gigabytes.
         needed = manifest.size + len(manifest.members) * _SLACK_PER_FILE
@@ -97,7 +97,8 @@ def _update(
         saved += save_aside(root, not_ours(root, links), root)
         recorded = writer.recorded_in(root)
         old = [*recorded, *strays(root, recorded, [part.folder for part in (*COMMON_PARTS, *of_target)])]
-        flush_disk(root)  # Or a power cut could leave empty files in an environment that counts as installed.
+        if recorded:  # Or a power cut could leave empty files in the place of a version that worked.
+            flush_disk(root)
         unwanted = [name for name in old if name not in links]
         done = writer.change(files, unwanted, root, writer.Swaps(swaps | links, began), save_wheels=True)
     return saved + done.saved
@@ -117,9 +118,12 @@ def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str
     return swaps, save_aside(root, not_ours(root, edits), root)
 
 
-def _require_no_mounts(root: Path, incoming: Incoming) -> None:
-    """A folder cannot be renamed onto another disk, and a mount in an old one would be emptied with it."""
+def _require_movable(root: Path, incoming: Incoming) -> None:
+    """Refuse what would stop a rename after the commit, and a mount that would be emptied with its folder."""
     replaced = [root / name for name, theirs in incoming.items() if theirs is not None]
+    for path in (*replaced, *(each.parent for each in replaced)):
+        if path.is_dir() and not os.access(path, os.W_OK):
+            raise Failure(f"{path} is read-only", "Make it writable, or name another folder with -o.")
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         escaped = line.split(b" ")[4]
         point = Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)))

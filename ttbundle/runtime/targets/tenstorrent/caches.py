@@ -6,6 +6,7 @@ by all that shapes it (see cache_key.py), and holds only tensors that its record
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from ttbundle.runtime.base.files import free_space, json_bytes, read_versioned, 
 from ttbundle.runtime.base.hashes import copy_hashed, digest_of
 from ttbundle.runtime.base.locks import try_lock
 from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch, StoredCache
 from ttbundle.runtime.targets.tenstorrent.cache_key import cache_key
 from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
@@ -28,6 +30,7 @@ RECORD = "cache.json"
 OWN = ".tt_cache"
 MOCK = ".cache/mock-mesh"
 COLD = "cold: a boot must convert the weights and compile the kernels."
+_KEY = "[0-9a-f]" * 16
 _FINISHED_SECONDS = 60
 
 
@@ -57,6 +60,13 @@ class Cache(NamedTuple):
     def update(self, **fields: object) -> None:
         """Change some fields of the record."""
         write_atomic(self.folder / RECORD, json_bytes(self.record() | fields))
+
+    def clear(self) -> None:
+        """Remove the cache, and leave all else in its folder. The record goes last, in case of a kill."""
+        for ours in (self.tensors, self.kernels, self.folder / RECORD):
+            remove_tree(ours)
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def open_lock(self, purpose: str) -> IO[str]:
         """Open a lock file. It lies beside the folder, so that pruning does not take it from its holder."""
@@ -164,8 +174,8 @@ def _seed(cache: Cache, shipped: Cache) -> None:
     ):
         return
     say(f"Copying the warm caches from {shipped.folder}")
-    remove_tree(cache.folder)
-    for name in files_in(shipped.folder).keys() - {RECORD}:
+    cache.clear()
+    for name in (name for name in files_in(shipped.folder) if name.startswith(("tensors/", "kernels/"))):
         source, target = shipped.folder / name, cache.folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if source.is_symlink():
@@ -175,16 +185,33 @@ def _seed(cache: Cache, shipped: Cache) -> None:
     cache.update(**record | {"bundles": []})
 
 
+def caches_in(base: Path) -> list[Cache]:
+    """Find our caches in a folder that may hold other things: each is named by a key, and has a record."""
+    records = sorted(base.glob(f"{_KEY}/{RECORD}"))
+    return [cache for record in records if (cache := Cache(record.parent)).record()["about"]]
+
+
+def caches_in_use(bundle: Bundle, environ: Mapping[str, str], *, mock: bool = False) -> dict[str, Cache]:
+    """Find each profile's cache by asking the bundle's own launcher, whose keys may not be this version's."""
+    from ttbundle.runtime.base.programs import run
+
+    found, command = {}, ["bash", str(bundle.root / "run.sh"), "--print-json", *(["--mock-mesh"] * mock)]
+    for profile in bundle.plan.profiles:
+        plan = json.loads(run([*command, "--profile", profile], env=environ).stdout)
+        found[profile] = Cache(Path(plan["env"]["TT_CACHE_PATH"]).parent)
+    return found
+
+
 def list_caches(launches: Sequence[Launch], *, prune: bool) -> list[StoredCache]:
     """List the caches on disk, those of the mock mesh too. `launches` has one for each profile."""
     found = []
     for mock in (False, True):
-        each = [launch._replace(settings=launch.settings._replace(mock=mock)) for launch in launches]
-        folders = sorted(record.parent for record in base_of(each[0]).glob(f"*/{RECORD}"))
-        keys = {launch.profile.name: cache_key(launch) for launch in each if folders}
-        for folder in folders:
-            profiles = [name for name, key in keys.items() if key == folder.name]
-            found.append(_inspect(Cache(folder), each[0], profiles, prune))
+        launch = launches[0]._replace(settings=launches[0].settings._replace(mock=mock))
+        stored = caches_in(base_of(launch))
+        used = caches_in_use(launch.bundle, launch.environ, mock=mock) if stored else {}
+        for cache in stored:
+            profiles = [name for name, each in used.items() if each == cache]
+            found.append(_inspect(cache, launch, profiles, prune))
     return found
 
 
@@ -213,7 +240,5 @@ def _release(cache: Cache, launch: Launch, prune: bool) -> str:
                 cache.update(bundles=others)
             return "another bundle"
         if prune:
-            # The record goes last, so that a prune that is killed can be run again.
-            for part in (cache.tensors, cache.kernels, cache.folder):
-                remove_tree(part)
+            cache.clear()
     return ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -11,12 +10,11 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.locks import is_locked
 from ttbundle.runtime.base.ownership import not_ours, remove_files
-from ttbundle.runtime.base.programs import run
 from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.targets.tenstorrent import sfpi, sfpi_install
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache
+from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, caches_in, caches_in_use
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
@@ -82,9 +80,7 @@ class Caches(Part):
     def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
         bases = [bundle.root / OWN, bundle.state / OWN]
         bases += [Path(given).expanduser().resolve() for given in map(environ.get, CACHE_PATHS) if given][:1]
-        caches = [
-            Cache(each.parent) for base in dict.fromkeys(bases) for each in sorted(base.glob(f"*/{RECORD}"))
-        ]
+        caches = [cache for base in dict.fromkeys(bases) for cache in caches_in(base)]
         sizes = {
             (cache.tensors, name): size
             for cache in caches
@@ -134,16 +130,6 @@ class Caches(Part):
             ]
             incoming[path] = None if kept else theirs
         return nullcontext(incoming)
-
-
-def caches_in_use(bundle: Bundle, environ: Mapping[str, str], *options: str) -> dict[str, Cache]:
-    """Find each profile's cache by asking the bundle's own launcher, whose keys may not be this version's."""
-    found = {}
-    for profile in bundle.plan.profiles:
-        command = ["bash", str(bundle.root / "run.sh"), "--print-json", "--profile", profile, *options]
-        tensors = json.loads(run(command, env=environ).stdout)["env"]["TT_CACHE_PATH"]
-        found[profile] = Cache(Path(tensors).parent)
-    return found
 
 
 def _folders_in(top: str, digests: Mapping[str, str]) -> list[str]:
