@@ -1,11 +1,12 @@
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
-from support.bundles import clean_env, free_port, run, succeeds, ttbundle
+from support.bundles import clean_env, free_port, offline_env, run, succeeds, ttbundle
 from support.stand_in import run_sh
 from support.words import arguments
 
@@ -60,6 +61,24 @@ def test_what_is_copied_serves_and_holds_no_weights_state_or_secret(tiny, tmp_pa
     finally:
         run_sh(root, "--stop", **state)
     assert run_sh(root, *health, **state).returncode == 1
+
+
+def test_the_image_is_checked_on_its_own_base_though_the_bundle_passed_on_its_host(tiny, tmp_path):
+    context = shutil.copytree(tiny.root, tmp_path / "context", symlinks=True)
+    check = "import os, sys; from pathlib import Path; from ttbundle.runtime.bundle import open_bundle\n"
+    check += "from ttbundle.runtime.launch.import_check import prove\n"
+    check += "prove(open_bundle(Path(sys.argv[1]), {}), os.environ, Path(sys.argv[2]))"
+    succeeds(run(sys.executable, "-c", check, context, tmp_path / "the host's store"))
+    text = containerfile(open_bundle(context, {}), [], "base").text
+    root = lay_out_image(text, context, tmp_path / "image")
+    [install] = [
+        step.replace("/opt/bundle", str(root)) for step in steps(text, "RUN") if "install.sh" in step
+    ]
+    env = offline_env(TTBUNDLE_CACHE_DIR=tmp_path / "the image's store")
+    # The stand-in vLLM is not among what is copied, so this base is one on which vLLM does not import.
+    assert "vLLM does not import" in run("sh", "-c", install, env=env).stderr
+    shutil.copy(context / "vllm.py", root)
+    succeeds(run("sh", "-c", install, env=env))
 
 
 def test_the_packages_layers_come_before_anything_that_an_edit_changes(qwen36, tmp_path):

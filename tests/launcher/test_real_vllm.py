@@ -142,6 +142,26 @@ class TestWithAKey:
         )
         assert len(answer.choices[0].logprobs.top_logprobs[0]) >= 2
 
+    def test_a_plain_start_gives_the_same_greedy_and_seeded_answers(self, server, make_host, tmp_path):
+        def answers(host):
+            client = openai.OpenAI(base_url=f"{host.status().url}/v1", api_key=KEY, max_retries=0)
+            ask = {"model": "smollm2", "prompt": "Once upon a time", "max_tokens": 16, "logprobs": 1}
+            settings = ({"temperature": 0}, {"temperature": 1, "seed": 1}, {"top_p": 0.9, "seed": 2})
+            return [client.completions.create(**ask, **each).choices[0].logprobs for each in settings]
+
+        plain = make_host(server.bundle, tmp_path)
+        try:
+            started = plain.run(
+                "--detach", "--port", plain.port, "--dtype", "float32", "--plain", VLLM_API_KEY=KEY
+            )
+            assert started.returncode == 0, started.stderr
+            assert self.status_of(plain, "POST", "/invocations") == 401
+            greedy, seeded, _ = found = answers(plain)
+        finally:
+            plain.clear_up()
+        assert greedy.tokens != seeded.tokens
+        assert answers(server) == found
+
     def test_vllm_was_imported_once_and_the_key_was_not_logged(self, server):
         log = server.run("--logs").stdout
         assert "import vLLM again" not in log
@@ -159,6 +179,13 @@ class TestWithAKey:
         assert [pid for pid in pids if Path(f"/proc/{pid}").exists()] == []
         assert list(server.private.iterdir()) == []
         assert [path for pid in pids for path in Path("/dev/shm").glob(f"*_{pid}_*")] == []
+
+
+def test_vllms_own_parser_refuses_a_flag_that_the_launcher_missed(cpu_bundle, make_host, tmp_path):
+    host = make_host(cpu_bundle, tmp_path)
+    shell = host.run("--print", "--port", host.port).stdout.replace("--enforce-eager", "-asc 4")
+    done = subprocess.run(["sh", "-c", shell], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "does not take --api-server-count" in done.stderr) == (2, True)
 
 
 def test_killing_the_engine_fails_the_server_with_the_cause(cpu_bundle, make_host, tmp_path):

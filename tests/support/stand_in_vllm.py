@@ -30,6 +30,7 @@ MODE = os.environ.get("STAND_IN", "")
 _COMPILER = "import time; sum(range(10**6)); time.sleep(0.3)"
 IMPORTED_BY = os.getpid()
 FlexibleArgumentParser = argparse.ArgumentParser
+_run_in_subprocess = None
 
 __path__ = []
 for name in (
@@ -39,6 +40,8 @@ for name in (
     "entrypoints.serve.utils.api_utils",
     "utils.argparse_utils",
     "logger",
+    "model_executor.model_loader",
+    "model_executor.models.registry",
 ):
     sys.modules[f"vllm.{name}"] = sys.modules[__name__]
 serve = sys.modules[__name__]
@@ -87,8 +90,8 @@ def engine(pipe):
 
 class ServeSubcommand:
     def subparser_init(self, subparsers):
-        parser = subparsers.add_parser("serve")
-        sys.argv = [word.removesuffix("=all") for word in sys.argv]
+        parser = subparsers.add_parser("serve", add_help=False)
+        parser.add_argument("--help", type=lambda _: sys.exit(parser.print_help()))
         parser.add_argument("model")
         parser.add_argument("--port", type=int)
         parser.add_argument("--enforce-eager", action="store_true")

@@ -197,11 +197,48 @@ def test_doctor_opens_the_mesh(moved, environ, state):
     assert "ttnn opened and closed the mock mesh P150x2" in done.stdout
 
 
-def test_a_broken_adapter_fails_the_install_with_its_file_and_line(moved, tmp_path):
-    write_spec(tmp_path / "adapter", "import os\nimport not_there\n", "host_llama.py")
-    spec = write_spec(tmp_path, 'extends = "smollm2-tt"\nname = "smollm2-tt"\n[adapter]\ncode = "adapter"')
-    done = ttbundle("build", spec, "-o", moved, "--install")
+MISFIT = """import os
+import not_there
+from vllm.inputs import Renamed
+
+class HostLlama:
+    @classmethod
+    def initialize_vllm_model(cls, *args, **settings):
+        return cls()
+
+    def warmup_model_prefill(self, non_greedy, **settings): ...
+"""
+
+
+@pytest.fixture
+def rebuild(moved, tmp_path):
+    """Build another adapter into the shared bundle for one test."""
+
+    def rebuild(code, *options):
+        write_spec(tmp_path / "adapter", code, "host_llama.py")
+        path = write_spec(
+            tmp_path, 'extends = "smollm2-tt"\nname = "smollm2-tt"\n[adapter]\ncode = "adapter"'
+        )
+        return ttbundle("build", path, "-o", moved, *options)
+
+    yield rebuild
     succeeds(ttbundle("build", "smollm2-tt", "-o", moved))
+
+
+def test_the_install_names_every_mismatch_and_who_disagrees(moved, rebuild):
+    done = rebuild(MISFIT, "--install")
     assert done.returncode == 1
     assert f"'not_there' ({moved}/vllm_models/smollm2-tt/host_llama.py, line 2)" in done.stderr
+    assert "the model's code and vLLM disagree: ImportError: cannot import name 'Renamed'" in done.stderr
+    assert "and the plugin disagree: HostLlama.warmup_model_prefill wants `non_greedy`" in done.stderr
+    assert "and the plugin disagree: HostLlama.decode_forward is missing" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_decode_forward_runs_and_a_bare_assert_in_it_is_named(moved, rebuild, environ, state):
+    code = (moved / "vllm_models/smollm2-tt/host_llama.py").read_text()
+    code += "\n    def decode_forward(self, **settings):\n        assert not settings\n"
+    succeeds(rebuild(code))
+    done = run_sh(moved, "--mock-mesh", "--port", "0", **environ)
+    place = f"{moved}/vllm_models/smollm2-tt/host_llama.py, line {len(code.splitlines())}"
+    assert f"error: vLLM failed: AssertionError ({place})" in done.stderr

@@ -69,7 +69,7 @@ def _operate(bundle: Bundle, options: Options) -> int:
 def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
     from ttbundle.runtime.base.files import remove_tree
     from ttbundle.runtime.base.programs import run
-    from ttbundle.runtime.engine import PARSE_ONLY
+    from ttbundle.runtime.engine import PLAIN
     from ttbundle.runtime.launch.layout import lay_out
 
     if not bundle.installed:
@@ -79,7 +79,7 @@ def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> 
     lay_out(plan)
     try:
         return run(
-            plan.argv, env={**plan.env, PARSE_ONLY: "1"}, cwd=plan.cwd, stdout=None, stderr=None, check=False
+            plan.argv, env={**plan.env, PLAIN: "1"}, cwd=plan.cwd, stdout=None, stderr=None, check=False
         ).returncode
     finally:
         remove_tree(Path(plan.env["TMPDIR"]))

@@ -16,6 +16,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.packages.names import name_of, provided_by
+from ttbundle.spec.adapter import syntax_problems
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.host_files import with_files
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
@@ -69,6 +70,7 @@ def load_spec(ref: str) -> LoadedSpec:
     spec, faults = checked(data)
     faults += unshipped
     faults += _missing_paths(data, {fault.key for fault in faults})
+    faults += syntax_problems(spec) if spec else ()
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
         raise InvalidSpec(problems)

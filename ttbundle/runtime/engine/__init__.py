@@ -3,6 +3,9 @@
 This file holds what the launcher and vLLM's process agree on.
 """
 
+BOOTED_VERSIONS = ("0.25.1", "0.32.0")
+"""The versions of vLLM that the tests boot. Only these get the start-up hooks."""
+
 GUARD = "TTBUNDLE_GUARD"
 """The guard's settings, as JSON."""
 LISTENER = "TTBUNDLE_LISTENER"
@@ -11,8 +14,6 @@ ENGINE_MODULES = "TTBUNDLE_ENGINE_MODULES"
 """What the engine's process imports while it waits, separated by commas."""
 PLAIN = "TTBUNDLE_PLAIN"
 """If set, vLLM starts with no start-up hook."""
-PARSE_ONLY = "TTBUNDLE_PARSE_ONLY"
-"""If set, check the arguments with vLLM's parser and exit."""
 NO_COMPILER = "TORCHDYNAMO_DISABLE"
 """While this is 1, torch.compile leaves a function as it is."""
 

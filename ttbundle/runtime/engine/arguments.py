@@ -102,10 +102,15 @@ def profile_args(profile: Profile) -> list[str]:
 
 
 def additional_config(args: Iterable[str]) -> dict[str, Any]:
-    """Every use of --additional-config, merged key by key. vLLM itself would keep only the last."""
+    """Return the whole of --additional-config."""
+    return merged_json(args, ADDITIONAL_CONFIG)
+
+
+def merged_json(args: Iterable[str], flag: str) -> dict[str, Any]:
+    """Return every use of a JSON flag, merged key by key. vLLM itself would keep only the last."""
     config: dict[str, Any] = {}
     for option in split_options(args):
-        if option.means(ADDITIONAL_CONFIG):
+        if option.means(flag):
             config = _merged(config, _as_object(option.keys, option.value()))
     return config
 

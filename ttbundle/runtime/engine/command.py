@@ -19,11 +19,12 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     """Return the command that serves `model_dir`. `args` are the target's, the spec's and the operator's."""
     defaults = {
         "--served-model-name": bundle.plan.name,
-        # At its default of 0, vLLM kills the engine before it can close the chips.
-        "--shutdown-timeout": str(SHUTDOWN_SECONDS),
         "--disable-access-log-for-endpoints": "/health",
     }
     fixed = {
+        # At its default of 0, vLLM kills the engine before it can close the chips.
+        # The operator's value is the time for the requests under way, which the launcher waits for itself.
+        "--shutdown-timeout": str(SHUTDOWN_SECONDS),
         "--host": exposure.host,
         "--port": str(exposure.port),
         "--allowed-origins": json.dumps(exposure.origins),
@@ -41,6 +42,11 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     ]
 
 
+def arguments_in(command: Sequence[str]) -> Sequence[str]:
+    """Return the part of a `server_command` that vLLM parses."""
+    return command[command.index(_SERVER) + 1 :]
+
+
 def model_id(bundle: Bundle, args: Sequence[str]) -> str:
     """Return the name by which clients ask for the model."""
     names = [option.values for option in split_options(args) if option.means("--served-model-name")]
@@ -54,6 +60,8 @@ def default_variables(home: Path) -> dict[str, str]:
         "SAGEMAKER_MODEL_PATH": str(home / "no-sagemaker"),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
+        # Python then logs where a fatal signal struck.
+        "PYTHONFAULTHANDLER": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(BOOT_SECONDS),

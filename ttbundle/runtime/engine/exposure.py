@@ -19,6 +19,8 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Exposure(NamedTuple):
+    """A server's address, and its rules for who may call."""
+
     host: str
     port: int
     key: str
@@ -33,16 +35,19 @@ class Exposure(NamedTuple):
 
     @property
     def url(self) -> str:
+        """The server's URL for a client on this host."""
         host = f"[{self.local_address}]" if ":" in self.host else self.local_address
         return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
 
 
 def port_in(args: Sequence[str]) -> int | None:
+    """Return the port that vLLM's arguments name, if any."""
     text = last_value(args, "--port")
     return None if text is None else int(convert("--port", text, within(0, 65535), "a number up to 65535"))
 
 
 def key_in(environ: Mapping[str, str], name: str = KEY) -> str:
+    """Return the API key in the variable `name`, or "" if there is none."""
     # A key read from a file or a Secret often ends in a newline, which no client could send.
     key = environ.get(name, "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -51,6 +56,7 @@ def key_in(environ: Mapping[str, str], name: str = KEY) -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether only this host can reach the address."""
     return host.startswith("127.") or host == "::1"
 
 
@@ -93,7 +99,7 @@ def exposure_in(args: Sequence[str]) -> Exposure:
 
 
 def address(text: str) -> str:
-    """An IP address in its usual spelling."""
+    """Return an IP address in its usual spelling, or raise ValueError."""
     family = socket.AF_INET6 if ":" in text else socket.AF_INET
     try:
         return socket.inet_ntop(family, socket.inet_pton(family, text.strip("[]")))
@@ -109,7 +115,7 @@ def _origins(text: str) -> list[str]:
 
 
 def claim_port(host: str, port: int, prefix: str = "--") -> socket.socket:
-    """Listen at once: a socket that is only bound does not keep a second server from binding too.
+    """Return a listening socket. One that was only bound would not keep a second server from binding too.
 
     `prefix` starts the names of the options that chose the host and the port.
     """

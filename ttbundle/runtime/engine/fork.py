@@ -1,25 +1,43 @@
-"""Copies of this process, which have its imports for free. One is kept only if the process was clean."""
+"""Fork helpers. A forked child reuses the modules already imported, and is kept only if forking was safe."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import fcntl
+import gc
 import os
 import pickle
 import signal
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ttbundle.runtime.base.processes import openmp_entry, signal_on_parent_death
 
+T = TypeVar("T")
 
-class NoCopy(Exception):
-    """Why the work must be done the usual way."""
+
+class ForkUnsafe(Exception):
+    """A fork would not behave like a new interpreter. The message says why."""
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector around imports, which make millions of objects and next to no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        # Left frozen, ttnn's objects would each be reported as a leak, and bury the end of the log.
+        atexit.register(gc.unfreeze)
 
 
 def open_descriptors() -> dict[int, str]:
+    """Return what each of this process's descriptors refers to."""
     found = {}
     for entry in list(Path("/proc/self/fd").iterdir()):
         with suppress(FileNotFoundError):
@@ -28,26 +46,27 @@ def open_descriptors() -> dict[int, str]:
 
 
 def fork(shared: Collection[int]) -> int:
-    """As `os.fork`, if there is no other thread, no MPI state, and no handle but the `shared` descriptors."""
+    """Fork, unless there is another thread, MPI state, or an open handle that is not among `shared`."""
     for descriptor, name in open_descriptors().items():
         if descriptor not in shared and name not in (os.devnull, "/dev/urandom"):
             read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             if not (read_only and Path(name).is_file()):
-                raise NoCopy(f"its imports opened {name}")
+                raise ForkUnsafe(f"its imports opened {name}")
     started = ctypes.c_int(0)
     if ask := getattr(ctypes.CDLL(None), "MPI_Initialized", None):
         ask(ctypes.byref(started))
     if started.value:
-        raise NoCopy("its imports started MPI")
+        raise ForkUnsafe("its imports started MPI")
     pid = os.fork()
     # Counted after the fork, since libraries such as OpenBLAS stop their threads for it.
     if pid and (threads := len(list(Path("/proc/self/task").iterdir()))) > 1:
         discard(pid)
-        raise NoCopy(f"its imports left {threads} threads running")
+        raise ForkUnsafe(f"its imports left {threads} threads running")
     return pid
 
 
 def discard(pid: int) -> None:
+    """Kill a forked child that is not needed, and clear up after it."""
     os.kill(pid, signal.SIGKILL)
     _reap(pid)
 
@@ -59,17 +78,21 @@ def _reap(pid: int) -> int:
     return os.waitpid(pid, 0)[1]
 
 
-class Errand:
-    """Work that a short-lived copy does meanwhile. It must change nothing outside its own memory."""
+def run_in_fork(work: Callable[[], T]) -> T | None:
+    """Return the result of `work`, run in a forked child, or None if forking is unsafe or the child fails.
 
-    def __init__(self, work: Callable[[], object]) -> None:
-        self._answer, self._pid = b"", 0
-        self._reader, writer = os.pipe()
-        # The copy uses none of them, but a driver may count each holder of a device.
-        shared = [each for each, name in open_descriptors().items() if each < 3 or name[:5] != "/dev/"]
-        with os.fdopen(writer, "wb") as pipe, suppress(NoCopy, OSError):
-            self._pid = fork(shared)
-            if self._pid == 0:
+    The caller then does the work in its usual way, and meets any error there.
+    """
+    reader, writer = os.pipe()
+    # The child uses none of them, but a driver may count each process that has a device open.
+    shared = [each for each, name in open_descriptors().items() if each < 3 or not name.startswith("/dev/")]
+    with os.fdopen(reader, "rb") as answers:
+        with os.fdopen(writer, "wb") as pipe:
+            try:
+                pid = fork(shared)
+            except (ForkUnsafe, OSError):
+                return None
+            if pid == 0:
                 try:
                     signal_on_parent_death(signal.SIGKILL)
                     pipe.write(pickle.dumps(work()))
@@ -77,15 +100,5 @@ class Errand:
                     os._exit(0)
                 finally:
                     os._exit(1)
-
-    def wait(self) -> None:
-        if self._reader >= 0:
-            with os.fdopen(self._reader, "rb") as pipe:
-                self._reader, answer = -1, pipe.read()
-            if self._pid and _reap(self._pid) == 0:
-                self._answer = answer
-
-    def result(self) -> Any:
-        """None if it could not be done. The caller then does the work itself, and meets any error in it."""
-        self.wait()
-        return pickle.loads(self._answer) if self._answer else None
+        answer = answers.read()
+    return None if _reap(pid) else pickle.loads(answer)

@@ -1,78 +1,93 @@
-"""Runs inside the installed environment: the checks of `runtime.proof`. It leaves verdict.json."""
+"""The part of the import check that runs inside the installed environment."""
 
 from __future__ import annotations
 
+import faulthandler
 import gc
 import io
-import json
 import os
-import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from importlib import import_module
-from pathlib import Path
+from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import openmp_entry
-from ttbundle.runtime.engine import NO_COMPILER, PARSE_ONLY
-from ttbundle.runtime.engine.shortcuts import shortcuts
+from ttbundle.runtime.bundle.plan import Adapter
+from ttbundle.runtime.engine.diagnosis import place_among
+from ttbundle.runtime.engine.serve import is_booted_version, parse, use_socket
+
+_SECONDS = 600
+
+
+class Model(NamedTuple):
+    """What a target's check is told about the model."""
+
+    adapter: Adapter | None
+    architectures: Sequence[str]
+    """From the model's config. It is empty if there is an adapter, or if the config could not be read."""
+    config: Mapping[str, Any]
+    """`[target.config]`."""
+
+
+def find_problems(target_check: str, model: Model, profiles: Mapping[str, Sequence[str]]) -> list[Failure]:
+    """Run the target's check, named as `module:function`, and have vLLM parse each profile's arguments."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(_SECONDS, exit=True)
+    gc.disable()
+    # The server honours this variable, which an isolated interpreter does not.
+    sys.path[:0] = os.environ["PYTHONPATH"].split(":")
+    problems: list[Failure] = []
+    try:
+        if target_check:
+            module, _, function = target_check.partition(":")
+            for problem in getattr(import_module(module), function)(model):
+                problems.append(problem)
+        if profiles:
+            with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
+                from vllm.entrypoints.cli import serve  # noqa: F401
+        # Profiles that differ only in their variables have the same arguments.
+        for args, profile in {tuple(args): name for name, args in reversed(list(profiles.items()))}.items():
+            _check_arguments(profile, args)
+    except Failure as failure:
+        problems.append(failure)
+    openmp_entry(os.getpid()).unlink(missing_ok=True)
+    return problems
 
 
 @contextmanager
 def step(problem: str, hint: str) -> Iterator[None]:
+    """Turn any exception into a Failure that starts with `problem`."""
     try:
         yield
     except Failure:
         raise
     except Exception as error:
-        raise Failure(f"{problem}: {type(error).__name__}: {error}{_place(error)}", hint) from None
+        raise Failure(f"{problem}: {describe(error)}", hint) from None
 
 
-def _place(error: Exception) -> str:
-    """The author's own line, if there is one. A SyntaxError names its place itself."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
-    last = ([frame for frame in frames if "/vllm_models/" in frame.filename] or frames)[-1]
-    if isinstance(error, SyntaxError) or "/.ttbundle/" in last.filename:
-        return ""
-    return f" ({last.filename}, line {last.lineno})"
+def describe(error: Exception) -> str:
+    """Return an exception's type and text, and the place that its reader should look at."""
+    frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    text = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        frames, text = [(error.filename, error.lineno or 0)], error.msg
+    return f"{type(error).__name__}{text and ': '}{text}{place_among(frames)}"
 
 
-def _parse(profile: str, args: Sequence[str]) -> None:
-    problem, hint = (
-        f"vLLM refuses the arguments of profile {profile}",
-        "Mend [serve] in the spec, and build again.",
-    )
-    sys.argv[1:], said = args, io.StringIO()
+def _check_arguments(profile: str, argv: Sequence[str]) -> None:
+    from vllm.entrypoints.cli import serve
+
+    problem = f"vLLM refuses the arguments of profile {profile}"
+    hint, said = "Fix [serve] in the spec, and build again.", io.StringIO()
     try:
         with step(problem, hint), redirect_stderr(said):
-            runpy.run_module("ttbundle.runtime.server", run_name="__main__")
+            args = parse(argv)
+            serve.ServeSubcommand().validate(args)
+            use_socket(None)
+            if is_booted_version():
+                serve.setup_server(args, reuse_port=False)  # It checks the names of the parsers.
     except SystemExit:
         raise Failure(f"{problem}: {said.getvalue().rpartition('error: ')[2].strip()}", hint) from None
-
-
-def main() -> None:
-    gc.disable()
-    task, verdict = json.load(sys.stdin), None
-    os.environ.update({PARSE_ONLY: "1", NO_COMPILER: "1"})
-    try:
-        with shortcuts():
-            if task["check"]:
-                module, _, function = task["check"].partition(":")
-                getattr(import_module(module), function)(task["adapter"])
-            if task["profiles"]:
-                with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
-                    from vllm.entrypoints.cli import serve  # noqa: F401
-        # Profiles that differ only in their variables have the same arguments.
-        for args, profile in {tuple(args): name for name, args in reversed(task["profiles"].items())}.items():
-            _parse(profile, args)
-    except Failure as failure:
-        verdict = [failure.message, failure.hint]
-    Path("verdict.json").write_text(json.dumps(verdict))
-    openmp_entry(os.getpid()).unlink(missing_ok=True)
-    os._exit(0)  # Tearing down torch and ttnn takes seconds.
-
-
-if __name__ == "__main__":
-    main()

@@ -1,13 +1,14 @@
-"""A copy of this process, made right after the imports, that becomes the engine.
+"""The early fork: a child made right after the imports, which later becomes the engine.
 
 vLLM starts its engine with multiprocessing's "spawn": a new interpreter, which imports everything again.
-By then forking is unsafe, as ZeroMQ has threads. So the fork is made earlier, while the process is provably
-clean, and the copy waits. It is then handed just what "spawn" would hand a new interpreter. Whenever the copy
-might differ from one, "spawn" goes ahead as usual.
+By then forking is unsafe, as ZeroMQ has threads. So we fork earlier, while that is provably safe, and the
+child waits. It is then handed just what "spawn" would hand a new interpreter. Whenever the child might
+differ from one, "spawn" goes ahead as usual.
 """
 
 from __future__ import annotations
 
+import faulthandler
 import fcntl
 import json
 import os
@@ -18,25 +19,36 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import util
+from threading import Thread
 from typing import NoReturn
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.engine.fork import NoCopy, discard, fork, open_descriptors
-from ttbundle.runtime.engine.shortcuts import importing_vllm
+from ttbundle.runtime.engine import NO_COMPILER
+from ttbundle.runtime.engine.fork import ForkUnsafe, discard, fork, gc_paused, open_descriptors
 
 _SPAWNED = "--multiprocessing-fork"
-_READ_AT_START = ("LD_", "OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "PYTHON", "TT_", "TTNN_")
+_HARMLESS = (
+    "LOCAL_WORLD_SIZE",
+    "NUMEXPR_MAX_THREADS",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM",
+    "VLLM_SSM_CONV_STATE_LAYOUT",
+    "VLLM_USE_V2_MODEL_RUNNER",
+)
+"""What vLLM or the plugin sets after the fork, and no import reads. Any other change means "spawn"."""
+_HARMLESS_WITHOUT_COMPILER = ("TORCHINDUCTOR_CPP_DYNAMIC_THREADS",)
 _MOST_DESCRIPTORS = 253
 
 
-def keep_spare(modules: Iterable[str], inherited: Collection[int], listener: socket.socket | None) -> None:
-    """Fork the spare if that is safe. It imports `modules` while it waits, and never returns."""
+def prefork_engine(
+    modules: Iterable[str], inherited: Collection[int], listener: socket.socket | None
+) -> None:
+    """Fork the engine's process if that is safe. The child imports `modules` meanwhile, and never returns."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with theirs:
         try:
             pid = fork([*inherited, ours.fileno(), theirs.fileno()])
-        except NoCopy as reason:
+        except ForkUnsafe as reason:
             ours.close()
             say(f"The engine will import vLLM again: {reason}.")
             return
@@ -48,36 +60,51 @@ def keep_spare(modules: Iterable[str], inherited: Collection[int], listener: soc
     _divert_spawn(pid, ours)
 
 
-def _read_at_start(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if name.startswith(_READ_AT_START)}
+def _changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: os.getenv(name) for name in {*before, *os.environ} if os.getenv(name) != before.get(name)}
 
 
 def _divert_spawn(pid: int, channel: socket.socket) -> None:
-    spawn, at_fork, taken = util.spawnv_passfds, _read_at_start(os.environ), open_descriptors()
+    """Send the first "spawn" to the waiting child. From then on, multiprocessing is as it was."""
+    spawn, at_fork, taken = util.spawnv_passfds, dict(os.environ), open_descriptors()
+    harmless = {*_HARMLESS, *(_HARMLESS_WITHOUT_COMPILER if at_fork.get(NO_COMPILER) == "1" else ())}
 
     def spawn_or_hand_over(path: bytes, args: Sequence[str], passfds: Sequence[int]) -> int:
         if args[-1] != _SPAWNED:
             return spawn(path, args, passfds)
         util.spawnv_passfds = spawn
+        changes = _changes_since(at_fork)
+        unknown = sorted(name for name, value in changes.items() if name not in harmless or value is None)
         with channel, suppress(OSError):
-            same = _read_at_start(os.environ) == at_fork and os.fsdecode(path) == sys.executable
-            if same and not taken.keys() & passfds:
-                work = {"code": args[-2], "descriptors": list(passfds), "environ": dict(os.environ)}
+            if not unknown and os.fsdecode(path) == sys.executable and not taken.keys() & passfds:
+                work = {"code": args[-2], "descriptors": list(passfds), "environ": changes}
                 socket.send_fds(channel, [json.dumps(work).encode()], passfds)
                 if channel.recv(1):
+                    Thread(target=_log_fatal_signal, args=(pid,), daemon=True).start()
                     return pid
-        say("The engine will import vLLM again: it needs other start-up settings than the API server.")
+        reason = (
+            f"{', '.join(unknown)} changed after the fork" if unknown else "the fork cannot take its work"
+        )
+        say(f"The engine will import vLLM again: {reason}.")
         discard(pid)
         return spawn(path, args, passfds)
 
     util.spawnv_passfds = spawn_or_hand_over  # type: ignore[assignment]
 
 
+def _log_fatal_signal(pid: int) -> None:
+    """vLLM seldom says which signal ended its engine. It may reap the engine first, and then we cannot."""
+    with suppress(ChildProcessError):
+        ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        if ending and ending.si_code != os.CLD_EXITED:
+            say(f"The engine was ended by signal {ending.si_status}")
+
+
 def _wait_for_work(channel: socket.socket, modules: Iterable[str]) -> NoReturn:
     signal_on_parent_death(signal.SIGTERM)
     for module in filter(None, modules):
         # If the engine needs it, the engine will meet this error again, and report it.
-        with suppress(Exception), importing_vllm():
+        with suppress(Exception), gc_paused():
             import_module(module)
     message, received, _, _ = socket.recv_fds(channel, 1 << 20, _MOST_DESCRIPTORS)
     if not message:
@@ -97,8 +124,10 @@ def _wait_for_work(channel: socket.socket, modules: Iterable[str]) -> NoReturn:
         os.close(source)
     os.write(reply, b"y")
     os.close(reply)
-    os.environ.clear()
     os.environ.update(work["environ"])
+    # One of vLLM's imports has put a handler with no Python frames in place of faulthandler's.
+    faulthandler.disable()
+    faulthandler.enable()
     sys.argv = ["-c", _SPAWNED]
     exec(work["code"], {})
     sys.exit()

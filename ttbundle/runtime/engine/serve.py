@@ -1,59 +1,108 @@
-"""`vllm serve`, on the socket that the launcher claimed, and with vLLM imported only once."""
+"""`vllm serve` on the socket that the launcher claimed. This runs inside the installed environment."""
 
 from __future__ import annotations
 
-import atexit
-import gc
 import os
 import signal
 import socket
 import sys
-from contextlib import suppress
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from importlib import import_module
 
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.engine import ENGINE_MODULES, LISTENER, PARSE_ONLY
-from ttbundle.runtime.engine.fork import open_descriptors
-from ttbundle.runtime.engine.prefork import keep_spare
-from ttbundle.runtime.engine.shortcuts import importing_vllm, shortcuts
+from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, LISTENER, PLAIN
+from ttbundle.runtime.engine.fork import gc_paused, open_descriptors, run_in_fork
+from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
+from ttbundle.runtime.engine.prefork import prefork_engine
 
 
 def main() -> None:
+    """Serve with the arguments in `sys.argv`, using the start-up hooks where they are known to be right."""
     listener = None
     if descriptor := os.environ.pop(LISTENER, None):
         signal_on_parent_death(signal.SIGTERM)
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
-    inherited = open_descriptors()
+    if os.environ.get(PLAIN):
+        _serve_plain(listener)
+    else:
+        _serve_with_hooks(listener)
 
-    with shortcuts(), importing_vllm():
+
+def _serve_with_hooks(listener: socket.socket | None) -> None:
+    inherited = open_descriptors()
+    with gc_paused():
+        booted = is_booted_version()
+    if not booted:
+        say(f"The start-up hooks are off: they are known to fit only vLLM {' and '.join(BOOTED_VERSIONS)}.")
+        _serve_plain(listener)
+        return
+    with gc_paused():
         from vllm.entrypoints.cli import serve
         from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        # The API server, the engine and the inspection of the model would each import this.
-        with suppress(ImportError):
-            import_module("vllm.model_executor.model_loader")
-
-    # Left frozen, ttnn's objects would each be reported as a leak, and bury the end of the log.
-    atexit.register(gc.unfreeze)
+        _inspect_models_in_a_fork()
     cli_env_setup()
-    parse_only = bool(os.environ.get(PARSE_ONLY))
-    if not parse_only:
-        keep_spare(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
-
-    command, parser = serve.ServeSubcommand(), FlexibleArgumentParser(prog="vllm")
-    command.subparser_init(parser.add_subparsers(dest="subparser"))
-    args = parser.parse_args(["serve", *sys.argv[1:]])
+    prefork_engine(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
+    args = parse(sys.argv[1:])
     if configure_logging := getattr(import_module("vllm.logger"), "configure_logging_from_args", None):
         configure_logging(args)
-    command.validate(args)
-    # Which module opens the socket differs between vLLM's versions.
-    setup = sys.modules[serve.setup_server.__module__]
-    if parse_only:
-        vars(setup)["create_server_socket"] = lambda *_, **__: None
-        serve.setup_server(args, reuse_port=False)
-        return
+    serve.ServeSubcommand().validate(args)
     if listener:
-        vars(setup)["create_server_socket"] = lambda *_, **__: listener
-    command.cmd(args)
+        use_socket(listener)
+    serve.ServeSubcommand().cmd(args)
+
+
+def _serve_plain(listener: socket.socket | None) -> None:
+    from vllm.entrypoints.cli.main import main as vllm
+
+    parse(sys.argv[1:])
+    if listener:
+        use_socket(listener)
+    sys.argv[:1] = ["vllm", "serve"]
+    vllm()
+
+
+def is_booted_version() -> bool:
+    """Return whether the installed vLLM is one of BOOTED_VERSIONS."""
+    return getattr(import_module("vllm"), "__version__", "").partition("+")[0] in BOOTED_VERSIONS
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    """Parse with vLLM's own parser, and exit as it does if a refused flag got in by an unknown spelling."""
+    from vllm.entrypoints.cli import serve
+
+    parser: ArgumentParser = serve.FlexibleArgumentParser(prog="vllm")
+    serve.ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    args, defaults = (parser.parse_args(["serve", *words]) for words in (argv, argv[:1]))
+    for flag, advice in REFUSED_ARGUMENTS.items():
+        name = flag[2:].replace("-", "_")
+        if getattr(args, name, None) != getattr(defaults, name, None):
+            parser.error(f"run.sh does not take {flag}. Instead: {advice}.")
+    return args
+
+
+def use_socket(listener: socket.socket | None) -> None:
+    """Make vLLM serve on `listener`, as it has no option for a socket that is already open."""
+    from vllm.entrypoints.cli import serve
+
+    # Which module opens the socket differs between vLLM's versions.
+    opener = sys.modules.get(getattr(getattr(serve, "setup_server", None), "__module__", ""))
+    if not hasattr(opener, "create_server_socket"):
+        raise Failure(
+            "this vLLM cannot be handed the launcher's socket",
+            f"Set packages.vllm to {' or '.join(BOOTED_VERSIONS)}, or run what ./run.sh --print shows.",
+        )
+    vars(opener)["create_server_socket"] = lambda *_, **__: listener
+
+
+def _inspect_models_in_a_fork() -> None:
+    """vLLM inspects a model class that is new to it in a new interpreter, which imports everything again."""
+    # The API server, the engine and that inspection all need the loader, which brings in the registry.
+    import_module("vllm.model_executor.model_loader")
+    registry = vars(import_module("vllm.model_executor.models.registry"))
+    in_new_interpreter = registry["_run_in_subprocess"]
+    registry["_run_in_subprocess"] = lambda work: run_in_fork(work) or in_new_interpreter(work)

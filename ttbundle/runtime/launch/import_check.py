@@ -1,103 +1,122 @@
-"""The last step of an install: prove that the server could start, before anyone waits for weights."""
+"""The last step of an install: check that the server could start, before anyone waits for weights."""
 
 from __future__ import annotations
 
 import json
-import signal
-import subprocess
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import say, say_verbose
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
+from ttbundle.runtime.engine.arguments import merged_json
+from ttbundle.runtime.engine.command import arguments_in
+from ttbundle.runtime.engine.import_check import Model, find_problems
 from ttbundle.runtime.launch.environment import private_dir
 from ttbundle.runtime.launch.layout import lay_out, make_private
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
 from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets.interface import ImportCheck, Launch
 
-_PROVED = ".ttbundle/proved"
-_SECONDS = 600
+_CONFIG = "config.json"
 _SHOWN_LINES = 12
 
 
-def prove(bundle: Bundle, environ: Mapping[str, str], known: Path) -> None:
-    """`known` is a folder that remembers what has passed, so that the same is never proved twice."""
-    key, record = _key(bundle), bundle.venv / _PROVED
-    proof = target_for(bundle.plan.kind).import_check(bundle)
-    if not (record.exists() and record.read_text() == key):
-        if not (known / key).exists():
-            say("Checking that the server can start")
-            _run(bundle, environ)
-            with suppress(OSError):
-                write_atomic(known / key, b"")
-        with suppress(OSError):  # A read-only folder is proved again next time.
-            write_atomic(record, key.encode())
-    if proof.blocker:
-        say(f"It cannot serve yet: {proof.blocker}")
+def prove(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> None:
+    """Import what the server would, and raise one Failure that lists all that is wrong.
+
+    The folder `passed` remembers each success. It is the host's, so no bundle takes a pass to another host.
+    """
+    check, record = target_for(bundle.plan.kind).import_check(bundle), passed / _key(bundle)
+    if not record.exists():
+        say("Checking that the server can start")
+        make_private(private_dir(environ))
+        with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
+            whole = _run(bundle, check, Path(scratch))
+        if whole:
+            with suppress(OSError):  # With a read-only store, it is checked again next time.
+                write_atomic(record, b"")
+    if check.blocker:
+        say(f"It cannot serve yet: {check.blocker}")
 
 
 def _key(bundle: Bundle) -> str:
-    """All that the proof depends on. The spec's schema has already vouched for numbers and switches."""
+    """Digest all that the check depends on. The spec's schema has already checked numbers and switches."""
+    plan = bundle.plan
     code = {name: sha256 for name, sha256 in read_recipe_files(bundle.root).items() if name.endswith(".py")}
     profiles = [
-        [each.args, each.env, {key: value for key, value in each.serve.items() if isinstance(value, str)}]
-        for each in bundle.plan.profiles.values()
+        [
+            each.args,
+            each.env,
+            each.config,
+            [value for value in each.serve.items() if isinstance(value[1], str)],
+        ]
+        for each in plan.profiles.values()
     ]
-    return digest_of([bundle.lock.digest, code, str(bundle.plan.adapter), profiles])
+    model = str(plan.adapter or plan.weights)
+    return digest_of([bundle.lock.digest, code, model, profiles, os.confstr("CS_GNU_LIBC_VERSION")])
 
 
-def _trial(bundle: Bundle, scratch: Path, profile: str, target_options: Mapping[str, str]) -> LaunchPlan:
-    """A launch in which nothing of the caller's counts, and that writes only in `scratch`."""
-    options = Options(profile=profile, target=target_options)
-    launch = launch_of(replace(bundle, state=scratch), {}, options)
-    return preview(launch._replace(private_dir=scratch), options)
+def _trial(bundle: Bundle, scratch: Path, options: Options) -> tuple[Launch, LaunchPlan]:
+    """Plan a launch in which nothing of the caller's counts, and that writes only in `scratch`."""
+    launch = launch_of(replace(bundle, state=scratch), {}, options)._replace(private_dir=scratch)
+    return launch, preview(launch, options)
 
 
-def _run(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    proof = target_for(bundle.plan.kind).import_check(bundle)
-    make_private(private_dir(environ))
-    with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
-        plans = {name: _trial(bundle, Path(scratch), name, proof.options) for name in bundle.plan.profiles}
-        plan = next(iter(plans.values()))
-        lay_out(plan)
-        adapter = bundle.plan.adapter
-        task = {
-            "check": proof.check,
-            "adapter": adapter and vars(adapter),
-            "profiles": {} if proof.blocker else {name: each.argv[3:] for name, each in plans.items()},
-        }
-        command = [str(bundle.python), "-m", "ttbundle.runtime.engine.import_check"]
+def _run(bundle: Bundle, check: ImportCheck, scratch: Path) -> bool:
+    """Return whether all could be checked."""
+    trials = {
+        name: _trial(bundle, scratch, Options(profile=name, target=check.options))
+        for name in bundle.plan.profiles
+    }
+    launch, plan = next(iter(trials.values()))
+    lay_out(plan)
+    by_architecture = bool(check.check) and not (check.blocker or bundle.plan.adapter)
+    architectures = _architectures(launch, scratch) if by_architecture else ()
+    model = Model(bundle.plan.adapter, architectures, launch.profile.config)
+    profiles = {} if check.blocker else {name: arguments_in(each.argv) for name, (_, each) in trials.items()}
+    work, output = partial(find_problems, check.check, model, profiles), scratch / "output"
+    with (
+        output.open("wb") as log,
+        in_child(work, bundle.python, plan.env, cwd=plan.cwd, stderr=log) as result,
+    ):
         try:
-            done = subprocess.run(
-                command,
-                input=json.dumps(task),
-                env=plan.env,
-                cwd=plan.cwd,
-                capture_output=True,
-                errors="replace",
-                timeout=_SECONDS,
-                preexec_fn=lambda: signal_on_parent_death(signal.SIGKILL),
-            )
-        except subprocess.TimeoutExpired:
+            problems = result()
+        except Failure as crash:
+            tail = "\n".join(output.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
             raise Failure(
-                f"importing the server's code took over {_SECONDS} s", "Run ./install.sh again."
+                f"importing the server's code crashed or hung ({crash.message}):\n{tail}",
+                "Check that the bundle's wheels fit this host and each other.",
             ) from None
-        verdict = plan.cwd / "verdict.json"
-        if verdict.exists():
-            if failure := json.loads(verdict.read_bytes()):
-                raise Failure(*failure)
-            return
-    tail = "\n".join(done.stderr.splitlines()[-_SHOWN_LINES:])
-    raise Failure(
-        f"importing the server's code crashed (exit {done.returncode}):\n{tail}",
-        "Check that the bundle's wheels fit this host and each other.",
-    )
+    say_verbose(output.read_text(errors="replace"))
+    if problems:
+        messages = [problem.message for problem in problems]
+        listing = "\n  ".join([f"the server could not start, for {len(messages)} reasons:", *messages])
+        hints = dict.fromkeys(problem.hint for problem in problems)
+        raise Failure(listing if messages[1:] else messages[0], "\n".join(hints))
+    return bool(architectures) or not by_architecture
+
+
+def _architectures(launch: Launch, scratch: Path) -> Sequence[str]:
+    """Return the architectures that vLLM will see. At most the model's config is fetched for this."""
+    weights, config = launch.bundle.plan.weights, launch.bundle.root / LOCAL_WEIGHTS / _CONFIG
+    try:
+        if not (found := merged_json(launch.vllm_args, "--hf-overrides").get("architectures")):
+            if ref := weights.config_from or weights.hub:
+                hub.download(ref, _CONFIG, config := scratch / _CONFIG)
+            found = json.loads(config.read_bytes())["architectures"]
+        return [str(name) for name in found]
+    except (Failure, OSError, ValueError, LookupError, TypeError) as error:
+        say(f"The model's code is not checked, as its architecture is unknown: {error}")
+        return ()

@@ -140,7 +140,7 @@ class ImportCheck(NamedTuple):
     options: Mapping[str, str] = {}
     """The target's own options that keep the check away from the hardware."""
     check: str = ""
-    """`module:function`, called with the adapter inside the installed environment."""
+    """`module:function`, which is given a `Model` inside the installed environment, and yields Failures."""
     blocker: Failure | None = None
     """Why the bundle cannot serve, though its install is whole."""
 

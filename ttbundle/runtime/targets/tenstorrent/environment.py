@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import chips, dflash, sfpi
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
@@ -22,6 +23,8 @@ _CONTAINED = {
     "TT_METAL_SHM_TRACKING_DISABLED": "1",
     # The inspector's server has one fixed port for the whole host, and no key.
     "TT_METAL_INSPECTOR_RPC": "0",
+    # The chips run no compiled torch, and a bundle has no C++ compiler. Tenstorrent's catalog sets it too.
+    NO_COMPILER: "1",
 }
 
 

@@ -13,7 +13,12 @@ HUGEPAGES_HINT = (
 DRIVER_HINT = (
     "Install a current one from https://github.com/tenstorrent/tt-kmd, then `sudo modprobe tenstorrent`."
 )
+MODEL_AND_PLUGIN_HINT = "Change the method, or give a plugin that was made for this code with --wheel."
 RESET_HINT = "Reset them with `tt-smi -r` once nobody else is using them, and start again."
+_PLUGIN_AND_VLLM_HINT = (
+    "Set packages.vllm to the version that the plugin was made for, or give another plugin with --wheel."
+)
+_IN_PLUGIN = r'vllm_tt_plugin/[\w/]+\.py", line \d+.*\n'
 
 KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
     (
@@ -24,15 +29,17 @@ KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
         ),
     ),
     (
-        r"Try resetting the board|waiting for physical cores to finish|Fabric Router Sync: Timeout",
-        NoDevices("the chips do not answer; a server that was killed can leave them so", RESET_HINT),
-    ),
-    (
-        r"could not fit in the discovered physical topology|is larger than number of available devices",
+        # ttnn's own text goes on to advise a reset, which would not help.
+        r"devices are available in the system mesh|could not fit in the discovered physical topology"
+        r"|is larger than number of available devices",
         NoDevices(
             "the chips are not linked as the mesh needs",
             "Check the cables between the cards, or grant linked chips with TT_VISIBLE_DEVICES.",
         ),
+    ),
+    (
+        r"Try resetting the board|waiting for physical cores to finish|Fabric Router Sync: Timeout",
+        NoDevices("the chips do not answer; a server that was killed can leave them so", RESET_HINT),
     ),
     (
         r"no huge page mount found|open_hugepage_file failed",
@@ -60,11 +67,16 @@ KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
         ),
     ),
     (
-        # The last frame is the plugin's, so it is not the model's code that failed.
-        r'vllm_tt_plugin/[\w/]+\.py", line \d+.*\n(?:(?!.*File ").*\n){0,6}?.*(Attribute|Type|Import)Error',
-        Failure(
-            "the plugin does not fit this version of vLLM",
-            "Set packages.vllm to the version that the plugin was made for, or give another with --wheel.",
-        ),
+        # The plugin's own line, which calls one of the model's methods, is the last frame.
+        _IN_PLUGIN + r".*model(?:_class)?\.(\w+)\(.*\n(?:(?!.*File \").*\n)*(Type|Attribute)Error: .*\b\1\b",
+        Failure("the model's code and the plugin do not fit", MODEL_AND_PLUGIN_HINT),
+    ),
+    (
+        _IN_PLUGIN + r"(?:(?!.*File \").*\n)*(Import|ModuleNotFound|Attribute)Error: .*'vllm[.']",
+        Failure("the plugin does not fit this version of vLLM", _PLUGIN_AND_VLLM_HINT),
+    ),
+    (
+        _IN_PLUGIN + r"(?:(?!.*File \").*\n)*(Type|Attribute)Error",
+        Failure("the plugin's own code failed", f"It may not fit this vLLM. {_PLUGIN_AND_VLLM_HINT}"),
     ),
 )

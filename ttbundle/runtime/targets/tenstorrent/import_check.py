@@ -1,44 +1,141 @@
-"""Runs inside the installed environment, on a mock mesh: this target's part of the install's proof."""
+"""Whether ttnn, the model's code, the plugin and vLLM fit. This runs inside the installed environment."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import MagicMock
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.engine.import_check import step
+from ttbundle.runtime.engine.import_check import Model, describe, step
+from ttbundle.runtime.targets.tenstorrent.calls import mismatches, plugin_calls
+from ttbundle.runtime.targets.tenstorrent.failures import MODEL_AND_PLUGIN_HINT
+
+_PLUGIN = "vllm_tt_plugin"
+_MODEL = "the model's code"
+_PARTS = {"ttnn": "ttnn", "vllm": "vLLM", _PLUGIN: "the plugin", "models": _MODEL}
+_VERSIONS_HINT = "Give versions that were made for each other, under [packages] or with --wheel."
+_MISSING_HINT = (
+    "Check adapter.main_class. With no [adapter], give a version of tt-metal's models/ folder that has it."
+)
+_MOST_RETRIES = 20
 
 
-def ttnn_alone(adapter: Mapping[str, str] | None) -> None:
+def ttnn_alone(model: Model) -> list[Failure]:
+    """Check what can be checked of a bundle that has no plugin."""
     with step("ttnn does not import", "Check that its wheel fits the bundle's Python, numpy and torch."):
         import_module("ttnn")
+    return []
 
 
-def whole_stack(adapter: Mapping[str, str] | None) -> None:
-    ttnn_alone(adapter)
-    misfit = "Check that the plugin's wheel was made for the spec's packages.vllm."
-    with step("the plugin does not load", misfit):
+def whole_stack(model: Model) -> Iterator[Failure]:
+    """Yield each mismatch between the four parts. One that hides the rest is raised."""
+    ttnn_alone(model)
+    with step("the plugin and vLLM disagree", _VERSIONS_HINT):
         from vllm.platforms import current_platform
         from vllm.plugins import load_general_plugins
 
         load_general_plugins()
-        import_module("vllm_tt_plugin.worker")
-    if not type(current_platform).__module__.startswith("vllm_tt_plugin"):
-        raise Failure(f"vLLM chose {type(current_platform).__name__} over the plugin's platform", misfit)
-    if adapter is None:
+    if not type(current_platform).__module__.startswith(_PLUGIN):
+        raise Failure(f"vLLM chose {type(current_platform).__name__} over the plugin", _VERSIONS_HINT)
+    yield from _import(f"{_PLUGIN}.worker", "the plugin")
+    if not (main_class := _main_class(model)):
         return
+    module, _, name = main_class.partition(":")
+    yield from _import(module, _MODEL)
+    if module not in sys.modules:
+        return
+    with step(
+        f"{main_class} does not exist", "Check adapter.main_class, and the version of the model's code."
+    ):
+        model_class = getattr(sys.modules[module], name)
+    calls = plugin_calls(Path(import_module(_PLUGIN).__path__[0]))
+    if model.config.get("enable_model_warmup") is False:
+        calls = [call for call in calls if not call.method.startswith("warmup")]
+    for mismatch in mismatches(model_class, calls):
+        yield Failure(f"{_MODEL} and the plugin disagree: {mismatch}", MODEL_AND_PLUGIN_HINT)
+
+
+def _main_class(model: Model) -> str | None:
+    """Return the `module:Class` that the plugin will load, if that can be known before a start."""
     from vllm.model_executor.models.registry import ModelRegistry
 
-    arch = "TT" + adapter["arch"].removeprefix("TT")
-    module, _, name = adapter["main_class"].partition(":")
-    entry = ModelRegistry.models.get(arch)
-    if (getattr(entry, "module_name", None), getattr(entry, "class_name", None)) != (module, name):
+    registered = {
+        arch: f"{entry.module_name}:{entry.class_name}"
+        for arch, entry in ModelRegistry.models.items()
+        if arch.startswith("TT") and hasattr(entry, "module_name")
+    }
+    names = [model.adapter.arch] if model.adapter else model.architectures
+    wanted = ["TT" + name.removeprefix("TT") for name in names]
+    found = next(filter(None, map(registered.get, wanted)), None)
+    if model.adapter and found != model.adapter.main_class:
         raise Failure(
-            f"the plugin did not register {adapter['main_class']} as {arch}",
+            f"the plugin did not register {model.adapter.main_class} as {wanted[0]}",
             "Use a plugin that reads EXTRA_MODELS_DIR.",
         )
-    with step(
-        f"the adapter {adapter['main_class']} does not import",
-        "Check [adapter] in the spec, and that [packages] has all that it imports.",
-    ):
-        getattr(import_module(module), name)
+    # A start may register more: the plugin's test models, or all of them if it has registered none yet.
+    final = registered and not model.config.get("register_test_models")
+    if wanted and final and not ModelRegistry.models.keys() & wanted:
+        raise Failure(
+            f"the plugin has no model for {names[0]}",
+            f"Give the spec an [adapter]. It has {', '.join(sorted(arch[2:] for arch in registered))}.",
+        )
+    return found
+
+
+def _import(module: str, part: str) -> Iterator[Failure]:
+    """Import `module`. Each name that it lacks is reported and then faked, so that the next one shows too."""
+    for attempt in range(_MOST_RETRIES):
+        try:
+            import_module(module)
+            return
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                yield Failure(
+                    f"{part} is missing: the plugin would import {module}, and there is no {error.name}",
+                    _MISSING_HINT,
+                )
+                return
+            provider, faked = _fake_what_is_missing(error)
+            # After the first fake, an error of another kind may be the fake's own doing.
+            if faked or not attempt:
+                yield _import_failure(error, part, provider)
+            if not faked:
+                return
+
+
+def _fake_what_is_missing(error: Exception) -> tuple[str, bool]:
+    """Return the module that lacks something, if that is what the error says, and whether it was faked."""
+    owner: Any = getattr(error, "obj", None)
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        sys.modules[error.name] = MagicMock(__path__=[], __spec__=None)
+        return error.name, True
+    if isinstance(error, ImportError) and error.name in sys.modules:
+        owner, name = sys.modules[error.name], getattr(error, "name_from", None)  # Since Python 3.12.
+    elif isinstance(error, AttributeError) and isinstance(owner, ModuleType):
+        name = error.name
+    else:
+        return "", False
+    if name:
+        setattr(owner, name, type(name, (), {"__class_getitem__": classmethod(lambda cls, _: cls)}))
+    return owner.__name__, bool(name)
+
+
+def _import_failure(error: Exception, part: str, provider: str) -> Failure:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    user = _PARTS.get(frame.f_globals.get("__name__", "").partition(".")[0], part)
+    package = provider.partition(".")[0]
+    other = _PARTS.get(package, package)
+    if package and isinstance(sys.modules.get(package), MagicMock):
+        return Failure(
+            f"{user} needs `{provider}`, which is not installed: {describe(error)}",
+            "Add what is missing under [packages].",
+        )
+    if package and other != user:
+        return Failure(f"{user} and {other} disagree: {describe(error)}", _VERSIONS_HINT)
+    return Failure(f"{part} does not import: {describe(error)}", "Fix that line, and build again.")
