@@ -88,7 +88,8 @@ def test_a_catalog_bundles_spec_and_lock_are_restored_from_the_catalog(tmp_path)
 
 def test_a_file_with_no_source_left_is_said_so_and_left_alone_while_the_others_are_mended(local, env):
     shard = shard_in(local / "weights")
-    shard.write_bytes(shard.read_bytes()[:-1] + b"\xff")  # In place, so its link in model-dir/ changes too.
+    flip(shard)
+    flip(local / "model-dir" / shard.name)
     put(local / "bundle.toml", "name = 3")
     flip(local / "run.sh")
     flip(local / "weights/config.json")

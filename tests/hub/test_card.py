@@ -26,15 +26,6 @@ def test_a_value_that_the_author_changed_stays():
     assert RepoCard(merged_card(NEW, edited)).data.license == "other"
 
 
-def test_local_edits_join_the_hubs_once_and_outlive_a_rebuild():
-    local = OLD.replace("Two chips.", "Two chips.\n\nA local note.")
-    first = merged_card(OLD, "From the Hub.", local)
-    assert merged_card(OLD, first, local) == first
-    later = merged_card(NEW, first)
-    assert [later.count(text) for text in ("From the Hub.", "A local note.", "How to serve.")] == [1, 1, 1]
-    assert "Two chips" not in later
-
-
 @given(st.text(alphabet="ab\n #:<!>{}"))
 def test_any_text_is_kept_and_a_second_merge_changes_nothing(text):
     card = merged_card(OLD, text)

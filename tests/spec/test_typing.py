@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import HubRef, split_hub
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
-from ttbundle.spec.values import split_hub
 
 CPU = 'extends = "smollm2"\n'
 TT = 'extends = "qwen36"\n'

@@ -1,13 +1,10 @@
 import json
-import shutil
 import signal
 import socket
+import time
 
 import pytest
 from support.hub import TOKEN, safetensors, tiny_model
-
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.weights.landing import require_space
 
 REPO = "org/model"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -16,7 +13,7 @@ INDEX = "model.safetensors.index.json"
 
 def test_only_serving_files_are_fetched_and_then_no_network_is_needed(hub, folder):
     clutter = {f"runs/{n}.json": b"{}" for n in range(60)} | {
-        "README.md": b"",
+        ".gitattributes": b"",
         "consolidated.safetensors": b"x",
     }
     folder.build((REPO, hub.add(REPO, clutter | tiny_model())))
@@ -52,25 +49,25 @@ def test_config_from_supplies_the_configs_and_nothing_else(hub, folder):
     assert folder.served() == tiny_model() | configs
 
 
-def test_a_killed_download_resumes_and_leaves_no_process_or_half_folder(hub, folder):
-    model = tiny_model(length=400_000)
+def test_a_killed_download_keeps_its_finished_files_and_leaves_no_process_or_half_folder(hub, folder):
+    model, staging = tiny_model(length=400_000), folder.root / ".model-dir.new"
     folder.build((REPO, hub.add(REPO, model)))
     hub.faults[FIRST] = ["stall"]
     process = folder.start()
-    partial = folder.root / f".model-dir.new/{FIRST}.part"
     assert hub.stalled.wait(30)
-    while not partial.stat().st_size:
+    while not (staging / SECOND).exists():
         assert process.poll() is None
+        time.sleep(0.01)
     process.kill()
     process.communicate(timeout=10)  # The child shares these pipes, so it has ended too.
     assert not (folder.root / "model-dir").exists()
-    arrived = partial.stat().st_size
 
     folder.prepare()
 
-    assert [first for path, first in hub.downloads if path == FIRST] == [0, arrived]
+    assert [path for path, _ in hub.downloads].count(SECOND) == 1
     assert folder.served() == model
-    assert not partial.parent.exists()
+    assert not staging.exists()
+    assert not list(folder.root.rglob("*scratch*"))
 
 
 def test_ctrl_c_ends_a_stalled_download_quietly(hub, folder):
@@ -83,9 +80,10 @@ def test_ctrl_c_ends_a_stalled_download_quietly(hub, folder):
 
 
 def test_dropped_and_corrupted_downloads_are_retried(hub, folder):
-    hub.faults = {FIRST: ["cut"] * 5, SECOND: ["cut", "no-range"], "config.json": ["corrupt"]}
-    folder.build((REPO, hub.add(REPO, tiny_model()))).prepare()
-    assert folder.served() == tiny_model()
+    hub.faults = {FIRST: ["cut"] * 2, SECOND: ["cut", "no-range"], "config.json": ["corrupt"]}
+    folder.build((REPO, hub.add(REPO, model := tiny_model(length=400_000)))).prepare()
+    assert folder.served() == model
+    assert max(first for path, first in hub.downloads if path == FIRST) > 200_000
 
 
 @pytest.mark.parametrize("name", [FIRST, "config.json"])
@@ -123,19 +121,23 @@ def test_each_way_to_fail_has_its_own_message(hub, folder):
         assert "cannot reach" in folder.prepare(code=8, HTTP_PROXY=address, NO_PROXY="", no_proxy="")
 
 
-def test_too_little_space_is_named_before_anything_is_written(tmp_path):
-    with pytest.raises(Failure, match=r"need .* more, and the disk of .* has .* free"):
-        require_space(tmp_path, shutil.disk_usage(tmp_path).total + 1)
+def test_too_little_space_is_named_before_a_shard_is_fetched(hub, folder):
+    class Huge(bytes):
+        def __len__(self):
+            return 1 << 60
+
+    said = folder.build((REPO, hub.add(REPO, tiny_model() | {FIRST: Huge()}))).prepare(code=1)
+    assert "the weights would take" in said
+    assert hub.downloads == [(INDEX, 0)]
 
 
-def test_a_write_that_fails_is_reported_and_the_next_run_resumes(hub, folder):
+def test_a_write_that_fails_is_reported_and_the_next_run_finishes(hub, folder):
     model = tiny_model(length=100_000)
     folder.build((REPO, hub.add(REPO, model)))
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
     assert "File too large" in folder.prepare(code=1, FIRST=limit)
     folder.prepare()
     assert folder.served() == model
-    assert 50_000 in [first for _, first in hub.downloads]
 
 
 def test_the_users_login_is_used_and_stays_out_of_the_folder(hub, folder, tmp_path):

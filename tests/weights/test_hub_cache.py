@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 from support.hub import tiny_model
 
 REPO = "org/model"
@@ -12,18 +13,19 @@ def forget_listings(cache):
         shutil.rmtree(trees)
 
 
-def test_the_users_cache_is_reused_untouched_and_only_shards_are_linked(hub, folder, tmp_path):
+@pytest.mark.parametrize("link", ["", "1"])
+def test_the_users_cache_is_reused_untouched_and_shards_are_linked_on_request(hub, folder, tmp_path, link):
     folder.build((REPO, hub.add(REPO, tiny_model())))
     snapshot = folder.fill_cache(REPO)
     before = folder.contents(tmp_path / "hf")
     hub.downloads.clear()
 
-    folder.prepare()
+    folder.prepare(TTBUNDLE_LINK_WEIGHTS=link)
 
     assert hub.downloads == []
     assert folder.contents(tmp_path / "hf") == before
     linked = {name for name in tiny_model() if (snapshot / name).samefile(folder.root / "model-dir" / name)}
-    assert linked == {name for name in tiny_model() if name.endswith(".safetensors")}
+    assert linked == {name for name in tiny_model() if link and name.endswith(".safetensors")}
     shutil.rmtree(tmp_path / "hf")
     assert folder.contents(folder.root / "model-dir") == tiny_model()
 
@@ -66,3 +68,22 @@ def test_a_damaged_blob_is_fetched_again_and_left_as_it_is(hub, folder):
 
     assert folder.served() == tiny_model()
     assert (snapshot / FIRST).read_bytes() == tiny_model(9)[FIRST]
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_cache_without_the_licence_serves_offline_but_not_as_the_commit(hub, folder, tmp_path, listed):
+    model = tiny_model() | {"LICENSE": b"terms"}
+    commits_id = folder.build((REPO, hub.add(REPO, model))).locate().weights_id
+    folder.fill_cache(REPO, ignore_patterns=["LICENSE"])
+    if not listed:
+        forget_listings(tmp_path / "hf/hub")
+    for _ in range(2):
+        assert "is not confirmed" in folder.prepare(HF_HUB_OFFLINE="1")
+    assert folder.served() == tiny_model()
+    assert folder.locate().weights_id != commits_id
+    hub.downloads.clear()
+
+    assert "is not confirmed" not in folder.prepare()
+
+    assert (folder.served(), folder.locate().weights_id) == (model, commits_id)
+    assert hub.downloads == [("LICENSE", 0)]

@@ -1,12 +1,14 @@
 """The folder that is served always holds the weights that were asked for."""
 
+import hashlib
+import json
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support.hub import tiny_model
+from support.hub import safetensors, tiny_model
 
 from ttbundle.runtime.weights.marker import MARKER
 
@@ -68,20 +70,27 @@ def test_weights_inside_the_folder_are_used_where_they_lie(prepared, tmp_path):
     assert stats() == before
 
 
-def test_an_edit_takes_effect_and_changes_the_id_until_it_is_undone(prepared):
+def test_an_accepted_edit_takes_effect_and_changes_the_id_until_it_is_undone(prepared):
     pristine, shard = prepared.locate().weights_id, prepared.root / "model-dir" / FIRST
     times = shard.stat()
     shard.write_bytes(tiny_model(7)[FIRST])
     os.utime(shard, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "--accept-changes" in prepared.prepare(code=1)
+    prepared.prepare("--accept-changes")
     assert f"Using your changes to {FIRST}" in prepared.prepare()
     assert prepared.served()[FIRST] == tiny_model(7)[FIRST]
     assert prepared.locate().weights_id != pristine
+    shard.write_bytes(tiny_model(8)[FIRST])
+    assert FIRST in prepared.prepare(code=1)
 
     shard.write_bytes(tiny_model()[FIRST])
     (shard.parent / "config.json~").write_text("an editor's backup")
     assert prepared.locate().weights_id == pristine
     (shard.parent / "chat_template.jinja").write_text("added")
+    assert "Using your changes to chat_template.jinja" in prepared.prepare()
     assert prepared.locate().weights_id != pristine
+    shard.write_bytes(tiny_model(8)[FIRST])
+    assert FIRST in prepared.prepare(code=1)
 
 
 def test_a_copy_keeps_the_id_and_is_checked_once(folder, other, tmp_path):
@@ -157,3 +166,63 @@ def test_a_branch_in_the_plan_is_pinned_at_first_use(hub, folder):
     hub.add(REPO, tiny_model(2))
     folder.prepare()
     assert folder.served() == tiny_model()
+
+
+LAYER = {"2_Dense/config.json": b"{}", "2_Dense/model.safetensors": safetensors(["linear.weight"])}
+MODULES = {"modules.json": b'[{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]'}
+
+
+@pytest.fixture
+def without_its_layer(hub, folder):
+    """A folder as 0.1.0 laid it out: with no Dense layer, and with that release's marker."""
+    folder.build((REPO, hub.add(REPO, tiny_model() | MODULES | LAYER))).prepare()
+    shutil.rmtree(folder.root / "model-dir/2_Dense")
+    marker = json.loads((folder.root / "model-dir" / MARKER).read_text())
+    files = {name: row for name, row in marker["files"].items() if name not in LAYER}
+    older = {"format": 1, "identity": marker["identity"], "files": files}
+    (folder.root / "model-dir" / MARKER).write_text(json.dumps(older))
+    hub.downloads.clear()
+    return folder
+
+
+def test_a_released_folder_gains_its_missing_files_and_keeps_its_shards_and_edits(hub, without_its_layer):
+    folder, shard = without_its_layer, without_its_layer.root / "model-dir" / FIRST
+    (shard.parent / "config.json").write_text('{"mine": 1}')
+    inode = shard.stat().st_ino
+    assert "its vectors would be wrong" in folder.prepare(code=1, HF_HUB_OFFLINE="1")
+
+    folder.prepare()
+
+    assert folder.served() == tiny_model() | MODULES | LAYER | {"config.json": b'{"mine": 1}'}
+    assert {path for path, _ in hub.downloads} <= {*LAYER, "config.json"}
+    assert (shard.stat().st_ino, shard.stat().st_nlink) == (inode, 1)
+    assert folder.saved() == {}
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_released_folder_keeps_its_tensor_cache_unless_a_file_was_not_the_commits(without_its_layer, wrong):
+    folder, model = without_its_layer, without_its_layer.root / "model-dir"
+    if wrong:  # As if it had been edited in the Hub cache.
+        digests = [hashlib.sha256(data).hexdigest() for data in (tiny_model()["config.json"], b"{}")]
+        (model / MARKER).write_text((model / MARKER).read_text().replace(*digests))
+        (model / "config.json").write_text("{}")
+    before = folder.locate().weights_id
+    folder.prepare()
+    assert folder.served() == tiny_model() | MODULES | LAYER
+    assert (folder.locate().weights_id != before) == wrong
+
+
+def test_a_released_folder_stops_sharing_its_shards(hub, without_its_layer, tmp_path):
+    shard = without_its_layer.root / "model-dir" / FIRST
+    os.link(shard, tmp_path / "blob")
+    without_its_layer.prepare()
+    assert not shard.samefile(tmp_path / "blob")
+    assert FIRST not in dict(hub.downloads)
+
+
+def test_a_released_folder_with_a_separate_state_is_completed_there(hub, without_its_layer, tmp_path):
+    folder, state = without_its_layer, {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}
+    folder.prepare(**state)
+    assert folder.served(**state) == tiny_model() | MODULES | LAYER
+    assert not (folder.root / "model-dir/2_Dense").exists()
+    assert FIRST not in dict(hub.downloads)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support.hub import safetensors, tiny_model
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.weights.local import copy_local
-from ttbundle.runtime.weights.selection import read_index, serving_files
-from ttbundle.runtime.weights.shards import tensor_names
+from ttbundle.runtime.weights.checks import read_index, tensor_names
+from ttbundle.runtime.weights.local import copy_local, local_files
+from ttbundle.runtime.weights.selection import serving_files
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -27,7 +27,7 @@ def source(tmp_path):
 
 
 def test_local_weights_are_copied_once_and_need_no_install_or_original(folder, source):
-    write(source, {"optimizer.pt": b"x", "credentials.json": b"secret", "train.py": b""})
+    write(source, {"optimizer.pt": b"x", "credentials.json": b"secret", "train.jsonl": b""})
     folder.build(local=source)
     assert not (folder.root / "weights" / FIRST).samefile(source / FIRST)
     shutil.rmtree(source)
@@ -36,7 +36,7 @@ def test_local_weights_are_copied_once_and_need_no_install_or_original(folder, s
     folder.prepare()
 
     assert folder.served() == tiny_model()
-    assert (folder.root / "model-dir" / FIRST).samefile(folder.root / "weights" / FIRST)
+    assert not (folder.root / "model-dir" / FIRST).samefile(folder.root / "weights" / FIRST)
 
 
 def test_a_snapshots_links_are_followed(hub, folder):
@@ -122,6 +122,9 @@ def test_a_kill_at_any_step_leaves_the_old_weights_or_the_new(folder, other, sou
         ({FIRST: safetensors(["a"])}, "lacks 1 of its 2 shards"),
         ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
         ({"model.safetensors.index.json": b"[]"}, "is damaged"),
+        (tiny_model() | {"config.json": b"[" + b"[]," * 1_100_000 + b"0]"}, "more values than the limit"),
+        (tiny_model() | {"modules.json": b'[{"path": "2_Dense", "type": "x.Dense"}]'}, "lacks the layer"),
+        (tiny_model() | {"config.json": b'{"token": "hf_' + b"A" * 34 + b'"}'}, "holds a token"),
     ],
 )
 def test_a_folder_that_is_no_whole_model_is_refused(tmp_path, files, message):
@@ -130,21 +133,47 @@ def test_a_folder_that_is_no_whole_model_is_refused(tmp_path, files, message):
     assert not (tmp_path / "weights").exists()
 
 
-def test_a_models_own_code_and_templates_count_as_serving_files():
-    needed = [
-        "additional_chat_templates/tools.jinja",
-        "model.safetensors",
-        "modeling_x.py",
-        "tokenizer.model",
-        "utils.py",
-    ]
-    assert serving_files([*needed, "adapter_config.json", "original/config.json"], None, "here") == needed
+def test_only_files_that_are_known_to_be_unneeded_are_left_out():
+    needed = """
+        model.safetensors joint_head.safetensors LICENSE README.md tokenizer.model
+        custom_st.py sparse_linear.pt
+        additional_chat_templates/tools.jinja 2_Dense/pytorch_model.bin 3_Dense/model.safetensors
+        adapters/retrieval/adapter_model.safetensors speech_tokenizer/vocab.json never-heard.of
+    """.split()  # noqa: SIM905
+    unneeded = """
+        pytorch_model.bin pytorch_model.bin.index.json 3_Dense/pytorch_model.bin model.fp16.safetensors
+        consolidated.safetensors adapter_model.safetensors original/config.json onnx/model.onnx tf_model.h5
+        model.Q4.gguf optimizer.pt rng_state_0.pth checkpoint-50/model.safetensors .git/config .env hf_token
+        deploy.pem config.json~
+    """.split()  # noqa: SIM905
+    assert serving_files([*needed, *unneeded], None, "here") == sorted(needed)
 
 
-@given(st.lists(st.sampled_from(["a", "..", ".", ""]), max_size=4))
-def test_an_index_never_names_a_file_outside_the_folder(parts):
-    name = "/".join([*parts, "x.safetensors"])
-    index = f'{{"weight_map": {{"t": "{name}"}}}}'.encode()
+def test_mistrals_own_format_is_taken_where_vllm_would_load_it():
+    alone = ["consolidated.safetensors", "params.json", "tekken.json"]
+    for names in (alone, [*alone, "config.json", "model.safetensors"]):
+        assert serving_files(names, None, "here") == sorted(names)
+
+
+def test_linked_folders_are_followed_but_not_loops_or_a_bundle_inside_the_model(source, tmp_path):
+    (source / "1_Pooling").symlink_to(write(tmp_path / "pooling", {"config.json": b"{}"}))
+    (source / "up").symlink_to(tmp_path)
+    (tmp_path / "pooling/back").symlink_to(source)
+    write(write(source / "bundle", {"run.sh": b""}) / ".ttbundle", {})
+    assert local_files(source) == sorted([*tiny_model(), "1_Pooling/config.json"])
+
+
+def test_a_new_readme_is_copied_and_keeps_the_tensor_cache(folder, source):
+    folder.build(local=source).prepare()
+    before = folder.locate().weights_id
+    folder.build(local=write(source, {"README.md": b"new"})).prepare()
+    assert (folder.served()["README.md"], folder.locate().weights_id) == (b"new", before)
+
+
+@given(parts=st.lists(st.sampled_from(["a", "..", ".", ""]), max_size=4))
+def test_an_index_never_names_a_file_outside_the_folder(tmp_path_factory, parts):
+    name, index = "/".join([*parts, "x.safetensors"]), tmp_path_factory.getbasetemp()
+    (index / "model.safetensors.index.json").write_text(f'{{"weight_map": {{"t": "{name}"}}}}')
     if set(parts) <= {"a"}:
         assert read_index(index, "here") == {"t": name}
     else:

@@ -11,7 +11,6 @@ from support.hub import tiny_model
 from support.scene import COMMIT, MADE_UP_TOKEN, SHARD
 from support.small import flip, put
 
-known = pytest.mark.xfail(reason="a known fault")
 FROM_HUB = f'repo = "org/model@{COMMIT}"'
 SNAPSHOT = f"hf/hub/models--org--model/snapshots/{COMMIT}"
 
@@ -21,7 +20,6 @@ def cache(scene, names):
     succeeds(scene.run(sys.executable, "-c", code, *names))
 
 
-@known
 def test_copying_over_a_shard_changes_only_that_file(scene):
     cache(scene, scene.hub.files("org/model"))
     for name, weights in (("a", FROM_HUB), ("b", FROM_HUB), ("c", None)):
@@ -33,7 +31,6 @@ def test_copying_over_a_shard_changes_only_that_file(scene):
         assert (scene / folder / SHARD).read_bytes() == tiny_model()[SHARD]
 
 
-@known
 def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene):
     cache(scene, tiny_model())
     (scene / SNAPSHOT / "config.json").unlink()
@@ -45,7 +42,6 @@ def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene)
         assert (bundle / "model-dir" / name).read_bytes() == content
 
 
-@known
 def test_dense_layers_and_licences_are_served(scene):
     model, names = scene.model("m"), ["1_Pooling/config.json", "2_Dense/config.json", "LICENSE", "NOTICE"]
     for name in names:
@@ -57,7 +53,6 @@ def test_dense_layers_and_licences_are_served(scene):
     assert all((bundle / "model-dir" / name).exists() for name in (*names, "2_Dense/model.safetensors"))
 
 
-@known
 def test_private_weights_stay_private(scene):
     for path in scene.model("m").iterdir():
         path.chmod(0o600)
@@ -66,7 +61,6 @@ def test_private_weights_stay_private(scene):
     assert [path.stat().st_mode & 0o077 for path in bundle.glob(f"*/{SHARD}")] == [0, 0]
 
 
-@known
 def test_a_token_beside_local_weights_is_not_bundled(scene):
     put(scene.model("m") / "modeling_mine.py", "class Model: ...")
     put(scene / "m/upload.py", f'login("{MADE_UP_TOKEN}")')
@@ -75,7 +69,6 @@ def test_a_token_beside_local_weights_is_not_bundled(scene):
     assert "upload.py" in said
 
 
-@known
 def test_the_remedy_for_damaged_local_weights_works(scene):
     flip(scene.cpu_bundle("a") / "weights" / SHARD)
     assert "ttbundle build" in scene.prepare("a").stderr
@@ -83,7 +76,6 @@ def test_the_remedy_for_damaged_local_weights_works(scene):
     succeeds(scene.prepare("a"))
 
 
-@known
 def test_a_damaged_shard_is_refused(scene):
     bundle = scene.cpu_bundle("a")
     succeeds(scene.prepare("a"))
@@ -93,7 +85,6 @@ def test_a_damaged_shard_is_refused(scene):
     assert SHARD in result.stderr
 
 
-@known
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [
@@ -101,8 +92,19 @@ def test_a_damaged_shard_is_refused(scene):
         ("config.json", lambda path: put(path, "")),
         ("tokenizer.json", os.mkfifo),
         ("model.safetensors.index.json", lambda path: os.truncate(put(path), 4 << 30)),
+        ("config.json", lambda path: os.truncate(put(path), 4 << 30)),
+        ("config.json", lambda path: put(path, "[" + "{}," * 20_000_000 + "0]")),
+        (SHARD, lambda path: (path.write_bytes((3 << 30).to_bytes(8, "little")), os.truncate(path, 4 << 30))),
     ],
-    ids=["an LFS pointer", "empty", "a FIFO", "4 GB"],
+    ids=[
+        "an LFS pointer",
+        "empty",
+        "a FIFO",
+        "a 4 GB index",
+        "a 4 GB config",
+        "20 million values",
+        "a 3 GB header",
+    ],
 )
 def test_an_unusable_local_file_is_refused_by_name(scene, name, spoil):
     (scene.model("m") / name).unlink()

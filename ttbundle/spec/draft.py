@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,15 +11,15 @@ from typing import Any
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import HubRef, split_hub
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.targets import DEFAULT_KIND, kinds_taking, target_for
 from ttbundle.runtime.targets.interface import Target, model_size
+from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
 from ttbundle.spec.problems import InvalidSpec
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
 from ttbundle.spec.tables import Table, at
-from ttbundle.spec.values import split_hub
 
 _CONFIG = "config.json"
 _UNSURE_CONTEXT = 2048
@@ -79,7 +77,7 @@ def _from_folder(folder: Path) -> tuple[Table, Table]:
     text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
     front = text.partition("\n---")[0] if text.startswith("---") else ""
     licence = re.search(r"^license:[\s\"'-]*([\w.+-]+)", front, re.MULTILINE | re.ASCII)
-    return {"license": licence and licence[1]}, _read_config(folder / _CONFIG, str(folder))
+    return {"license": licence and licence[1]}, read_model_json(folder / _CONFIG, folder)
 
 
 def named_repo(source: str) -> HubRef:
@@ -98,9 +96,7 @@ def _from_hub(source: str) -> tuple[Table, Table]:
     asked = named_repo(source)
     info = hub.repo_info(asked)
     ref = HubRef(asked.repo, info["sha"])
-    with tempfile.TemporaryDirectory() as scratch:
-        hub.download(ref, _CONFIG, Path(scratch, _CONFIG))
-        config = _read_config(Path(scratch, _CONFIG), str(ref))
+    config = read_hub_json(ref, _CONFIG)
     return {"repo": ref.repo, "revision": ref.revision, "license": hub_licence(info)}, config
 
 
@@ -110,13 +106,3 @@ def hub_licence(info: dict[str, Any]) -> str | None:
     return next(
         (each for each in stated if isinstance(each, str) and re.fullmatch(r"\w[\w.+-]*", each)), None
     )
-
-
-def _read_config(path: Path, owner: str) -> Table:
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict):
-        raise BadUsage(f"the {_CONFIG} of {owner} is not a JSON object", "Mend it, or save the model again.")
-    return config

@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import re
 from typing import Annotated, Any
-from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import ADDRESS, HubRef
+from ttbundle.runtime.base.hub import split_hub as split_hub
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.tables import walk
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
-
-_REPO = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
-_REVISION = r"refs/pr/\d+|\w[\w.+-]*"
-_HUB = re.compile(
-    rf"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?P<repo>{_REPO})"
-    rf"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>{_REVISION}))?(?P<path>/.*)?",
-    re.ASCII,
-)
 
 
 class WrittenFloat(float):
@@ -29,14 +21,6 @@ class WrittenFloat(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
-
-
-def split_hub(text: str) -> tuple[str, str | None, str]:
-    """(repo, revision, path) from `org/name[@revision][/path]`, or from the address of a page on the Hub."""
-    match = _HUB.fullmatch(unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
-    if not match or match["repo"].startswith(("huggingface.co/", "hf.co/")):
-        raise ValueError("must name a Hub repo, as org/name or by its address; a folder goes in weights.path")
-    return match["repo"], match["revision"], match["path"] or ""
 
 
 def hub_ref(text: str) -> HubRef:
@@ -79,7 +63,7 @@ def wheel_source(text: str) -> str:
     if is_git(text):
         parse_git(text)
         return text.strip()
-    if not _HUB.match(text):
+    if not ADDRESS.match(text):
         raise ValueError(
             "must be a path, git+URL@REF or hf://org/repo[@revision][/path]; download the wheel first"
         )

@@ -1,7 +1,7 @@
-"""Reading from the Hugging Face Hub: commits, file lists, and checked downloads that resume.
+"""The Hugging Face Hub: its addresses, commits and file lists, and checked downloads.
 
-huggingface_hub (1.x or 2.x, imported on first use) supplies the endpoint, the login, proxies and offline
-mode. The requests are ours, because its own have no time limit, and its downloads restart after a kill.
+huggingface_hub (1.x or 2.x, imported on first use) makes every request. This module adds what it lacks:
+a check of each digest, another try after an outage, and an end to a transfer that has stopped moving.
 """
 
 from __future__ import annotations
@@ -9,27 +9,39 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
+from ttbundle.runtime.base.console import Progress, say, size
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.base.secrets import redact
 
-PARTIAL = ".part"
-_CONNECT_SECONDS = 8
+T = TypeVar("T")
+ADDRESS = re.compile(
+    r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
+    r"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>refs/pr/\d+|\w[\w.+-]*))?(?P<path>/.*)?",
+    re.ASCII,
+)
+_AT_ONCE = 8
 _ANSWER_SECONDS = 15
-_TRIES = 3
-_CHUNK = 1 << 20
+_WAITS = (1, 2, 4)
+_LONGEST_WAIT = 600
 _LOGIN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
 class HubRef:
+    """A repo at a commit, branch or tag."""
+
     repo: str
     revision: str
 
@@ -42,67 +54,264 @@ class NotOnHub(Failure):
 
 
 class HubFile(NamedTuple):
+    """A file as the Hub lists it: large (LFS) files with their sha256, the others with git's blob id."""
+
     path: str
     size: int
     sha256: str | None
-    """The Hub gives this for large (LFS) files, and only git's blob id for the others."""
     blob_id: str = ""
 
     def check(self, path: Path) -> str | None:
-        """The sha256 of the file at `path`, if it has this file's content."""
+        """Return the sha256 of the file at `path` if it has this file's content."""
         if not path.is_file() or path.stat().st_size != self.size:
             return None
-        digests = _Digests(self)
-        digests.read(path)
-        return digests.verified()
+        if self.sha256:
+            return self.sha256 if sha256_file(path) == self.sha256 else None
+        sha256, blob = hashlib.sha256(), hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                sha256.update(chunk)
+                blob.update(chunk)
+        return sha256.hexdigest() if blob.hexdigest() == self.blob_id else None
 
 
-class _Digests:
-    def __init__(self, file: HubFile) -> None:
-        self._file = file
-        self._sha256 = hashlib.sha256()
-        self._git = hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
-        self.size = 0
-
-    def update(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        self._sha256.update(chunk)
-        if not self._file.sha256:
-            self._git.update(chunk)
-
-    def read(self, path: Path) -> None:
-        with path.open("rb", buffering=0) as stream:
-            while chunk := stream.read(_CHUNK):
-                self.update(chunk)
-
-    def verified(self) -> str | None:
-        sha256 = self._sha256.hexdigest()
-        known = self._file.sha256
-        return sha256 if (sha256 == known if known else self._git.hexdigest() == self._file.blob_id) else None
+def split_hub(text: str) -> tuple[str, str | None, str]:
+    """Split `org/name[@revision][/path]`, or the address of a page on the Hub, into those three."""
+    match = ADDRESS.fullmatch(unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
+    if not match or match["repo"].startswith(("huggingface.co/", "hf.co/")):
+        raise ValueError("must name a Hub repo, as org/name or by its address; a folder goes in weights.path")
+    return match["repo"], match["revision"], match["path"] or ""
 
 
 def is_commit(revision: str) -> bool:
+    """Tell whether a revision is a full commit id, whose files never change."""
     return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
 
 
-def _base_url() -> str:
+def endpoint() -> str:
+    """Return the Hub's address without a mirror's password, as messages end up in logs."""
     from huggingface_hub import constants
 
-    return str(constants.ENDPOINT)
+    return re.sub(r"//[^/]*@", "//", str(constants.ENDPOINT))
 
 
-def endpoint() -> str:
-    """The Hub's address for messages, which end up in logs: without a mirror's password."""
-    return re.sub(r"//[^/]*@", "//", _base_url())
+def repo_info(ref: HubRef, *, retry: bool = True) -> dict[str, Any]:
+    """Return what the Hub says of a revision, such as its `sha`, `private`, `tags` and `cardData`."""
+
+    def request() -> dict[str, Any]:
+        info = _library().model_info(ref.repo, revision=ref.revision)
+        if not is_commit(info.sha):
+            raise ValueError(info.sha)
+        return {**vars(info), "cardData": info.card_data.to_dict() if info.card_data else {}}
+
+    return _retried(ref, lambda: _Watch(_ANSWER_SECONDS).run(request), retry)
+
+
+def resolve_commit(ref: HubRef) -> str:
+    """Return the commit that a branch or tag names now."""
+    return ref.revision if is_commit(ref.revision) else str(repo_info(ref)["sha"])
+
+
+def list_files(ref: HubRef, folder: str = "", *, retry: bool = True) -> list[HubFile]:
+    """List every file below `folder`, by its path from the repo's root."""
+
+    def request() -> list[HubFile]:
+        rows = _library().list_repo_tree(ref.repo, folder.strip("/"), recursive=True, revision=ref.revision)
+        return [
+            HubFile(row.path, int(row.size), row.lfs.sha256 if row.lfs else None, row.blob_id)
+            for row in rows
+            if isinstance(row, _library().hf_api.RepoFile)
+        ]
+
+    repo_info(ref, retry=retry)  # Where there is no Hub at all, a listing is slow to give up.
+    files = _retried(ref, lambda: _Watch.of_transfer().run(request), retry)
+    if strays := [file.path for file in files if not stays_inside(file.path)]:
+        raise Failure(f"{ref} lists a file outside itself: {strays[0]!r}", "Do not use that repo or mirror.")
+    return files
+
+
+def find_file(ref: HubRef, path: str) -> HubFile:
+    """Look up one file by its path."""
+    for file in list_files(ref, path.rpartition("/")[0]):
+        if file.path == path:
+            return file
+    raise NotOnHub(f"{ref} has no file {path}", f"See what it holds at {endpoint()}/{ref.repo}.")
+
+
+def download(ref: HubRef, path: str, target: Path) -> None:
+    """Fetch one file by its path."""
+    fetch(ref, find_file(ref, path), target)
+
+
+def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
+    """Fetch files side by side to these paths, showing the progress, and return each one's sha256."""
+    from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+
+    arrived, progress, stop = dict.fromkeys(wanted, 0), Progress(), threading.Event()
+    total = size(sum(file.size for _, file in wanted.values()))
+
+    def fetch_one(target: Path) -> tuple[Path, str]:
+        def advance(count: int) -> None:
+            if stop.is_set():
+                raise CancelledError
+            arrived[target] = count
+            progress.show(f"Downloading: {size(sum(arrived.values()))} of {total}")
+
+        advance(0)
+        return target, fetch(*wanted[target], target, advance)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        try:
+            return dict(each.result() for each in as_completed([pool.submit(fetch_one, t) for t in wanted]))
+        finally:
+            stop.set()
+
+
+def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], object] = int) -> str:
+    """Download to `target`, which appears only whole and checked, and return its sha256.
+
+    `progress` is told often how many bytes have arrived, and may raise to cancel the download.
+    """
+    from tempfile import TemporaryDirectory
+
+    library = _library()
+
+    def attempt() -> str | None:
+        watch = _Watch.of_transfer(progress)
+        with TemporaryDirectory(prefix=SCRATCH, dir=target.parent, ignore_cleanup_errors=True) as scratch:
+            # With an empty cache_dir, the library copies nothing unchecked from the user's cache.
+            options = {"local_dir": scratch, "cache_dir": scratch, "tqdm_class": watch.bar()}
+            watch.run(lambda: library.hf_hub_download(ref.repo, file.path, revision=ref.revision, **options))
+            path = Path(scratch, file.path)
+            if sha256 := file.check(path):
+                with path.open("rb") as written:
+                    os.fsync(written.fileno())
+                path.replace(target)
+            return sha256
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for _ in range(2):
+        if sha256 := _retried(ref, attempt):
+            return sha256
+    raise Failure(
+        f"{file.path} from {ref} does not match its digest",
+        "It arrived damaged twice. Check your proxy or mirror, and retry.",
+    )
+
+
+def _library() -> Any:
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise Failure(
+            f"cannot use the Hub: {error}", "`ttbundle verify` checks the bundle's packages."
+        ) from None
+
+    # Its warnings hold signed addresses, and its 10 MB chunks would make a slow link look like a dead one.
+    huggingface_hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 16
+    try:
+        huggingface_hub.get_session()
+    except (OSError, ValueError, ImportError) as error:
+        raise Failure(
+            f"cannot set up HTTPS: {error}", "Check SSL_CERT_FILE, SSL_CERT_DIR, HTTPS_PROXY and ALL_PROXY."
+        ) from None
+    return huggingface_hub
+
+
+class _Stalled(TimeoutError):
+    """A download has stopped moving. Unlike a Hub that never answers, it is worth another try."""
+
+
+@dataclass
+class _Watch:
+    """Runs a call of the library, and gives it up once no data has come for `patience` seconds."""
+
+    patience: float
+    progress: Callable[[int], object] = int
+    timeout: type[TimeoutError] = TimeoutError
+    arrived: int = 0
+    moved_at: float = 0
+    given_up: bool = False
+
+    @classmethod
+    def of_transfer(cls, progress: Callable[[int], object] = int) -> _Watch:
+        """Outlast the library's own six tries, which keep the bytes that have arrived."""
+        return cls(8 * _library().constants.HF_HUB_DOWNLOAD_TIMEOUT, progress, _Stalled)
+
+    def run(self, call: Callable[[], T]) -> T:
+        """Return what `call` returns, unless it stops moving."""
+        from concurrent.futures import Future, wait
+
+        future: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.moved_at = time.monotonic()
+        # Nothing can interrupt a blocked read, so the thread is left to end at its next chunk, or with us.
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            while not wait([future], 0.1).done:
+                self.progress(self.arrived)
+                if time.monotonic() - self.moved_at > self.patience:
+                    raise self.timeout(f"next to nothing came for {self.patience:.0f} s")
+        finally:
+            self.given_up = True
+        return future.result()
+
+    def bar(self) -> type:
+        """Make the progress bar through which the library tells of each chunk."""
+        from tqdm import tqdm  # type: ignore[import-untyped]
+
+        watch = self
+
+        class Bar(tqdm):  # type: ignore[misc]
+            def __init__(self, **options: Any) -> None:
+                super().__init__(total=options.get("total"), disable=True)
+
+            def update(self, count: int) -> None:
+                if watch.given_up:
+                    raise TimeoutError
+                self.n += count  # Xet has two bars, for the bytes received and the bytes written.
+                watch.arrived, watch.moved_at = max(watch.arrived, self.n), time.monotonic()
+
+        return Bar
+
+
+def _retried(ref: HubRef, attempt: Callable[[], T], retry: bool = True) -> T:
+    """Call `attempt` until it gets through, for as long as the trouble is of a kind that passes."""
+    waits = iter(_WAITS if retry else ())
+    while True:
+        try:
+            with hub_errors(ref):
+                return attempt()
+        except _Passing as failure:
+            if (usual := next(waits, None)) is None or failure.retry_after > _LONGEST_WAIT:
+                raise
+            seconds = max(usual, failure.retry_after)
+            say(f"Trying again in {seconds} s: {failure.message}")
+            time.sleep(seconds)
+
+
+class _Passing(NeedsNetwork):
+    """An outage or a rate limit. `retry_after` is how many seconds the Hub asked us to wait."""
+
+    retry_after = 0
 
 
 @contextmanager
 def hub_errors(ref: HubRef) -> Iterator[None]:
-    """Turn whatever huggingface_hub and its HTTP client raise into a Failure that names `ref`."""
-    from huggingface_hub import errors
-
+    """Turn whatever huggingface_hub, its HTTP client and Xet raise into a Failure that names `ref`."""
+    errors = _library().errors
     try:
-        yield
+        try:
+            yield
+        except errors.LocalEntryNotFoundError as error:
+            raise error.__cause__ or error from None
     except errors.OfflineModeIsEnabled:
         raise NeedsNetwork(
             f"{ref} is not on this host, and offline mode is on",
@@ -112,26 +321,36 @@ def hub_errors(ref: HubRef) -> Iterator[None]:
         raise _refusal(ref, error) from None
     except errors.HFValidationError as error:
         raise Failure(f"{ref.repo} is not a Hub repo's name: {error}") from None
-    except _transport_error() as error:
+    except (ValueError, KeyError, TypeError, AttributeError, errors.FileMetadataError) as error:
         raise NeedsNetwork(
-            f"cannot reach {ref} at {endpoint()}: {str(error) or type(error).__name__}",
-            "Check the network and retry. HTTPS_PROXY names a proxy, SSL_CERT_FILE a private CA, "
-            "and HF_ENDPOINT a mirror.",
+            f"{endpoint()} did not answer like a Hub when asked for {ref}: {redact(str(error))}",
+            "Check HF_ENDPOINT, and that no proxy or login page is in the way. "
+            "A file over 50 GB comes only through Xet, which HF_HUB_DISABLE_XET switches off.",
+        ) from None
+    except (errors.HTTPError, OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # The trouble is with this host's disk.
+        raise (NeedsNetwork if type(error) is TimeoutError else _Passing)(
+            f"cannot reach {ref} at {_host(error)}: {redact(str(error)) or type(error).__name__}",
+            "Check the network and retry. HTTPS_PROXY names a proxy, SSL_CERT_FILE a private CA, and "
+            "HF_ENDPOINT a mirror. Large files come from other hosts than the Hub's own, by Xet unless "
+            "HF_HUB_DISABLE_XET=1.",
         ) from None
 
 
-def _transport_error() -> type[Exception]:
-    from huggingface_hub.errors import HfHubHTTPError
-
-    # The root of httpx's errors under 1.x, and of httpx2's under 2.x.
-    return HfHubHTTPError.__bases__[0]
+def _host(error: Any) -> str:
+    """Name the host that failed, which for a large file is not the Hub itself."""
+    with suppress(AttributeError, RuntimeError):
+        url = getattr(error, "response", error).request.url
+        return f"{url.scheme}://{url.netloc.decode()}"
+    named = re.search(r"https?://[\w.:-]+(?=/)", str(error))
+    return named[0] if named else endpoint()
 
 
 def _refusal(ref: HubRef, error: Any) -> Failure:
-    from huggingface_hub import errors
-
-    page, status = f"{endpoint()}/{ref.repo}", error.response.status_code
-    reason = f"{status} {error.server_message or error.response.reason_phrase}"
+    errors, response = _library().errors, error.response
+    page, status = f"{endpoint()}/{ref.repo}", response.status_code
+    reason = f"{status} {error.server_message or response.reason_phrase}"
     if isinstance(error, errors.GatedRepoError):
         return Failure(f"{ref.repo} is gated", f"Accept its terms at {page}, then {_LOGIN}.")
     if isinstance(error, errors.RepositoryNotFoundError):
@@ -144,163 +363,21 @@ def _refusal(ref: HubRef, error: Any) -> Failure:
             f"{ref.repo} has no revision {ref.revision}", f"Choose a commit, branch or tag from {page}."
         )
     if status == 404:
-        return NotOnHub(
-            f"{ref.repo} has no such revision or path ({error.response.url.path})", f"See {page}."
-        )
+        return NotOnHub(f"{ref.repo} has no such revision or path ({response.url.path})", f"See {page}.")
     if status == 401:
         return Failure(f"the Hub refused your token for {ref.repo} ({reason})", f"Renew it: {_LOGIN}.")
-    if status == 403 and error.response.request.method != "GET":
+    if status == 403 and response.request.method not in ("GET", "HEAD"):
         return Failure(f"you may not write to {ref.repo} ({reason})", "Use a write token of that namespace.")
     if status == 403:
         return NeedsNetwork(
-            f"{ref} is out of reach: {endpoint()} answered {reason}",
-            "Check that your token may use this repo, and that your proxy or mirror lets it through.",
+            f"{ref} is out of reach: {_host(error)} answered {reason}",
+            "Check that your token may use this repo, and that your proxy or mirror lets that host through.",
         )
-    if status < 500 and status != 429:
+    if status < 500 and status not in (408, 429):
         return Failure(f"the Hub refused a request for {ref} ({reason})")
-    return NeedsNetwork(f"{endpoint()} answered {reason} for {ref}", "Retry in a while.")
-
-
-def session() -> Any:
-    """huggingface_hub's HTTP client, with time limits."""
-    import huggingface_hub
-
-    try:
-        client: Any = huggingface_hub.get_session()
-    except (OSError, ValueError, ImportError) as error:
-        raise Failure(
-            f"cannot set up HTTPS: {error}", "Check SSL_CERT_FILE, SSL_CERT_DIR, HTTPS_PROXY and ALL_PROXY."
-        ) from None
-    # A mirror may fetch a whole shard before it sends the first byte.
-    patience = max(huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, 60)
-    client.timeout = (_CONNECT_SECONDS, patience, patience, None)
-    return client
-
-
-def _headers() -> dict[str, str]:
-    from huggingface_hub import constants, get_token
-
-    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
-    return {"Authorization": f"Bearer {token}"} if token else {}
-
-
-def _check(response: Any) -> None:
-    from huggingface_hub import hf_raise_for_status
-
-    hf_raise_for_status(response)
-
-
-def _pages(ref: HubRef, route: str, rest: str = "") -> Iterator[Any]:
-    url = f"{_base_url()}/api/models/{quote(ref.repo)}/{route}/{quote(ref.revision, safe='')}{rest}"
-    while url:
-        with hub_errors(ref):
-            response = session().get(url, headers=_headers(), timeout=(_CONNECT_SECONDS, _ANSWER_SECONDS))
-            _check(response)
-        yield response.json()
-        url = response.links.get("next", {}).get("url")
-
-
-@contextmanager
-def _understood(ref: HubRef) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise NeedsNetwork(
-            f"{endpoint()} did not answer like a Hub when asked for {ref}",
-            "Check HF_ENDPOINT, and that no proxy or login page is in the way.",
-        ) from None
-
-
-def repo_info(ref: HubRef) -> dict[str, Any]:
-    """What the Hub says of a revision: `sha`, and where it has them `private`, `tags` and `cardData`."""
-    with _understood(ref):
-        info: dict[str, Any] = next(_pages(ref, "revision"))
-        if not is_commit(info["sha"]):
-            raise ValueError
-    return info
-
-
-def resolve_commit(ref: HubRef) -> str:
-    return ref.revision if is_commit(ref.revision) else str(repo_info(ref)["sha"])
-
-
-def list_files(ref: HubRef, folder: str = "") -> list[HubFile]:
-    """Every file below `folder`, by its path from the repo's root."""
-    rest = f"/{quote(folder.strip('/'))}" if folder else ""
-    with _understood(ref):
-        files = [
-            HubFile(row["path"], int(row["size"]), (row.get("lfs") or {}).get("oid"), row["oid"])
-            for page in _pages(ref, "tree", f"{rest}?recursive=true")
-            for row in page
-            if row["type"] == "file"
-        ]
-        strays = [file.path for file in files if not stays_inside(file.path)]
-    if strays:
-        raise Failure(f"{ref} lists a file outside itself: {strays[0]!r}", "Do not use that repo or mirror.")
-    return files
-
-
-def download(ref: HubRef, path: str, target: Path) -> None:
-    """Fetch one file by its path. With a HubFile at hand, `fetch` saves a request."""
-    for file in list_files(ref, path.rpartition("/")[0]):
-        if file.path == path:
-            fetch(ref, file, target)
-            return
-    raise NotOnHub(f"{ref} has no file {path}", f"See what it holds at {endpoint()}/{ref.repo}.")
-
-
-def partial_of(target: Path) -> Path:
-    return target.with_name(target.name + PARTIAL)
-
-
-def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], object] = int) -> str:
-    """Download to `target`, which appears only whole and checked, and return its sha256.
-
-    It continues what an earlier call left in `partial_of(target)`, so two calls must not share a target
-    at once. `progress` is told how many bytes are there.
-    """
-    partial = partial_of(target)
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    for _ in range(2):
-        if sha256 := _complete(ref, file, partial, progress).verified():
-            partial.replace(target)
-            return sha256
-        partial.unlink()
-    raise Failure(
-        f"{file.path} from {ref} does not match its digest",
-        "It arrived damaged twice. Check your proxy or mirror, and retry.",
-    )
-
-
-def _complete(ref: HubRef, file: HubFile, partial: Path, progress: Callable[[int], object]) -> _Digests:
-    url = f"{_base_url()}/{quote(ref.repo)}/resolve/{quote(ref.revision, safe='')}/{quote(file.path)}"
-    digests, failures = _Digests(file), 0
-    with partial.open("ab") as output:
-        digests.read(partial)
-        while digests.size < file.size:
-            start = digests.size
-            headers = _headers() | (
-                {"Range": f"bytes={start}-", "Accept-Encoding": "identity"} if start else {}
-            )
-            try:
-                with hub_errors(ref), session().stream("GET", url, headers=headers) as response:
-                    _check(response)
-                    if response.status_code != 206:
-                        output.truncate(0)
-                        digests = _Digests(file)
-                    for chunk in response.iter_bytes():
-                        output.write(chunk)
-                        digests.update(chunk)
-                        progress(digests.size)
-                        if digests.size > file.size:
-                            break
-                break
-            except NeedsNetwork:
-                # A long download may be cut any number of times, as long as it gains ground.
-                failures = 0 if digests.size > start else failures + 1
-                if failures == _TRIES:
-                    raise
-                time.sleep(failures / 2)
-        output.flush()
-        os.fsync(output.fileno())
-    return digests
+    failure = _Passing(f"{_host(error)} answered {reason} for {ref}", "Retry in a while.")
+    # The Hub's own RateLimit header gives the seconds that are left as t=N.
+    limit = response.headers.get("RateLimit") if status == 429 else ""
+    if seconds := re.search(r"t=(\d{1,9})", f"t={response.headers.get('Retry-After')} {limit}"):
+        failure.retry_after = int(seconds[1])
+    return failure

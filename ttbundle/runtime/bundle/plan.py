@@ -46,6 +46,11 @@ class Drafter:
     serve_block: int
     fold_seed: bool
 
+    @property
+    def needs_tensors(self) -> str:
+        """The group of the model's own tensors that this kind of drafter builds on, if any."""
+        return {"dflash2": "mtp"}.get(self.kind, "")
+
 
 @dataclass(frozen=True)
 class Profile:

@@ -19,8 +19,6 @@ from ttbundle.runtime.packages.store import Store
 if TYPE_CHECKING:
     from ttbundle.runtime.packages.sources import Sources
 
-_HUB_SOURCE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/?(?P<path>.*)")
-
 
 def update_lock(
     store: Store,
@@ -162,12 +160,11 @@ def _pin_hub_wheel(origin: Sources, name: str, source: str, commit_of: Callable[
     from ttbundle.runtime.base import hub
     from ttbundle.runtime.packages.wheels import choose, describe
 
-    if not (match := _HUB_SOURCE.fullmatch(source)):
-        raise Failure(f"{source} is not of the form hf://org/repo/path")
-    ref, path = (
-        HubRef(match["repo"], commit_of(HubRef(match["repo"], match["revision"] or "main"))),
-        match["path"],
-    )
+    try:
+        repo, revision, path = hub.split_hub(source)
+    except ValueError:
+        raise Failure(f"{source} is not of the form hf://org/repo/path") from None
+    ref, path = HubRef(repo, commit_of(HubRef(repo, revision or "main"))), path.lstrip("/")
     files = [path] if path.endswith(".whl") else [file.path for file in hub.list_files(ref, path)]
     file = choose(name, files, source, origin.request)
     say(f"Pinning {file} from {ref.repo}")

@@ -1,86 +1,89 @@
-"""Laying out a folder of weights, and mending one."""
+"""Laying out a folder of weights and repairing one: in one step, under no running server, losing no edit."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.files import remove_tree, swap_in
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.locks import not_in_use
-from ttbundle.runtime.base.ownership import save_aside
+from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
-from ttbundle.runtime.weights.edits import settle, survey
+from ttbundle.runtime.weights import checks
 from ttbundle.runtime.weights.folders import (
     COMMITS,
     MODEL_DIR,
     Place,
+    Source,
     override_of,
     pinned,
     places,
-    prepared_folders,
+    staging_of,
 )
-from ttbundle.runtime.weights.gather import Suppliers, Wanted, gather
-from ttbundle.runtime.weights.hub_cache import HubCaches, hub_caches
-from ttbundle.runtime.weights.landing import land, staging_of
-from ttbundle.runtime.weights.marker import Marker, read_marker
-from ttbundle.runtime.weights.notes import read_note, write_note, writing
+from ttbundle.runtime.weights.gather import FileSources, Wanted, copy_file, gather, hard_link
+from ttbundle.runtime.weights.marker import (
+    Digests,
+    Entry,
+    Marker,
+    files_in,
+    read_marker,
+    read_note,
+    weights_lock,
+    write_note,
+)
 from ttbundle.runtime.weights.selection import (
-    CONFIG,
     INDEX,
     OVERLAY,
+    is_essential,
     is_shard,
-    read_index,
+    is_unneeded,
     require_config,
-    require_mtp,
     serving_files,
 )
-from ttbundle.runtime.weights.shards import all_tensors, check_shards
 
-
-def _suppliers(bundle: Bundle, environ: Mapping[str, str], has_client: bool) -> Suppliers:
-    unmarked: dict[Path, Marker | None] = dict.fromkeys(
-        (bundle.state / MODEL_DIR, bundle.root / LOCAL_WEIGHTS)
-    )
-    return Suppliers(hub_caches(bundle, environ), unmarked | dict(prepared_folders(bundle)), has_client)
+Offered = dict[str, Wanted]
 
 
 def assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, has_client: bool) -> None:
     """Bring the profile's folders up to date. With no client, raise NeedsClient where one is needed."""
-    with writing(bundle.state):
-        _pin(bundle, profile, environ, _suppliers(bundle, environ, has_client))
+    with weights_lock(bundle.state):
+        _pin(bundle, profile, environ, FileSources(bundle, environ, has_client=has_client))
         for position, place in enumerate(places(bundle, profile, environ)):
-            suppliers, is_model = _suppliers(bundle, environ, has_client), position == 0
+            sources, is_model = FileSources(bundle, environ, has_client=has_client), position == 0
+            needs = profile.drafter.needs_tensors if is_model and profile.drafter else ""
             if place.marker is None:
-                _lay_out(bundle, place, suppliers, is_model, needs_mtp=is_model and bool(profile.drafter))
-            elif missing := survey(bundle.state, place.folder, place.marker).missing:
-                _mend(bundle, place.folder, place.marker, missing, suppliers)
+                _lay_out_anew(bundle, place, sources, is_model, needs)
+            elif missing := [name for name in place.marker.files if not (place.folder / name).is_file()]:
+                _restore(bundle, place.folder, place.marker, missing, sources)
                 say(f"Restored {', '.join(missing)} in {place.folder}")
+            if place.marker and not place.marker.confirmed:
+                _confirm(bundle, place, sources)
             elif place.folder.parent == bundle.state:
                 remove_tree(staging_of(place.folder))
-            if is_model and profile.drafter:
-                require_mtp(all_tensors(place.folder), place.source)
+            if needs:  # Known before the drafter is fetched.
+                checks.require_tensors(needs, checks.all_tensors(place.folder), place.source)
 
 
-def repair(bundle: Bundle, folder: Path, names: Collection[str], environ: Mapping[str, str]) -> list[Path]:
+def repair(bundle: Bundle, folder: Path, names: Collection[str], environ: Mapping[str, str]) -> None:
     """Restore just these files of a prepared folder, and remove those of them that it should not have.
 
-    Returns where the files that were there have been saved. It needs huggingface_hub in this interpreter.
+    What was there is saved aside. It needs huggingface_hub in this interpreter.
     """
-    with writing(bundle.state):
-        marker = read_marker(folder)
-        if marker is None:
+    with weights_lock(bundle.state):
+        if (marker := read_marker(folder)) is None:
             raise Failure(
                 f"{folder} has no record of its files", "Run prepare_model_dir.py to lay it out again."
             )
-        return _mend(bundle, folder, marker, names, _suppliers(bundle, environ, has_client=True))
+        _restore(bundle, folder, marker, names, FileSources(bundle, environ, has_client=True))
 
 
-def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], suppliers: Suppliers) -> None:
+def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: FileSources) -> None:
     """Turn branches and tags into commits. An override follows its branch; the spec's are pinned once."""
     weights, override = bundle.plan.weights, override_of(bundle, environ)
     drafter = profile.drafter.weights if profile.drafter else None
@@ -90,11 +93,11 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], suppliers
         last = pinned(bundle, ref)
         if last != ref and ref != override:
             continue
-        suppliers.require_client()
+        sources.require_client()
+        known = last.revision if last != ref else sources.cached_commit(ref)
         try:
-            commit = hub.resolve_commit(ref)
+            commit = hub.repo_info(ref, retry=known is None)["sha"]
         except Failure as failure:
-            known = last.revision if last != ref else suppliers.caches.commit(ref)
             if known is None:
                 raise
             commit = known
@@ -102,74 +105,146 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], suppliers
         write_note(bundle.state, COMMITS, read_note(bundle.state, COMMITS) | {str(ref): commit})
 
 
-def _lay_out(bundle: Bundle, place: Place, suppliers: Suppliers, is_model: bool, *, needs_mtp: bool) -> None:
-    source, folder, staging = place.source, place.folder, staging_of(place.folder)
-    with not_in_use(folder):
-        if isinstance(source.origin, HubRef):
-            offered = _listing(source.origin, suppliers, "model" if is_model else "drafter")
-        else:
-            offered = _local_listing(bundle, source.origin)
-        if source.config_from:
-            base = _listing(source.config_from, suppliers, "config")
-            require_config(base, source.config_from)
-            offered |= {name: base[name] for name in OVERLAY if name in base}
-        require_config(offered, source)
-        index = None
-        if INDEX in offered:
-            gather([offered[INDEX]], staging, suppliers)
-            index = read_index((staging / INDEX).read_bytes(), source)
-            if needs_mtp:  # Known before tens of gigabytes are fetched.
-                require_mtp(index, source)
-        names = serving_files(offered, index, source)
-        marker = Marker(source.identity, gather([offered[name] for name in names], staging, suppliers))
-        check_shards(staging, names, source, "It was published that way: choose another revision.")
-        old = read_marker(folder)
-        land(folder, marker, settle(bundle.state, folder, old) if old else {})
-        settle(bundle.state, folder, marker, marker.digests)
-
-
-def _local_listing(bundle: Bundle, digests: Mapping[str, str]) -> dict[str, Wanted]:
-    paths = {name: bundle.root / LOCAL_WEIGHTS / name for name in digests}
-    return {
-        name: Wanted(HubFile(name, path.stat().st_size if path.exists() else 0, digests[name]), None)
-        for name, path in paths.items()
-    }
-
-
-def _listing(ref: HubRef, suppliers: Suppliers, role: str) -> dict[str, Wanted]:
-    files = suppliers.caches.tree(ref)
-    if files is None:
-        suppliers.require_client()
+def _lay_out_anew(bundle: Bundle, place: Place, sources: FileSources, is_model: bool, needs: str) -> None:
+    """Lay out a source as the Hub lists it. Without the Hub, a cache that seems to have it all will do."""
+    source = place.source
+    with not_in_use(place.folder):
         try:
-            files = hub.list_files(ref)
-        except Failure:
-            files = suppliers.caches.snapshot(ref)
-            if not _suffices(ref, files, suppliers.caches, role):
+            offered = _offered(bundle, source, {ref: sources.listing(ref) for ref in _refs(source)})
+            _lay_out(bundle, place, offered, sources, needs, confirmed=True)
+        except Failure as failure:
+            cached = {ref: _cached(ref, sources, is_model and ref == source.origin) for ref in _refs(source)}
+            if not cached or not all(cached.values()):
                 raise
-            say(f"The Hub gave no list of {ref}: using the files in this host's Hub cache")
-    return {file.path: Wanted(file, ref) for file in files}
+            try:
+                _lay_out(bundle, place, _offered(bundle, source, cached), sources, needs, confirmed=False)
+            except Failure:
+                raise failure from None
+            say(f"Using the files of {source} that this host has ({failure.message})")
 
 
-def _suffices(ref: HubRef, files: Collection[HubFile], caches: HubCaches, role: str) -> bool:
-    """Whether a cached snapshot can stand in for the Hub's listing. It may be half of a download."""
+def _confirm(bundle: Bundle, place: Place, sources: FileSources) -> None:
+    """Compare an unconfirmed folder with the Hub's list if that can be had, and get what differs."""
+    source, folder, sources.retry = place.source, place.folder, False
+    if folder.parent != bundle.state:  # The bundle may be read-only, so the state gets a folder of its own.
+        folder = bundle.state / folder.name
+        if folder.name == MODEL_DIR and folder.exists():
+            folder = folder.with_name(f"{MODEL_DIR}-{source.identity[:12]}")
+    try:
+        offered = _offered(bundle, source, {ref: sources.listing(ref) for ref in _refs(source)})
+        with not_in_use(folder):
+            _lay_out(bundle, Place(source, folder, None), offered, sources, "", confirmed=True)
+        say(f"Checked {place.folder} against the Hub. All of {source} is now in {folder}")
+    except Failure as failure:
+        say(f"Could not check {place.source} against the Hub: {failure.message}")
+
+
+def _refs(source: Source) -> list[HubRef]:
+    return [ref for ref in source if isinstance(ref, HubRef)]
+
+
+def _cached(ref: HubRef, sources: FileSources, is_model: bool) -> list[HubFile]:
+    """List the commit's files on this host, or none if they are plainly just part of a download."""
+    listed = sources.cached_listing(ref)
+    files = [f for f in listed if sources.copies(Wanted(f, ref))] if listed else [*sources.cached_files(ref)]
     names = {file.path for file in files}
-    if role == "config":
-        return CONFIG in names
-    if role == "drafter":
-        return CONFIG in names and any(map(is_shard, names))
+    if not is_model:
+        return files
+    if listed:
+        lacking = (file.path for file in listed if file.path not in names and not is_unneeded(file.path))
+        return [] if any(is_essential(name) and not is_shard(name) for name in lacking) else files
     # Without its generation config a model would start, with the wrong stop tokens and sampling defaults.
     # A snapshot that has the repo's README was not filtered, so that there the repo has none.
     defaults = "generation_config.json"
-    return (
-        any(map(is_shard, names))
-        and any(name.startswith("tokenizer") for name in names)
-        and (bool(names & {defaults, "README.md"}) or caches.known_absent(ref, defaults))
-    )
+    has_defaults = names & {defaults, "README.md"} or sources.known_absent(ref, defaults)
+    return files if has_defaults and any(name.startswith("tokenizer") for name in names) else []
 
 
-def _mend(
-    bundle: Bundle, folder: Path, marker: Marker, names: Collection[str], suppliers: Suppliers
-) -> list[Path]:
+def _offered(bundle: Bundle, source: Source, listings: Mapping[HubRef, list[HubFile]]) -> Offered:
+    """List all the files that a source has, with those of `config_from` in place of the model's own."""
+    if isinstance(source.origin, HubRef):
+        offered = {file.path: Wanted(file, source.origin) for file in listings[source.origin]}
+    else:
+        offered = {}
+        for name, sha256 in source.origin.items():
+            path = bundle.root / LOCAL_WEIGHTS / name
+            offered[name] = Wanted(HubFile(name, path.stat().st_size if path.exists() else 0, sha256), None)
+    if base := source.config_from:
+        configs = {file.path: Wanted(file, base) for file in listings[base] if file.path in OVERLAY}
+        require_config(configs, base)
+        offered |= configs
+    require_config(offered, source)
+    return offered
+
+
+def _lay_out(
+    bundle: Bundle, place: Place, offered: Offered, sources: FileSources, needs: str, *, confirmed: bool
+) -> None:
+    source, folder, staging = place.source, place.folder, staging_of(place.folder)
+    for name in offered.keys() & {INDEX, *OVERLAY}:
+        checks.require_json_size(offered[name].file.size, f"{name} in {source}")
+    index = None
+    if INDEX in offered:
+        gather([offered[INDEX]], staging, sources)
+        index = checks.read_index(staging, source)
+        if needs:  # Known before tens of gigabytes are fetched.
+            checks.require_tensors(needs, index, source)
+    names = serving_files(offered, index, source)
+
+    old = read_marker(folder)
+    known = Digests.of(bundle.state, folder, old).remember() if old else {}
+    # A shard that the folder already has moves over, unless something else shares its inode.
+    kept = {
+        name: Entry(known[name], offered[name].file.size, offered[name].ref)
+        for name in filter(is_shard, names)
+        if known.get(name, "") == offered[name].file.sha256
+        and (sources.may_link or (folder / name).stat().st_nlink == 1)
+    }
+    entries = gather([offered[name] for name in names if name not in kept], staging, sources) | kept
+    marker = Marker(source.identity, dict(sorted(entries.items())), confirmed, by_content=not confirmed)
+    edits: list[str] = []
+    if old and old.identity == marker.identity:  # These are the same weights, so the user's changes stay.
+        # If wrong files were served under the commit's id, the tensors cached under it are wrong too.
+        was_wrong = any(marker.digests.get(name, sha256) != sha256 for name, sha256 in old.digests.items())
+        marker = replace(marker, by_content=was_wrong and not old.by_content, accepted=old.accepted)
+        edits = not_ours(folder, files_in(folder), old.digests, marker.digests, known=known)
+    commit(bundle.state, folder, marker, kept, edits, source)
+
+
+def commit(
+    state: Path, folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object
+) -> None:
+    """Check the staged files and put them in the folder's place, with its files `kept` and `edits`.
+
+    Any other file that the user changed or added there is saved aside.
+    """
+    staging, old = staging_of(folder), read_marker(folder)
+    known = Digests.of(state, folder, old).known if old else {}
+
+    def carry_over(names: Collection[str]) -> None:
+        for name in names:
+            (staging / name).unlink(missing_ok=True)
+            if not hard_link(folder / name, staging / name):
+                copy_file(folder / name, staging / name)
+
+    for name in set(files_in(staging)).difference(marker.files):
+        (staging / name).unlink()
+    carry_over(kept)
+    checks.check_model(staging, marker.files, where, "It was published that way: choose another revision.")
+    carry_over(edits)
+    marker.write(staging)
+    replaced = (name for name in files_in(folder) if name not in kept and name not in edits)
+    theirs = not_ours(folder, replaced, marker.digests, old.digests if old else {}, known=known)
+    save_aside(folder, theirs, folder.parent)
+    swap_in(staging, folder)
+    remove_tree(staging)
+    checked = {name: sha256 for name, sha256 in marker.digests.items() if name not in {*kept, *edits}}
+    Digests.of(state, folder, marker).remember(checked | {n: known[n] for n in (*kept, *edits) if n in known})
+
+
+def _restore(
+    bundle: Bundle, folder: Path, marker: Marker, names: Collection[str], sources: FileSources
+) -> None:
     staging = staging_of(folder)
     wanted = [
         Wanted(HubFile(name, entry.size, entry.sha256), entry.hub)
@@ -177,8 +252,8 @@ def _mend(
         if name in names
     ]
     with not_in_use(folder):
-        restored = gather(wanted, staging, suppliers)
-        saved = save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
+        restored = gather(wanted, staging, sources)
+        save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
         for name in names:
             if name in restored:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -186,5 +261,4 @@ def _mend(
             else:
                 (folder / name).unlink(missing_ok=True)
         remove_tree(staging)
-        settle(bundle.state, folder, marker, {name: entry.sha256 for name, entry in restored.items()})
-    return saved
+        Digests.of(bundle.state, folder, marker).remember({n: entry.sha256 for n, entry in restored.items()})

@@ -8,21 +8,42 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
-from ttbundle.runtime.weights.edits import content_id, survey
-from ttbundle.runtime.weights.marker import Marker, Source, read_marker
-from ttbundle.runtime.weights.notes import read_note
+from ttbundle.runtime.weights.marker import Digests, Marker, read_marker, read_note
+from ttbundle.runtime.weights.selection import is_document
 
 MODEL_DIR = "model-dir"
 DRAFTER_DIR = "drafter-dir"
+FOLDERS = (MODEL_DIR, f"{MODEL_DIR}-{'[0-9a-f]' * 12}", f"{DRAFTER_DIR}-{'[0-9a-f]' * 12}")
+"""The names that we give to folders of weights. A user's `model-dir.bak` is not among them."""
 OVERRIDE = "TT_MODEL_WEIGHTS_REVISION"
 COMMITS = "commits"
 """The note that maps `repo@branch` to the commit that it last named."""
 
 
+class Source(NamedTuple):
+    """All that decides a prepared folder's content. Every revision is a commit."""
+
+    origin: HubRef | Mapping[str, str]
+    """A Hub repo, or the sha256 of each file in the bundle's own `weights/`."""
+    config_from: HubRef | None = None
+
+    @property
+    def identity(self) -> str:
+        """What the marker of a folder that holds this source records."""
+        origin = str(self.origin) if isinstance(self.origin, HubRef) else dict(self.origin)
+        return digest_of([origin, str(self.config_from or "")])
+
+    def __str__(self) -> str:
+        return str(self.origin) if isinstance(self.origin, HubRef) else "the bundle's weights/"
+
+
 class Located(NamedTuple):
+    """Where a profile's weights are, and how far they are prepared."""
+
     model_dir: Path
     weights_id: str
     """Identifies the content of `model_dir`, the user's edits included. It is final once `ready`."""
@@ -37,13 +58,21 @@ class Located(NamedTuple):
 
 
 class Place(NamedTuple):
+    """The folder that holds a source, or that is to hold it."""
+
     source: Source
     folder: Path
     marker: Marker | None
     """None while the folder does not hold this source."""
 
 
+def staging_of(folder: Path) -> Path:
+    """Name where a folder's next content gathers. It outlives a kill, so finished files are kept."""
+    return folder.with_name(f".{folder.name}.new")
+
+
 def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
+    """Return the revision that the environment asks for in place of the spec's, if any."""
     revision, hub = environ.get(OVERRIDE, "").strip(), bundle.plan.weights.hub
     if not revision:
         return None
@@ -53,7 +82,7 @@ def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
 
 
 def pinned(bundle: Bundle, ref: HubRef) -> HubRef:
-    """`ref` at the commit that it last named here, if it ever did."""
+    """Return `ref` at the commit that it last named here, if it ever did."""
     if not is_commit(ref.revision):
         for base in (bundle.state, bundle.root):
             if commit := read_note(base, COMMITS).get(str(ref)):
@@ -62,11 +91,11 @@ def pinned(bundle: Bundle, ref: HubRef) -> HubRef:
 
 
 def prepared_folders(bundle: Bundle) -> dict[Path, Marker]:
-    """Every folder of weights in the state and in the bundle, whichever profile or revision it is for."""
+    """Find every folder of weights in the state and in the bundle, for whichever profile or revision."""
     folders = [
         folder
         for base in (bundle.state, bundle.root)
-        for pattern in (f"{MODEL_DIR}*", f"{DRAFTER_DIR}*")
+        for pattern in FOLDERS
         for folder in sorted(base.glob(pattern))
     ]
     markers = {folder: read_marker(folder) for folder in (*folders, bundle.root / LOCAL_WEIGHTS)}
@@ -95,7 +124,7 @@ def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
 
 
 def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list[Place]:
-    """The model's place, then the drafter's if there is one."""
+    """Return the model's place, then the drafter's if there is one."""
     weights = bundle.plan.weights
     base = weights.config_from and pinned(bundle, weights.config_from)
     own = Source(pinned(bundle, weights.hub) if weights.hub else weights.files, base)
@@ -110,22 +139,35 @@ def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list
 
 
 def locate(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Located:
-    return located(bundle, places(bundle, profile, environ))
-
-
-def located(bundle: Bundle, found: list[Place]) -> Located:
-    surveys = [survey(bundle.state, place.folder, place.marker) if place.marker else None for place in found]
-    ids = [
-        content_id(place.source.identity, seen.edits if seen else {})
-        for place, seen in zip(found, surveys, strict=True)
-    ]
-    model, *drafter = found
+    """Say where a profile's weights are or will be, without hashing any large file."""
+    model, *drafter = found = places(bundle, profile, environ)
+    ids, fetched, ready = zip(*(_inspect(bundle.state, place) for place in found), strict=True)
     return Located(
         model_dir=model.folder,
         weights_id=ids[0],
         drafter_dir=drafter[0].folder if drafter else None,
         drafter_id=ids[1] if drafter else None,
-        fetched=all(seen and not seen.missing for seen in surveys),
-        ready=all(seen and not seen.missing and not seen.unread for seen in surveys),
+        fetched=all(fetched),
+        ready=all(ready),
         revision=model.source.origin.revision if isinstance(model.source.origin, HubRef) else None,
     )
+
+
+def _inspect(state: Path, place: Place) -> tuple[str, bool, bool]:
+    """Return the id of a place's content, whether all of it is there, and whether all of it is hashed."""
+    source, marker = place.source, place.marker
+    if not isinstance(source.origin, HubRef):
+        source = source._replace(origin=_served(source.origin))
+    if marker is None:  # Untouched weights have the id of their source, which is known before any fetch.
+        return source.identity, False, False
+    digests = Digests.of(state, place.folder, marker)
+    edits = _served(dict(digests.hash_small().items() - marker.digests.items()))
+    pristine = digest_of(_served(marker.digests)) if marker.by_content else source.identity
+    fetched = marker.files.keys() <= digests.present.keys()
+    ready = fetched and digests.known.keys() == digests.present.keys()
+    return digest_of([pristine, edits]) if edits else pristine, fetched, ready
+
+
+def _served(digests: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the documents, as a new README must not cost a tensor cache."""
+    return {name: sha256 for name, sha256 in digests.items() if not is_document(name)}

@@ -2,119 +2,203 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import Progress, say, size
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.hashes import copy_hashed
+from ttbundle.runtime.base.files import remove_tree, require_space, stays_inside
+from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
-from ttbundle.runtime.weights.hub_cache import HubCaches, readable
-from ttbundle.runtime.weights.landing import link, require_space
-from ttbundle.runtime.weights.marker import Entry, Marker
-from ttbundle.runtime.weights.selection import is_shard
+from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.weights.folders import MODEL_DIR, prepared_folders
+from ttbundle.runtime.weights.marker import Entry, files_in, read_marker
+from ttbundle.runtime.weights.selection import is_shard, is_unneeded
 
-_AT_ONCE = 4
+LINK = "TTBUNDLE_LINK_WEIGHTS"
 
 
 class NeedsClient(Exception):
     """The work needs huggingface_hub, which this interpreter may not have."""
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
+    """A file to get, and its repo. A file of the bundle's local weights has none."""
+
     file: HubFile
     ref: HubRef | None
-    """None: a file of the bundle's local weights."""
 
 
-@dataclass(frozen=True)
-class Suppliers:
-    caches: HubCaches
-    folders: Mapping[Path, Marker | None]
-    """The bundle's other folders of weights. Two revisions often share most of their files."""
-    has_client: bool
+class FileSources:
+    """Where a bundle's weights can come from: its own folders, huggingface_hub's caches, and the Hub."""
+
+    def __init__(self, bundle: Bundle, environ: Mapping[str, str], *, has_client: bool) -> None:
+        cache_home = environ.get("XDG_CACHE_HOME") or f"{environ.get('HOME') or '~'}/.cache"
+        home = environ.get("HF_HOME") or f"{cache_home}/huggingface"
+        users = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+        expanded = Path(os.path.expanduser(users))  # noqa: PTH111 - Path's own raises for a user with no home
+        # `tt-model pull` fills the bundle's own cache, or in some versions its weights/.
+        self._caches = dict.fromkeys((bundle.state / ".hf/hub", bundle.root / ".hf/hub", expanded))
+        self._plain = bundle.root / LOCAL_WEIGHTS
+        folders = (bundle.state / MODEL_DIR, self._plain, *prepared_folders(bundle))
+        self._folders = {folder: read_marker(folder) for folder in folders}
+        self._has_client = has_client
+        self._listings: dict[HubRef, list[HubFile]] = {}
+        self.retry = True
+        """Whether to wait for a Hub that is out of reach."""
+        self.may_link = environ.get(LINK) == "1"
 
     def require_client(self) -> None:
-        if not self.has_client:
+        """Raise NeedsClient unless this interpreter can talk to the Hub."""
+        if not self._has_client:
             raise NeedsClient
 
+    def _repos(self, ref: HubRef) -> list[Path]:
+        return [cache / f"models--{ref.repo.replace('/', '--')}" for cache in self._caches]
+
+    def cached_commit(self, ref: HubRef) -> str | None:
+        """Return the commit that a branch named when a cache was last filled."""
+        for path in (repo / "refs" / ref.revision for repo in self._repos(ref)):
+            if _readable(path) and hub.is_commit(commit := path.read_text(errors="replace").strip()):
+                return commit
+        return None
+
+    def listing(self, ref: HubRef) -> list[HubFile]:
+        """Return the Hub's own list of a commit's files."""
+        if (files := self.cached_listing(ref)) is None:
+            self.require_client()
+            files = self._listings[ref] = hub.list_files(ref, retry=self.retry)
+        return files
+
+    def cached_listing(self, ref: HubRef) -> list[HubFile] | None:
+        """Return that list if it needs no request. Newer clients keep it in their cache."""
+        for repo in (*self._repos(ref), self._plain / ".cache/huggingface"):
+            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                tree = json.loads((repo / f"trees/{ref.revision}.json").read_bytes())
+                if tree["format_version"] == 1:
+                    return [
+                        HubFile(name, row["size"], row.get("lfs_sha256"), row["blob_id"])
+                        for name, row in tree["files"].items()
+                        if stays_inside(name)
+                    ]
+        return self._listings.get(ref)
+
+    def cached_files(self, ref: HubRef) -> Iterator[HubFile]:
+        """List the files of a commit that happen to be in a cache. Nothing vouches for them."""
+        for snapshot in (repo / "snapshots" / ref.revision for repo in self._repos(ref)):
+            for name in files_in(snapshot) if os.access(snapshot, os.R_OK) else ():
+                if _readable(path := snapshot / name) and not is_unneeded(name):
+                    # A blob is named by its digest, but a cache that was copied has lost those names.
+                    blob = path.readlink().name if path.is_symlink() else ""
+                    if hub.is_commit(blob):
+                        yield HubFile(name, path.stat().st_size, None, blob)
+                    else:
+                        sha256 = blob if re.fullmatch("[0-9a-f]{64}", blob) else sha256_file(path)
+                        yield HubFile(name, path.stat().st_size, sha256)
+
+    def known_absent(self, ref: HubRef, name: str) -> bool:
+        """Tell whether a cache has noted that the commit has no such file."""
+        return any(_readable(repo / ".no_exist" / ref.revision / name) for repo in self._repos(ref))
+
     def copies(self, wanted: Wanted) -> list[Path]:
-        """Files on this host that may have the wanted content."""
-        file = wanted.file
+        """List the files on this host that may have the wanted content."""
+        file, ref = wanted
         paths = [
             folder / file.path
-            for folder, marker in self.folders.items()
+            for folder, marker in self._folders.items()
             if not (marker and file.sha256) or marker.digests.get(file.path) == file.sha256
         ]
-        paths += self.caches.copies(wanted.ref, file) if wanted.ref else []
-        return [path for path in paths if readable(path) and path.stat().st_size == file.size]
+        if ref:  # A blob serves every revision that has the same content.
+            cached = (f"blobs/{file.sha256 or file.blob_id}", f"snapshots/{ref.revision}/{file.path}")
+            paths += [repo / name for repo in self._repos(ref) for name in cached]
+        return [path for path in paths if _readable(path) and path.stat().st_size == file.size]
 
 
-def gather(files: Sequence[Wanted], staging: Path, suppliers: Suppliers) -> dict[str, Entry]:
+def _readable(path: Path) -> bool:
+    """A shared cache may hold other users' files, and those are no reason to fail."""
+    return os.access(path, os.R_OK) and path.is_file()
+
+
+def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict[str, Entry]:
+    """Put each file into `staging`, checked against its digest, and return the entries for a marker."""
     staging.mkdir(parents=True, exist_ok=True)
-    copies = {wanted: suppliers.copies(wanted) for wanted in files}
-    absent = [wanted for wanted in files if not (staging / wanted.file.path).exists()]
-    downloads = {wanted.file.path: wanted.file.size for wanted in absent if wanted.ref and not copies[wanted]}
-    if downloads:
-        suppliers.require_client()
-    require_space(staging, sum(_space(wanted.file, copies[wanted], staging) for wanted in absent))
-    total = size(sum(downloads.values()))
-    if any(map(is_shard, downloads)):
-        say(f"Downloading {total} from {next(each.ref for each in absent if each.file.path in downloads)}")
+    for half_downloaded in list(staging.rglob(f"{SCRATCH}*")):
+        remove_tree(half_downloaded)
+    copies = {each: sources.copies(each) for each in files}
+    absent = [each for each in files if not (staging / each.file.path).exists()]
+    if any(each.ref and not copies[each] for each in absent):
+        sources.require_client()
 
-    arrived, progress, stop = dict.fromkeys(downloads, 0), Progress(), threading.Event()
+    def links(each: Wanted) -> bool:
+        # People edit configs and templates in place, so only shards are ever linked.
+        on_this_disk = copies[each] and copies[each][0].stat().st_dev == staging.stat().st_dev
+        return bool(sources.may_link and is_shard(each.file.path) and on_this_disk)
 
-    def obtain(wanted: Wanted) -> tuple[str, Entry]:
-        name = wanted.file.path
-
-        def advance(count: int) -> None:
-            if stop.is_set():
-                raise CancelledError
-            if name in arrived:
-                arrived[name] = count
-                progress.show(f"Downloading the weights: {size(sum(arrived.values()))} of {total}")
-
-        advance(0)
-        sha256 = _from_host(wanted.file, copies[wanted], staging / name)
-        if sha256 is None:
-            if wanted.ref is None:
+    require_space(
+        staging,
+        sum(each.file.size for each in absent if not links(each)),
+        "the weights",
+        f"Free some space, or set TTBUNDLE_STATE_DIR to a larger disk. {LINK}=1 hard-links the shards "
+        "that this disk already has.",
+    )
+    found, progress = {}, Progress()
+    with ThreadPoolExecutor(4) as pool:
+        taken = pool.map(lambda each: _from_host(each.file, copies[each], staging, links(each)), files)
+        for count, (each, sha256) in enumerate(zip(files, taken, strict=True), 1):
+            progress.show(f"Copying the weights: file {count} of {len(files)}")
+            if sha256:
+                found[staging / each.file.path] = sha256
+            elif each.ref is None:
                 raise Failure(
-                    f"weights/{name} is missing or has changed, and this bundle has no other copy",
-                    "Run `ttbundle build` again, to copy it from the spec's weights.path.",
+                    f"weights/{each.file.path} is missing or has changed, and this bundle has no other copy",
+                    "Move that file away and run `ttbundle build` again, to copy it from weights.path.",
                 )
-            suppliers.require_client()
-            sha256 = hub.fetch(wanted.ref, wanted.file, staging / name, advance)
-        return name, Entry(sha256, wanted.file.size, wanted.ref)
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        try:
-            return dict(done.result() for done in as_completed([pool.submit(obtain, each) for each in files]))
-        finally:
-            stop.set()
-
-
-def _space(file: HubFile, copies: Sequence[Path], staging: Path) -> int:
-    if is_shard(file.path) and copies and copies[0].stat().st_dev == staging.stat().st_dev:
-        return 0
-    partial = hub.partial_of(staging / file.path)
-    return file.size - (partial.stat().st_size if partial.exists() else 0)
+    rest = {
+        staging / file.path: (ref, file) for file, ref in files if ref and staging / file.path not in found
+    }
+    if rest:
+        sources.require_client()
+        ref, largest = max(rest.values(), key=lambda each: each[1].size)
+        hub.repo_info(ref, retry=sources.retry)  # With no Hub at all, a download is slow to give up.
+        if is_shard(largest.path):
+            say(f"Downloading {size(sum(file.size for _, file in rest.values()))} from {ref}")
+        found |= hub.fetch_all(rest)
+    return {file.path: Entry(found[staging / file.path], file.size, ref) for file, ref in files}
 
 
-def _from_host(file: HubFile, copies: Sequence[Path], target: Path) -> str | None:
+def _from_host(file: HubFile, copies: Sequence[Path], staging: Path, link: bool) -> str | None:
+    target = staging / file.path
     if sha256 := file.check(target):
         return sha256
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for copy in copies:
+    for original in copies:
         target.unlink(missing_ok=True)
-        # People edit configs and templates in place, so only shards may share their blocks.
-        linked = is_shard(file.path) and link(copy, target)
-        copied = None if linked else copy_hashed(copy, target)
-        if sha256 := copied if copied and copied == file.sha256 else file.check(target):
+        copied = None if link and hard_link(original.resolve(), target) else copy_file(original, target)
+        sha256 = copied if copied and file.sha256 else file.check(target)
+        if sha256 and file.sha256 in (None, sha256):
             return sha256
     target.unlink(missing_ok=True)
     return None
+
+
+def hard_link(original: Path, target: Path) -> bool:
+    """Hard-link a file, and tell whether the disk allowed it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(original, target, follow_symlinks=False)
+    except OSError:
+        return False
+    return True
+
+
+def copy_file(original: Path, target: Path, allowed: int = 0o666) -> str:
+    """Make an independent copy that is no more open than the original, and return its sha256."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return copy_hashed(original, target, original.stat().st_mode & allowed | 0o600)

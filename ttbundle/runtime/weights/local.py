@@ -5,48 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.console import Progress
+from ttbundle.runtime.base.console import Progress, say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.files import remove_tree, write_atomic
-from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.files import remove_tree, require_space
 from ttbundle.runtime.base.locks import not_in_use
-from ttbundle.runtime.weights.edits import files_in
-from ttbundle.runtime.weights.landing import land, link, require_space, staging_of
-from ttbundle.runtime.weights.marker import MARKER, Entry, Marker, Source, read_marker
-from ttbundle.runtime.weights.selection import INDEX, read_index, serving_files
-from ttbundle.runtime.weights.shards import check_shards
+from ttbundle.runtime.base.secrets import is_secret_file
+from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.weights.assemble import commit
+from ttbundle.runtime.weights.checks import check_model, read_index
+from ttbundle.runtime.weights.folders import Source, staging_of
+from ttbundle.runtime.weights.gather import copy_file
+from ttbundle.runtime.weights.marker import Digests, Entry, Marker, read_marker
+from ttbundle.runtime.weights.selection import INDEX, is_essential, is_shard, is_unneeded, serving_files
 
-
-def local_files(source: Path) -> list[str]:
-    """The files of a model folder that serving needs, once its shards have proved whole."""
-    if not source.is_dir():
-        raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that holds the model.")
-    index = read_index((source / INDEX).read_bytes(), source) if (source / INDEX).exists() else None
-    names = serving_files(files_in(source), index, source)
-    check_shards(source, names, source, "Copy or download it again.")
-    return names
-
-
-def _stamp(original: Path) -> int:
-    """The mtime that a copy gets. It changes with the original, and puts no host path into the bundle."""
-    stat = original.stat()
-    return stat.st_ctime_ns - stat.st_ino % 1_000_000
-
-
-def _is_copy(copy: Path, original: Path) -> bool:
-    if not copy.is_file():
-        return False
-    return (copy.stat().st_size, copy.stat().st_mtime_ns) == (original.stat().st_size, _stamp(original))
-
-
-def copy_local(source: Path, target: Path) -> dict[str, str]:
-    """Make `target` an independent copy of the model in `source`, and return each file's sha256."""
-    with stage_local(source, target) as staged:
-        staged.commit()
-    return staged.digests
+MAX_FILES = 10_000
 
 
 class Staged(NamedTuple):
@@ -56,51 +32,94 @@ class Staged(NamedTuple):
     commit: Callable[[], object]
 
 
+def local_files(source: Path) -> list[str]:
+    """List the files to take from a model's folder, and refuse a model that is not whole."""
+    return _choose(source)[0]
+
+
+def _choose(source: Path) -> tuple[list[str], list[str]]:
+    """Return the files to take, and those that are left out because they hold a secret."""
+    if not source.is_dir():
+        raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that holds the model.")
+    found = list(islice(_names(source, "", (source.resolve(),)), MAX_FILES + 1))
+    if len(found) > MAX_FILES:
+        raise BadUsage(
+            f"{source} has more files than the limit of {MAX_FILES:,}",
+            "Set weights.path to a folder that holds only the model.",
+        )
+    names = serving_files(found, read_index(source, source) if INDEX in found else None, source)
+    check_model(source, names, source, "Copy or download it again.")
+    secrets = [name for name in names if not is_shard(name) and is_secret_file(source / name)]
+    if needed := [name for name in secrets if is_essential(name)]:
+        raise BadUsage(f"{source / needed[0]} holds a token or a key", "Take it out of that file.")
+    return [name for name in names if name not in secrets], secrets
+
+
+def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    """List a model's files, through links to folders too. `above` are the folders that led here."""
+
+    def skip(name: str, entry: os.DirEntry[str]) -> bool:
+        signs = (f"{entry.path}/{sign}" for sign in (".ttbundle", "pyvenv.cfg"))  # A bundle, an environment.
+        return entry.is_dir() and (is_unneeded(f"{name}/") or any(map(os.path.exists, signs)))
+
+    for name, entry in walk(folder, prefix, skip):
+        if not entry.is_dir():
+            yield name
+        elif not any(each.is_relative_to(Path(entry).resolve()) for each in above):
+            yield from _names(Path(entry), f"{name}/", (*above, Path(entry).resolve()))
+
+
+def copy_local(source: Path, target: Path) -> dict[str, str]:
+    """Make `target` an independent copy of the model in `source`, and return each file's sha256."""
+    with stage_local(source, target) as staged:
+        staged.commit()
+    return staged.digests
+
+
 @contextmanager
 def stage_local(source: Path, target: Path) -> Iterator[Staged]:
     """Copy the model in `source` to beside `target`, which stays as it is unless the block commits.
 
     Two calls must not share a target at once.
     """
-    names = local_files(source)
+    (names, secrets), root, old = _choose(source), target.parent, read_marker(target)
+    for name in secrets:
+        say(f"Leaving out {source / name}, which holds a token or a key")
+    originals = Digests.of_original(root, source, names)
     if target.exists() and source.samefile(target):  # A bundle's own bundle.toml names its weights/.
-        marker = _marker(
-            {name: Entry(sha256_file(target / name), (target / name).stat().st_size) for name in names}
-        )
-        yield Staged(marker.digests, lambda: write_atomic(target / MARKER, marker.to_bytes()))
+        marker = _marker(source, originals.hash_all())
+        yield Staged(marker.digests, lambda: marker.write(target))
         return
-    old = read_marker(target)
-    current = old.files if old else {}
-    kept = {
-        name: current[name] for name in names if name in current and _is_copy(target / name, source / name)
-    }
-    if old and len(kept) == len(names) == len(current):
-        yield Staged(old.digests, lambda: None)
+    copied = Digests.of(root, target, old).hash_all() if old else {}
+    kept = dict(originals.known.items() & copied.items())
+    if old and kept == old.digests and len(kept) == len(names):
+        yield Staged(kept, lambda: Digests.of(root, target, old).remember(copied))
         return
 
-    staging, entries, progress = staging_of(target), {}, Progress()
+    staging, digests, progress = staging_of(target), dict(kept), Progress()
+    # A folder that others cannot enter keeps its files private, whatever their own modes.
+    allowed = 0o600 | sum(0o6 << shift for shift in (0, 3) if source.stat().st_mode >> shift & 1)
     with not_in_use(target):
         remove_tree(staging)
         staging.mkdir(parents=True)
         try:
-            require_space(staging, sum((source / name).stat().st_size for name in names if name not in kept))
-            for count, name in enumerate(names, 1):
-                progress.show(f"Copying the weights: file {count} of {len(names)}")
-                reused = name in kept and link(target / name, staging / name)
-                entries[name] = kept[name] if reused else _copy(source / name, staging / name)
-            marker, known = _marker(entries), {name: entry.sha256 for name, entry in kept.items()}
-            yield Staged(marker.digests, lambda: land(target, marker, known))
+            fresh = [name for name in names if name not in kept]
+            needed = sum((source / name).stat().st_size for name in fresh)
+            require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
+            for count, name in enumerate(fresh, 1):
+                progress.show(f"Copying the weights: file {count} of {len(fresh)}")
+                digests[name] = copy_file(source / name, staging / name, allowed)
+            marker = _marker(source, digests)
+
+            def replace_target() -> None:
+                commit(root, target, marker, kept, (), source)
+                originals.remember(digests)
+
+            yield Staged(marker.digests, replace_target)
         finally:
             remove_tree(staging)
 
 
-def _marker(entries: dict[str, Entry]) -> Marker:
-    return Marker(Source({name: entry.sha256 for name, entry in entries.items()}).identity, entries)
-
-
-def _copy(original: Path, copy: Path) -> Entry:
-    stamp = _stamp(original)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    sha256 = copy_hashed(original, copy)
-    os.utime(copy, ns=(stamp, stamp))
-    return Entry(sha256, copy.stat().st_size)
+def _marker(folder: Path, digests: dict[str, str]) -> Marker:
+    entries = {name: Entry(digests[name], (folder / name).stat().st_size) for name in sorted(digests)}
+    return Marker(Source(digests).identity, entries)

@@ -1,66 +1,149 @@
-"""The marker in each prepared folder: which weights it holds, and the digest of every file."""
+"""The records of weights: each folder's marker, and the state's notes, which spare a start from hashing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from ttbundle.runtime.base.errors import Damaged
-from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside
-from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import Damaged, Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside, write_atomic
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.weights.selection import is_essential, is_unneeded
 
 MARKER = ".ttbundle-weights.json"
+NOTES = ".hf/ttbundle"
 FORMAT = 1
-
-
-class Source(NamedTuple):
-    """All that decides a prepared folder's content. Every revision is a commit."""
-
-    origin: HubRef | Mapping[str, str]
-    """A Hub repo, or the sha256 of each file in the bundle's own `weights/`."""
-    config_from: HubRef | None = None
-
-    @property
-    def identity(self) -> str:
-        origin = str(self.origin) if isinstance(self.origin, HubRef) else dict(self.origin)
-        return digest_of([origin, str(self.config_from or "")])
-
-    def __str__(self) -> str:
-        return str(self.origin) if isinstance(self.origin, HubRef) else "the bundle's weights/"
+_SMALL = 32 << 20
+"""A file up to this size is hashed whenever it is in doubt, and with no message."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One file of a folder. `hub` is where it came from, or None for local weights."""
+
     sha256: str
     size: int
     hub: HubRef | None = None
-    """Where the file came from. None: from local weights."""
 
 
-class Marker(NamedTuple):
+@dataclass(frozen=True)
+class Marker:
+    """Which weights a folder holds, and the digest of each of its files."""
+
     identity: str
     files: Mapping[str, Entry]
+    confirmed: bool = True
+    """The Hub's own list has shown that these are the commit's files, and all of them."""
+    by_content: bool = False
+    """The tensor cache is keyed on these files' digests, and not on their source."""
+    accepted: Mapping[str, str] = field(default_factory=dict)
+    """The sha256 of each changed file that the user has agreed to serve."""
 
     @property
     def digests(self) -> dict[str, str]:
+        """The sha256 of each file, as it was laid out."""
         return {name: entry.sha256 for name, entry in self.files.items()}
 
-    def to_bytes(self) -> bytes:
-        files = {name: asdict(self.files[name]) for name in sorted(self.files)}
-        return json_bytes({"format": FORMAT, "identity": self.identity, "files": files})
+    def write(self, folder: Path) -> None:
+        """Store this as the folder's marker."""
+        write_atomic(folder / MARKER, json_bytes({"format": FORMAT, **asdict(self)}))
 
 
 def read_marker(folder: Path) -> Marker | None:
-    """None where nothing was prepared. A damaged marker counts as none, as preparing again mends it."""
+    """Read a folder's marker. A damaged one counts as none, as preparing again fixes it."""
     try:
         data = read_versioned(folder / MARKER, FORMAT, "")
         files = {
             name: Entry(row["sha256"], row["size"], row["hub"] and HubRef(**row["hub"]))
             for name, row in data["files"].items()
         }
-        return Marker(data["identity"], files) if all(map(stays_inside, files)) else None
+        # A marker without this key is from 0.1.0, which took only some of a commit's files.
+        confirmed = data.get("confirmed", not any(entry.hub for entry in files.values()))
+        marker = Marker(
+            data["identity"], files, confirmed, data.get("by_content", False), {**data.get("accepted", {})}
+        )
+        return marker if all(map(stays_inside, files)) else None
     except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, AttributeError, Damaged):
         return None
+
+
+def read_note(base: Path, name: str) -> dict[str, Any]:
+    """Read a note. A missing or damaged one is empty, as all that it held can be found out again."""
+    try:
+        return dict(read_versioned(base / NOTES / f"{name}.json", FORMAT, "")["rows"])
+    except (OSError, Failure, KeyError, TypeError, ValueError):
+        return {}
+
+
+def write_note(base: Path, name: str, rows: dict[str, Any]) -> None:
+    """Replace a note."""
+    write_atomic(base / NOTES / f"{name}.json", json_bytes({"format": FORMAT, "rows": rows}))
+
+
+def weights_lock(state: Path) -> AbstractContextManager[object]:
+    """Take the lock that guards every change to a state's weights."""
+    return locked(state / NOTES / "lock", "Waiting for another process that is preparing these weights")
+
+
+def files_in(folder: Path) -> list[str]:
+    """List every file below `folder` but the marker, by its relative path."""
+    return [name for name, _ in walk(folder) if name != MARKER]
+
+
+class Digests:
+    """The sha256 of some files. A note remembers each one for as long as its file is untouched."""
+
+    def __init__(self, base: Path, note: str, folder: Path, names: Iterable[str]) -> None:
+        self._base, self._note, self._folder = base, note, folder
+        stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
+        # Fine-tunes of one base have shards of equal size, and archives level mtimes. No copy keeps a ctime.
+        self.present = {name: [at.st_size, at.st_mtime_ns, at.st_ctime_ns] for name, at in stats.items()}
+        rows = read_note(base, note)
+        self.known = {name: row[-1] for name, row in rows.items() if row[:-1] == self.present.get(name)}
+        self._noted = dict(self.known)
+
+    @classmethod
+    def of(cls, state: Path, folder: Path, marker: Marker) -> Digests:
+        """Cover a folder's own files, and those added files that serving would read."""
+        added = (name for name in files_in(folder) if is_essential(name) or name.endswith(".py"))
+        names = {*marker.files, *(name for name in added if not is_unneeded(name))}
+        return cls(state, f"{folder.name}-{marker.identity[:12]}", folder, sorted(names))
+
+    @classmethod
+    def of_original(cls, root: Path, folder: Path, names: Iterable[str]) -> Digests:
+        """Cover the files of a model outside the bundle `root`, whose path stays out of the note."""
+        return cls(root, f"original-{digest_of(str(folder.resolve()))[:12]}", folder, names)
+
+    def hash_small(self) -> dict[str, str]:
+        """Return the digests that are quick to get, which leaves out large files that were touched."""
+        for name, (length, *_) in self.present.items():
+            if name not in self.known and length <= _SMALL:
+                self.known[name] = sha256_file(self._folder / name)
+        return self.known
+
+    def hash_all(self) -> dict[str, str]:
+        """Return every file's digest."""
+        if stale := sorted(self.present.keys() - self.hash_small().keys()):
+            from concurrent.futures import ThreadPoolExecutor
+
+            total = size(sum(self.present[name][0] for name in stale))
+            say(f"Checking {total} in {self._folder} that was copied or touched since it was last checked")
+            with ThreadPoolExecutor(8) as pool:
+                hashes = pool.map(sha256_file, (self._folder / name for name in stale))
+                self.known.update(zip(stale, hashes, strict=True))
+        return self.known
+
+    def remember(self, checked: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Note and return every file's digest. `checked` are those that the caller has just hashed."""
+        self.known |= {name: sha256 for name, sha256 in (checked or {}).items() if name in self.present}
+        if self.hash_all() != self._noted:
+            rows = {name: [*status, self.known[name]] for name, status in self.present.items()}
+            write_note(self._base, self._note, rows)
+        return self.known

@@ -15,15 +15,13 @@ from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
-from ttbundle.runtime.weights import assemble, notes
-from ttbundle.runtime.weights.edits import files_in, settle, survey
-from ttbundle.runtime.weights.folders import COMMITS, DRAFTER_DIR, MODEL_DIR, places, prepared_folders
+from ttbundle.runtime.weights import assemble
+from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, places, prepared_folders
 from ttbundle.runtime.weights.local import copy_local
-from ttbundle.runtime.weights.marker import MARKER, read_marker
+from ttbundle.runtime.weights.marker import MARKER, NOTES, Digests, files_in, read_marker, weights_lock
 from ttbundle.runtime.weights.prepare import ensure
 
-_FOLDERS = (MODEL_DIR, f"{MODEL_DIR}-{'[0-9a-f]' * 12}", f"{DRAFTER_DIR}-{'[0-9a-f]' * 12}")
-_COMMITS = f"{notes.FOLDER}/{COMMITS}.json"
+_COMMITS = f"{NOTES}/{COMMITS}.json"
 """Which commit a branch named decides which folder holds its weights, so this note travels with them."""
 
 
@@ -36,6 +34,7 @@ class Weights(Part):
 
     def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
         expected, found = _expected(bundle), []
+        notes = [] if expected else ["The weights are not fetched."]
         hashes = _hash_all(bundle, expected, quick)
         for folder, digests in expected.items():
             found += [
@@ -51,14 +50,17 @@ class Weights(Part):
             marker = read_marker(folder)
             if folder.is_dir() and (marker is None or marker.digests != digests):
                 found.append(Difference.at(folder, MARKER))
+            elif marker and not marker.confirmed:
+                notes.append(
+                    f"{folder.name}/ is not confirmed to be all of its commit, so a layer or a template may "
+                    "be missing. Build the bundle again, and start it where the Hub can be reached."
+                )
         for base in dict.fromkeys((bundle.state, bundle.root)):
-            unmarked = (each for pattern in _FOLDERS for each in sorted(base.glob(pattern)))
+            unmarked = (each for pattern in FOLDERS for each in sorted(base.glob(pattern)))
             found += [
                 Difference.at(each, MARKER) for each in unmarked if each not in expected and files_in(each)
             ]
-        return Report(
-            sum(map(len, expected.values())), found, [] if expected else ["The weights are not fetched."]
-        )
+        return Report(sum(map(len, expected.values())), found, notes)
 
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
@@ -94,11 +96,11 @@ class Weights(Part):
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> Iterator[Incoming]:
         tops = {Path(path.partition("/")[0]) for path in digests}
-        names = sorted(str(top) for top in tops if any(map(top.match, (LOCAL_WEIGHTS, *_FOLDERS))))
+        names = sorted(str(top) for top in tops if any(map(top.match, (LOCAL_WEIGHTS, *FOLDERS))))
         incoming: dict[str, Sequence[str] | None] = {_COMMITS: ()} if _COMMITS in digests else {}
         with ExitStack() as locks:
-            if (root / notes.FOLDER / "lock").exists():
-                locks.enter_context(notes.writing(root))
+            if (root / NOTES / "lock").exists():
+                locks.enter_context(weights_lock(root))
             for name in names:
                 incoming[name] = _displaced(root / name, below(name, digests))
                 if incoming[name] is not None:
@@ -108,7 +110,7 @@ class Weights(Part):
         for name in names if not environ.get("TTBUNDLE_STATE_DIR") else ():
             if marker := read_marker(root / name):
                 checked = {file: sha256 for file, sha256 in below(name, digests).items() if file != MARKER}
-                settle(root, root / name, marker, checked)
+                Digests.of(root, root / name, marker).remember(checked)
 
 
 def _expected(bundle: Bundle) -> dict[Path, Mapping[str, str]]:
@@ -124,9 +126,7 @@ def _known_intact(state: Path, folder: Path) -> dict[str, str]:
     """Return the digests of the files that are known to be intact without reading the large ones."""
     if (marker := read_marker(folder)) is None:
         return {}
-    seen = survey(state, folder, marker)
-    doubtful = {*seen.edits, *seen.missing, *seen.unread}
-    return {name: sha256 for name, sha256 in marker.digests.items() if name not in doubtful}
+    return dict(Digests.of(state, folder, marker).hash_small().items() & marker.digests.items())
 
 
 def _hash_all(bundle: Bundle, expected: Mapping[Path, Mapping[str, str]], quick: bool) -> dict[Path, str]:

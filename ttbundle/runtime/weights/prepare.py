@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
@@ -12,16 +15,20 @@ from ttbundle.runtime.base.hub import is_commit
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.bundle import Bundle, ensure_installed, open_bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
-from ttbundle.runtime.weights.edits import settle
-from ttbundle.runtime.weights.folders import Located, Place, located, override_of, places
-from ttbundle.runtime.weights.landing import staging_of
-from ttbundle.runtime.weights.marker import read_marker
-from ttbundle.runtime.weights.selection import require_mtp
-from ttbundle.runtime.weights.shards import all_tensors, check_shards
+from ttbundle.runtime.weights.checks import all_tensors, check_modules, check_shards, require_tensors
+from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places, staging_of
+from ttbundle.runtime.weights.marker import Digests, read_marker
+from ttbundle.runtime.weights.selection import is_document
+
+_EDITABLE = (".json", ".jinja", ".txt", ".py", ".yaml", ".yml")
+"""People edit these by hand. A change to any other file is more likely to be damage."""
 
 
-def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Located:
-    """Fetch and check what is needed. The folders then cannot be replaced until this process ends."""
+def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, accept: bool = False) -> Located:
+    """Fetch and check what is needed. The folders then cannot be replaced until this process ends.
+
+    With `accept`, changed shards are recorded as the user's own, and not refused.
+    """
     override = override_of(bundle, environ)
     found = places(bundle, profile, environ)
     floats = override is not None and not is_commit(override.revision)
@@ -29,43 +36,67 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Loca
         _assemble(bundle, profile, environ)
         found = places(bundle, profile, environ)
     for place in found:
-        _take(bundle, place)
-    if profile.drafter:
-        require_mtp(all_tensors(found[0].folder), found[0].source)
-    return located(bundle, found)
+        _check_and_keep(bundle, place, accept)
+    if profile.drafter and profile.drafter.needs_tensors:
+        require_tensors(profile.drafter.needs_tensors, all_tensors(found[0].folder), found[0].source)
+    return locate(bundle, profile, environ)
 
 
 def _complete(bundle: Bundle, place: Place) -> bool:
     if place.folder.parent == bundle.state and staging_of(place.folder).exists():
         return False  # A kill left the weights that these replaced.
-    return place.marker is not None and all((place.folder / name).is_file() for name in place.marker.files)
+    marker = place.marker
+    return bool(marker and marker.confirmed and all((place.folder / name).is_file() for name in marker.files))
 
 
 def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> None:
+    """Do the work here if this host has all the files, or else under the bundle's own interpreter."""
+    from ttbundle.runtime.base.download import certificates
+    from ttbundle.runtime.base.programs import in_child
     from ttbundle.runtime.weights.assemble import assemble
-    from ttbundle.runtime.weights.child import assemble_in_child
     from ttbundle.runtime.weights.gather import NeedsClient
 
     try:
         assemble(bundle, profile, environ, has_client=False)
     except NeedsClient:
-        assemble_in_child(ensure_installed(bundle, environ), profile, environ)
+        bundle = ensure_installed(bundle, environ)
+        env = {"HF_XET_CACHE": str(bundle.state / ".hf/xet"), **environ}  # The user's home may be read-only.
+        if ca_file := certificates(environ, bundle.venv):
+            env["SSL_CERT_FILE"] = ca_file
+        with in_child(partial(assemble, bundle, profile, env, has_client=True), bundle.python, env) as result:
+            result()
 
 
-def _take(bundle: Bundle, place: Place) -> None:
-    folder, marker = place.folder, place.marker
+def _check_and_keep(bundle: Bundle, place: Place, accept: bool) -> None:
+    source, folder, marker = place
     keep_in_use(folder)
     if marker is None or read_marker(folder) != marker:
         raise Failure(f"the bundle was rebuilt while {folder} was being prepared", "Start it again.")
-    digests = settle(bundle.state, folder, marker)
-    if edited := sorted(name for name, _ in digests.items() - marker.digests.items()):
-        remedy = "`ttbundle verify --repair` restores the originals."
-        check_shards(folder, digests, folder, remedy)
-        say(f"Using your changes to {', '.join(edited)} in {folder}. {remedy}")
+    digests = Digests.of(bundle.state, folder, marker).remember()
+    if not marker.confirmed:
+        check_modules(folder, digests, folder, "Start it once where the Hub can be reached, to fetch that.")
+        say(f"{folder} is not confirmed to be all of {source}. It is checked once the Hub can be reached.")
+    edits = {
+        name: sha256 for name, sha256 in digests.items() - marker.digests.items() if not is_document(name)
+    }
+    if not edits:
+        return
+    remedy = "`ttbundle verify --repair` restores the originals."
+    check_shards(folder, digests, folder, remedy)
+    binary = {name: sha256 for name, sha256 in edits.items() if not name.endswith(_EDITABLE)}
+    if accept:
+        replace(marker, accepted=binary).write(folder)
+    elif refused := sorted(name for name, _ in binary.items() - marker.accepted.items()):
+        command = f"{shlex.quote(str(bundle.root / 'prepare_model_dir.py'))} --accept-changes"
+        raise Failure(
+            f"{', '.join(refused)} in {folder} changed since the weights were checked, and may be damaged",
+            f"{remedy} If you meant the change, run {command}",
+        )
+    say(f"Using your changes to {', '.join(sorted(edits))} in {folder}. {remedy}")
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
-    """prepare_model_dir.py."""
+    """Run prepare_model_dir.py."""
     import argparse
 
     parser = argparse.ArgumentParser(
@@ -76,7 +107,14 @@ def main(root: Path, argv: Sequence[str]) -> int:
         default=os.environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE,
         help="whose drafter to fetch too (default: %(default)s)",
     )
-    name = parser.parse_args(argv).profile
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="serve the shards that you changed, as they are now"
+    )
+    options = parser.parse_args(argv)
     bundle = open_bundle(root, os.environ)
-    print(ensure(bundle, bundle.plan.profile(name), os.environ).model_dir)
+    print(
+        ensure(
+            bundle, bundle.plan.profile(options.profile), os.environ, accept=options.accept_changes
+        ).model_dir
+    )
     return 0

@@ -1,57 +1,73 @@
-"""Which of a model's files serving reads."""
+"""Which of a model's files are taken: all that it has, but for those that are known to be unneeded."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 OVERLAY = (CONFIG, "preprocessor_config.json", "video_preprocessor_config.json")
 """What `config_from` supplies."""
+_MISTRAL_CONFIG = "params.json"
 
-# An allow-list, because a training folder also holds logs, optimiser state and sometimes credentials.
-_SETTINGS = (
-    r"((generation|\w*processor|\w*quant\w*|sentence_bert)_)?config\.json"
+_UNNEEDED_FOLDER = (
+    r"\..*|__pycache__|lost\+found"
+    r"|checkpoint-\d+|global_step\d+|runs|logs|wandb"  # Left by training.
+    r"|onnx|openvino|coreml|gguf|metal|original"  # The same model for other programs.
+)
+_UNNEEDED_FILE = (
+    r"\..*|.*~|.*\.(bak|orig|swp|tmp|part|incomplete|pyc)"
+    # Other formats.
+    r"|.*\.(onnx(.data)?|gguf|ggml|llamafile|h5|keras|msgpack|ot|tflite|mlmodel|nemo|ckpt|engine)"
+    r"|.*\.(h5|msgpack)\.index\.json|openvino_.*|consolidated.*\.pth?"
+    # The state, logs and data of training.
+    r"|(optimizer|scheduler|scaler|rng_state|training_args).*\.(pt|pth|bin|safetensors)|.*_states\.pt"
+    r"|trainer_state\.json|events\.out\..*|.*\.(log|out|jsonl|parquet|arrow|ipynb)"
+    # The model card's pictures, and what ttbundle itself may have put beside local weights.
+    r"|.*\.(png|jpe?g|gif|svg|webp|mp4|pdf|toml|lock|whl|tar\.zst)"
+    # Secrets.
+    rf"|{SECRET_FILE_NAME}|.*(credentials|secrets?)\.(json|ya?ml|txt)"
+)
+_PICKLED_COPY = r"(pytorch_)?model([-._].*)?\.(bin|pt|pth)(\.index.*\.json)?"
+_SAFETENSORS_COPY = r"model(-\d+-of-\d+|\.\w+(-\d+-of-\d+)?)?\.safetensors"
+_DOCUMENT = r"(.*/)?(.*\.md|(LICEN[CS]E|NOTICE|COPYING)[^/]*)"
+_SETTING = (
+    r"((generation|\w*processor|\w*quant\w*|sentence_bert)_)?config\.json|.*/config\.json"
     r"|tokenizer[\w.]*\.(json|model(\.v\d+)?)|vocab\.(json|txt)|merges\.txt"
     r"|(special_tokens_map|added_tokens|tekken|params|modules|config_sentence_transformers)\.json"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja|\d+_Pooling/config\.json"
-    r"|\w[\w.-]*\.(model|tiktoken)"
+    r"|chat_template\.json|.*\.(jinja|model|tiktoken)|(modeling|configuration|tokenization)_\w+\.py"
 )
-_MODEL_CODE = r"(modeling|configuration|tokenization)_\w+\.py"
 
 
 def is_shard(name: str) -> bool:
+    """Tell whether a file holds tensors in the safetensors format."""
     return name.endswith(".safetensors")
 
 
-def settings(names: Collection[str]) -> list[str]:
-    """The configs, tokenizer and templates among `names`, and the model's own code if it has any."""
-    has_code = any(re.fullmatch(_MODEL_CODE, name) for name in names if name.endswith(".py"))
-    pattern = re.compile(_SETTINGS + (r"|\w+\.py" if has_code else ""))
-    return [name for name in names if pattern.fullmatch(name)]
+def is_document(name: str) -> bool:
+    """Tell whether a file is only for people to read, so that it cannot change what is served."""
+    return bool(re.fullmatch(_DOCUMENT, name, re.IGNORECASE))
 
 
-def read_index(data: bytes, where: object) -> dict[str, str]:
-    """Each tensor's shard."""
-    try:
-        index: dict[str, str] = json.loads(data)["weight_map"]
-        strays = [name for name in set(index.values()) if not (is_shard(name) and stays_inside(name))]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Failure(f"{INDEX} in {where} is damaged", "Get a whole copy of the weights.") from None
-    if strays:
-        raise Failure(
-            f"{INDEX} in {where} names {strays[0]!r}, which is not a safetensors file inside the folder",
-            "Mend the index, or use other weights.",
-        )
-    return index
+def is_essential(name: str) -> bool:
+    """Tell whether serving is known to read a file: a shard, a config, the tokenizer, a template or code."""
+    return is_shard(name) or name == INDEX or bool(re.fullmatch(_SETTING, name))
 
 
-def serving_files(names: Collection[str], index: dict[str, str] | None, where: object) -> list[str]:
+def is_unneeded(name: str) -> bool:
+    """Tell from its path alone whether a file is left out. A path that ends in a slash is a folder's."""
+    *folders, file = name.split("/")
+    return any(re.fullmatch(_UNNEEDED_FOLDER, folder) for folder in folders) or bool(
+        re.fullmatch(_UNNEEDED_FILE, file, re.IGNORECASE)
+    )
+
+
+def serving_files(names: Collection[str], index: Mapping[str, str] | None, where: object) -> list[str]:
+    """Choose the files to take from a model's `names`, and refuse a model that lacks a shard."""
     shards = _unindexed_shards(names) if index is None else set(index.values())
     if not shards:
         raise Failure(
@@ -64,17 +80,26 @@ def serving_files(names: Collection[str], index: dict[str, str] | None, where: o
             f"{where} lacks {len(missing)} of its {len(shards)} shards, the first being {missing[0]}",
             "Finish the download or upload that made it.",
         )
-    return sorted({*settings(names), *shards, *([] if index is None else [INDEX])})
+    with_safetensors = {name.rpartition("/")[0] for name in names if is_shard(name)}
+
+    def is_duplicate(name: str) -> bool:
+        folder, _, file = name.rpartition("/")
+        if re.fullmatch(_PICKLED_COPY, file):
+            return folder in with_safetensors
+        if name.startswith("consolidated"):  # vLLM prefers Mistral's format where it is complete.
+            return _MISTRAL_CONFIG not in names
+        if name.startswith("adapter_"):  # With no index, vLLM would load these tensors as the model's own.
+            return index is None
+        return bool(re.fullmatch(_SAFETENSORS_COPY, name))
+
+    return sorted({*shards, *(name for name in names if not is_unneeded(name) and not is_duplicate(name))})
 
 
 def _unindexed_shards(names: Collection[str]) -> set[str]:
     if "model.safetensors" in names:
         return {"model.safetensors"}
-    shards = {
-        name
-        for name in names
-        if is_shard(name) and "/" not in name and not name.startswith((".", "adapter_"))
-    }
+    on_top = (name for name in names if is_shard(name) and "/" not in name)
+    shards = {name for name in on_top if not is_unneeded(name) and not name.startswith("adapter_")}
     # With no index, a name such as model-00001-of-00003 is all that tells of the others.
     for name in list(shards):
         if match := re.fullmatch(r"(.*-)(\d{5})(-of-0(\d{4})\.safetensors)", name):
@@ -84,13 +109,6 @@ def _unindexed_shards(names: Collection[str]) -> set[str]:
 
 
 def require_config(names: Collection[str], where: object) -> None:
-    if CONFIG not in names:
+    """Refuse a model that has no config, in Hugging Face's format or in Mistral's."""
+    if CONFIG not in names and _MISTRAL_CONFIG not in names:
         raise Failure(f"{where} has no {CONFIG}", "Use weights in the Hugging Face layout.")
-
-
-def require_mtp(tensors: Iterable[str], where: object) -> None:
-    if not any(".mtp." in f".{tensor}" for tensor in tensors):
-        raise Failure(
-            f"{where} has no mtp.* tensors, which the drafter needs",
-            "Choose a profile with `drafter = false`, or weights that have them. Fine-tuning can drop them.",
-        )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -17,21 +16,12 @@ _BLOCK = re.compile(rf"{re.escape(_BEGIN)}(\{{[^\n]*\}}) -->\n(.*?){re.escape(_E
 _FRONT = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class _Writing:
-    """The author's own part of a card."""
-
-    front: dict[str, Any]
-    before: str
-    after: str
-
-
 def _split(card: str, where: str) -> tuple[dict[str, Any], str]:
     match = _FRONT.match(card)
     try:
         front = dict(yaml.safe_load(match[1]) or {}) if match else {}
     except (yaml.YAMLError, ValueError, TypeError) as error:
-        raise Failure(f"the metadata at the top of {where} is not valid YAML: {error}", "Mend it.") from None
+        raise Failure(f"the metadata at the top of {where} is not valid YAML: {error}", "Fix it.") from None
     return front, card[match.end() if match else 0 :].strip()
 
 
@@ -40,42 +30,27 @@ def _tags(front: dict[str, Any]) -> list[Any]:
     return tags if isinstance(tags, list) else [tags]
 
 
-def _writing(card: str, generated: str, where: str) -> _Writing:
-    front, text = _split(card, where)
-    ours, our_text = _split(generated, where)
-    if block := _BLOCK.search(text):
-        ours = _split(f"---\n{block[1]}\n---", where)[0]
-        before, after = text[: block.start()], text[block.end() :]
-    else:
-        # A generated card that was edited in place: what its author did not touch is not theirs.
-        before, _, after = text.partition(our_text)
-        untouched = set(our_text.split("\n\n")[1:])
-        before = "\n\n".join(each for each in before.split("\n\n") if each not in untouched)
-    own = {key: value for key, value in front.items() if key not in ours or value != ours[key]}
-    own["tags"] = [tag for tag in _tags(front) if tag not in _tags(ours)]
-    return _Writing(own, before.strip(), after.strip())
-
-
-def _joined(old: str, new: str) -> str:
-    """`old`, then the paragraphs of `new` that it lacks."""
-    if old in new:
-        return new
-    return "\n\n".join([old, *(each for each in new.split("\n\n") if each not in old)])
-
-
-def merged_card(generated: str, on_hub: str, local: str = "") -> str:
-    """`generated`, with the text, tags and other metadata that the author added on the Hub or locally."""
+def merged_card(generated: str, current: str) -> str:
+    """Put the generated card between the marks in `current`, and keep all that its author added."""
     front, text = _split(generated, "the generated card")
-    theirs = _writing(on_hub, generated, "the repo's README.md")
-    mine = _writing(local, generated, "README.md")
-    merged = front | theirs.front | mine.front
-    tags = [*_tags(front), *_tags(theirs.front), *_tags(mine.front)]
+    theirs, around = _split(current, "the repo's README.md")
+    block = _BLOCK.search(around)
+    before, after = (around[: block.start()], around[block.end() :]) if block else (around, "")
+    # The first mark records the metadata of the last push, so that it can be told from the author's.
+    last = _split(f"---\n{block[1]}\n---", "the repo's README.md")[0] if block else {}
+    merged = front | {key: value for key, value in theirs.items() if key not in last or value != last[key]}
+    tags = [*_tags(front), *(tag for tag in _tags(theirs) if tag not in _tags(last))]
     merged["tags"] = list(dict.fromkeys(map(str, tags)))
     record = json.dumps(front).replace(">", "\\u003e")
     parts = (
         f"---\n{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---",
-        _joined(theirs.before, mine.before),
+        before.strip(),
         f"{_BEGIN}{record} -->\n\n{text}\n\n{_END}",
-        _joined(theirs.after, mine.after),
+        after.strip(),
     )
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def has_marks(card: str) -> bool:
+    """Tell whether a card came from a push, so that its author's text can be told from ours."""
+    return bool(_BLOCK.search(card))

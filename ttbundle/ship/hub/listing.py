@@ -10,9 +10,8 @@ from pathlib import Path
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import stays_inside
-from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef, split_hub
 from ttbundle.runtime.bundle.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
-from ttbundle.spec.values import split_hub
 
 CARD = "README.md"
 ADAPTERS = "vllm_models/"
@@ -24,7 +23,7 @@ _RECIPE = re.compile(
 
 
 def read_listing(root: Path, where: object) -> dict[str, str]:
-    """The sha256 of each file."""
+    """Return the sha256 of each file of a recipe, and refuse a list that names anything else."""
     files = read_recipe_files(root)
     for name in files:
         ours = name == RECIPE_FILES or name.startswith(PENDING)
@@ -37,6 +36,7 @@ def read_listing(root: Path, where: object) -> dict[str, str]:
 
 
 def remote_listing(ref: HubRef, remote: Mapping[str, HubFile], scratch: Path) -> dict[str, str]:
+    """Fetch and read the list of the recipe in a repo."""
     hub.fetch(ref, remote[RECIPE_FILES], scratch / RECIPE_FILES)
     try:
         return read_listing(scratch, ref)
@@ -48,6 +48,7 @@ def remote_listing(ref: HubRef, remote: Mapping[str, HubFile], scratch: Path) ->
 
 
 def repo_ref(text: str) -> HubRef:
+    """Read the REPO argument of `push` and `pull`."""
     with suppress(ValueError):
         repo, revision, inside = split_hub(text)
         if not inside:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.console import Progress, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN
@@ -23,6 +22,8 @@ _REMEDY = "Nothing was changed. Ask its author to run `ttbundle push` again, or 
 
 @dataclass(frozen=True)
 class Pulled:
+    """What a pull did to the folder."""
+
     repo: str
     commit: str
     bundle: Path
@@ -31,6 +32,7 @@ class Pulled:
 
 
 def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
+    """Fetch the recipe at `ref` into `folder`, which by default is named after the repo."""
     folder = (folder or Path(ref.repo.rpartition("/")[2])).absolute()
     ref = HubRef(ref.repo, hub.resolve_commit(ref))
     remote = {file.path: file for file in hub.list_files(ref)}
@@ -53,17 +55,10 @@ def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: P
     for name in (PLAN, LOCK, *listed):
         if name not in remote or name not in listed:
             raise Failure(f"{ref} lacks {name}", _REMEDY)
-    files, progress = {}, Progress()
+    here = {name: sha256 for name in listed if (sha256 := remote[name].check(folder / name))}
+    fetched = hub.fetch_all({scratch / name: (ref, remote[name]) for name in listed if name not in here})
     for name, expected in listed.items():
-        file = remote[name]
-
-        def show(count: int, file: HubFile = file) -> None:
-            progress.show(f"Downloading {file.path}: {size(count)} of {size(file.size)}")
-
-        sha256 = file.check(folder / name)
-        files[name] = folder / name if sha256 else scratch / name
-        sha256 = sha256 or hub.fetch(ref, file, scratch / name, show)
         # The Hub's own editor and `tt-model publish` rewrite the card, and nothing runs it.
-        if sha256 != expected and name != CARD:
+        if (here.get(name) or fetched[scratch / name]) != expected and name != CARD:
             raise Failure(f"{name} in {ref} is not the file that was pushed", _REMEDY)
-    return files
+    return {name: (folder if name in here else scratch) / name for name in listed}

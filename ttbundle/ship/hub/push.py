@@ -12,13 +12,15 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
 from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
-from ttbundle.ship.hub.card import merged_card
+from ttbundle.ship.hub.card import has_marks, merged_card
 from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
 
 _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."
@@ -26,6 +28,8 @@ _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It sav
 
 @dataclass(frozen=True)
 class Pushed:
+    """What a push did to the repo."""
+
     repo: str
     commit: str
     url: str
@@ -37,13 +41,19 @@ class Pushed:
 
 
 def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
-    """`private` None makes a new repo private, and leaves an existing one as it is."""
+    """Upload a bundle's recipe. With `private` None, a new repo is private and an old one stays as it is."""
     if hub.is_commit(ref.revision):
         raise BadUsage(f"cannot push to a commit: {ref}", "Name the repo, or one of its branches.")
     _require_portable(bundle)
     listed = read_listing(bundle.root, bundle.root)
     digests = _current_digests(bundle.root, listed)
     edited = [name for name in listed if digests[name] != listed[name]]
+    for name in listed:
+        if (name in edited or name.startswith(ADAPTERS)) and is_secret_file(bundle.root / name):
+            raise BadUsage(
+                f"{bundle.root / name} holds a token or a key, and a push would publish it",
+                "Take it out of that file, and have the code read it from the environment.",
+            )
     if not get_token():
         raise Failure(
             "you are not logged in to the Hub", "Run `hf auth login`, or set HF_TOKEN to a write token."
@@ -59,10 +69,11 @@ def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
         if CARD in remote:
             hub.fetch(head, remote[CARD], scratch / CARD)
             on_hub = _text(scratch / CARD)
-        local = _text(bundle.root / CARD) if CARD in edited or not on_hub else ""
-        write_atomic(
-            scratch / CARD, merged_card(model_card(bundle.plan, bundle.lock), on_hub, local).encode()
-        )
+        if not on_hub and has_marks(pulled := _text(bundle.root / CARD)):
+            on_hub = pulled  # A bundle that was pulled takes its card to a new repo.
+        elif CARD in edited:
+            say(f"Your changes to {bundle.root / CARD} are not pushed. Edit the card on the Hub instead.")
+        write_atomic(scratch / CARD, merged_card(model_card(bundle.plan, bundle.lock), on_hub).encode())
         digests[CARD] = sha256_file(scratch / CARD)
         write_atomic(scratch / RECIPE_FILES, recipe_files_bytes(digests))
 
@@ -113,7 +124,7 @@ def _require_portable(bundle: Bundle) -> None:
 
 
 def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
-    """People mend an adapter in place and expect that to ship. Any other edit would contradict the spec."""
+    """Hash the recipe. An adapter that was fixed in place ships; any other edit would contradict the spec."""
     digests = {}
     for name, built in listed.items():
         path = root / name

@@ -1,0 +1,150 @@
+"""Reading a model's JSON files and shard headers within limits, and refusing a model that is not whole."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import size
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.weights.selection import CONFIG, INDEX, is_essential, is_shard
+
+# Within these two limits, parsing takes well under 1 GB of memory.
+MAX_JSON_BYTES = 64_000_000
+MAX_JSON_VALUES = 2_000_000
+_MODULES = "modules.json"
+_PARSED = (CONFIG, "generation_config.json", "tokenizer_config.json")
+_REPLACE = "Get a whole copy of the model, or save it again."
+
+
+def require_json_size(length: int, what: str) -> None:
+    """Refuse JSON that is too long to parse, before it is read or downloaded."""
+    if length > MAX_JSON_BYTES:
+        raise Failure(f"{what} has {size(length)}, and the limit is {size(MAX_JSON_BYTES)}", _REPLACE)
+
+
+def _parse(data: bytes, what: str) -> Any:
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise Failure(f"{what} has more values than the limit of {MAX_JSON_VALUES:,}", _REPLACE)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _require_content(path: Path, where: object, name: str) -> None:
+    if not path.is_file():
+        raise Failure(f"{name} in {where} is not a regular file, or is a broken link", _REPLACE)
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise Failure(f"{name} in {where} is only a Git LFS pointer", "Run `git lfs pull` there.")
+    if not start and is_essential(name) and name.endswith((".json", ".model")):
+        raise Failure(f"{name} in {where} is empty", _REPLACE)
+
+
+def read_model_json(path: Path, where: object, kind: type = dict) -> Any:
+    """Read one of a model's JSON files within the limits. `where` names the model in a refusal."""
+    what = f"{path.name} in {where}"
+    _require_content(path, where, path.name)
+    require_json_size(path.stat().st_size, what)
+    if not isinstance(value := _parse(path.read_bytes(), what), kind):
+        raise Failure(f"{what} is damaged: it is not a JSON {'object' if kind is dict else 'list'}", _REPLACE)
+    return value
+
+
+def read_hub_json(ref: HubRef, name: str) -> Any:
+    """Fetch and read a JSON object in a repo, within the same limits."""
+    from tempfile import TemporaryDirectory
+
+    file = hub.find_file(ref, name)
+    require_json_size(file.size, f"{name} in {ref}")
+    with TemporaryDirectory() as scratch:
+        hub.fetch(ref, file, Path(scratch, name))
+        return read_model_json(Path(scratch, name), ref)
+
+
+def read_index(folder: Path, where: object) -> dict[str, str]:
+    """Return each tensor's shard."""
+    index = read_model_json(folder / INDEX, where).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise Failure(f"{INDEX} in {where} is damaged", _REPLACE)
+    if strays := [name for name in set(index.values()) if not (is_shard(name) and stays_inside(name))]:
+        raise Failure(
+            f"{INDEX} in {where} names {strays[0]!r}, which is not a safetensors file inside the folder",
+            "Fix the index, or use other weights.",
+        )
+    return index
+
+
+def tensor_names(path: Path) -> set[str] | None:
+    """Name a shard's tensors from its header, or return None if the file is not as long as that says."""
+    total, what = path.stat().st_size, f"the header of {path}"
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if 8 + length > total:
+            return None
+        require_json_size(length, what)
+        header = _parse(file.read(length), what)
+    try:
+        ends = {name: row["data_offsets"][1] for name, row in header.items() if name != "__metadata__"}
+        return set(ends) if 8 + length + max(ends.values(), default=0) == total else None
+    except (LookupError, TypeError, AttributeError):
+        return None
+
+
+def check_model(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
+    """Refuse a model with an unusable file, or without a part that its other files name."""
+    for name in names:
+        _require_content(folder / name, where, name)
+        if name in _PARSED:
+            read_model_json(folder / name, where)
+    check_shards(folder, names, where, remedy)
+    check_modules(folder, names, where, remedy)
+
+
+def check_shards(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
+    """Refuse a shard that is cut short, or that lacks a tensor which the index places in it."""
+    tensors: dict[str, set[str]] = {}
+    for name in filter(is_shard, names):
+        if (found := tensor_names(folder / name)) is None:
+            raise Failure(f"{name} in {where} is not a whole safetensors file", remedy)
+        tensors[name] = found
+    for tensor, shard in read_index(folder, where).items() if INDEX in names else ():
+        if tensor not in tensors.get(shard, ()):
+            raise Failure(f"{shard} in {where} lacks {tensor}, which the index places there", remedy)
+
+
+def check_modules(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
+    """Refuse an embedding model without a layer that it names, which vLLM would skip in silence."""
+    for module in read_model_json(folder / _MODULES, where, list) if _MODULES in names else ():
+        layer = isinstance(module, dict) and re.search(r"\.(Dense|Pooling)$", str(module.get("type")))
+        if layer and (path := module.get("path")):
+            has_tensors = f"{path}/model.safetensors" in names or f"{path}/pytorch_model.bin" in names
+            if f"{path}/{CONFIG}" not in names or (layer[1] == "Dense" and not has_tensors):
+                raise Failure(
+                    f"{where} lacks the layer {path}/ that {_MODULES} names, so its vectors would be wrong",
+                    remedy,
+                )
+
+
+def all_tensors(folder: Path) -> Iterable[str]:
+    """Name every tensor of the model in a folder."""
+    if (folder / INDEX).exists():
+        return read_index(folder, folder)
+    return (name for shard in folder.glob("[!.]*.safetensors") for name in tensor_names(shard) or ())
+
+
+def require_tensors(group: str, tensors: Iterable[str], where: object) -> None:
+    """Refuse a model without the group of tensors that its drafter builds on."""
+    if not any(f".{group}." in f".{tensor}" for tensor in tensors):
+        raise Failure(
+            f"{where} has no {group}.* tensors, which the drafter needs",
+            "Choose a profile with `drafter = false`, or weights that have them. Fine-tuning can drop them.",
+        )
