@@ -5,13 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
 from support.mirror import PYTHON, SITE, make_wheel
-from support.small import put
+from support.small import put, saved_in
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.programs import in_child
@@ -82,10 +84,12 @@ def test_edits_are_saved_and_named_before_a_new_environment_replaces_them(build,
     bundle = build("--install")
     edit_in_place(bundle / TOOL, "original", "modified")
     (bundle / f"venv/{SITE}/mine.py").write_text("mine")
+    for name in ("venv/.ttbundle/notes.py", f"venv/{SITE}/tool/__pycache__/notes.py"):
+        put(bundle / name)
     mirror.add_wheel("extra", "1.0")
     said = succeeds(install(build(packages='requirements = ["extra"]'), env)).stderr
     assert f"Saved your {TOOL}" in said
-    assert sorted(path.name for path in (bundle / ".saved").rglob("*.py")) == ["__init__.py", "mine.py"]
+    assert sorted(Path(name).stem for name in saved_in(bundle)) == ["__init__", "mine", "notes", "notes"]
     assert tool_says(bundle) == "original"
 
 
@@ -284,6 +288,16 @@ def test_pack_finishes_the_bytecode_that_was_left_for_later(build, env, tmp_path
     succeeds(ttbundle("unpack", tmp_path / "a.tar.zst", "-o", tmp_path / "other", env=env))
     assert len(list(tmp_path.glob(f"other/venv/{SITE}/tool/__pycache__/*"))) == 51
     assert digest(tmp_path / "other", env) == before
+
+
+def test_a_changed_python_is_installed_and_served_by_a_launcher_that_ran_on_the_old_one(build, env):
+    bundle = build()
+    put(bundle / "venv/.ttbundle/installed.json", "{}")
+    (bundle / "venv/bin").mkdir()
+    shutil.copy(Path(sys.executable).resolve(), bundle / "venv/bin/python")
+    (bundle / "venv/lib").symlink_to(Path(sysconfig.get_path("stdlib")).parent)
+    succeeds(run(bundle / "run.sh", "--detach", "--port", "0", env=env))
+    succeeds(run(bundle / "run.sh", "--stop", env=env))
 
 
 def test_the_bundles_own_python_is_used_where_the_hosts_is_too_old(build, env, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
-from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle
 from ttbundle.runtime.engine.arguments import without
 from ttbundle.runtime.engine.exposure import port_in
 from ttbundle.runtime.launch.options import HELP, Options, parse_options
@@ -39,6 +39,7 @@ def _run(root: Path, argv: Sequence[str]) -> int:
     if options.action in ("serve", "detach"):
         from ttbundle.runtime.supervise.start import start
 
+        leave_outdated_python(bundle, environ)
         return start(bundle, environ, options)
     if options.action in ("status", "logs", "stop"):
         return _operate(bundle, options)

@@ -109,13 +109,12 @@ def compiling_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> AbstractC
     return start(command, env=environ, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
 
-def runs_on_outdated_python(bundle: Bundle) -> bool:
-    """Whether this process runs on the bundle's own Python, and the lock pins another version."""
-    if Path(sys.prefix).resolve() != bundle.venv or bundle.installed:
-        return False
-    return all(
-        (each.name, each.version) != ("python", sys.version.split()[0]) for each in bundle.lock.packages
-    )
+def leave_outdated_python(bundle: Bundle, environ: Mapping[str, str]) -> None:
+    """If this runs on the bundle's own Python and the lock pins another, install that and start again."""
+    running = ("python", sys.version.split()[0])
+    pinned = any((each.name, each.version) == running for each in bundle.lock.packages)
+    if not pinned and Path(sys.prefix).resolve() == bundle.venv and not bundle.installed:
+        restart_if_python_was_replaced(ensure_installed(bundle, environ, "--bytecode=later"))
 
 
 def restart_if_python_was_replaced(bundle: Bundle) -> None:

@@ -11,10 +11,12 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import openmp_entry
+from ttbundle.runtime.bundle import UNCOMPILED
 from ttbundle.runtime.bundle.plan import Adapter
 from ttbundle.runtime.engine.diagnosis import place_among
 from ttbundle.runtime.engine.serve import is_booted_version, parse, use_socket
@@ -39,6 +41,8 @@ def find_problems(target_check: str, model: Model, profiles: Mapping[str, Sequen
     gc.disable()
     # The server honours this variable, which an isolated interpreter does not.
     sys.path[:0] = os.environ["PYTHONPATH"].split(":")
+    # If the install left bytecode for later, the first start gets just what it needs from these imports.
+    sys.dont_write_bytecode = not Path(sys.prefix, UNCOMPILED).exists()
     problems: list[Failure] = []
     try:
         if target_check:

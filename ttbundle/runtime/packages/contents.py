@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from ttbundle.runtime.base.workers import batches
 
 FORMAT = 1
 CONTENTS = ".ttbundle/contents.json"
-HALF_COMPILED = ".pyc.tmp"
-"""Ends the name of bytecode that is being written. After a kill, the next run takes the file over."""
+_UNRECORDED = re.compile(
+    r"\.ttbundle/\.?(contents\.json|installed\.json|uncompiled|proved)(\.\w+\.tmp)?|.*/__pycache__/[^/]+\.pyc\.tmp"
+)
+"""Our files that the record does not list: the records themselves, and what is being written."""
 _REMEDY = "Move the environment away, and run install.sh."
 
 
@@ -65,9 +68,7 @@ def changes_in(
     return Changes(
         changed=[name for name in wrong if name in present],
         missing=[name for name in wrong if name not in present],
-        extra=sorted(
-            name for name in unknown if not name.startswith(".ttbundle/") and not name.endswith(HALF_COMPILED)
-        ),
+        extra=sorted(name for name in unknown if not _UNRECORDED.fullmatch(name)),
     )
 
 

@@ -179,9 +179,10 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
     venv, wanted = bundle.venv, set(names)
     with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
         trees = read_contents(venv)
-        owners = [
-            p for p in bundle.lock.packages if wanted & {*trees[p.sha256].files, *trees[p.sha256].links}
-        ]
+        damaged = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
+        owners = [package for package in bundle.lock.packages if package.sha256 in damaged]
+        if len(owners) < len(damaged):
+            raise Failure(f"{venv} holds packages that the lock does not pin", "Run install.sh.")
         only_owners = replace(bundle, lock=replace(bundle.lock, packages=owners))
         fresh = assemble(open_store(environ), only_owners, staging, {}).trees
         for name in wanted:

@@ -13,7 +13,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hub import is_commit
 from ttbundle.runtime.base.locks import keep_in_use
-from ttbundle.runtime.bundle import Bundle, ensure_installed, open_bundle
+from ttbundle.runtime.bundle import Bundle, ensure_installed, leave_outdated_python, open_bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
 from ttbundle.runtime.weights.checks import all_tensors, check_modules, check_shards, require_tensors
 from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places, staging_of
@@ -112,6 +112,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
     )
     options = parser.parse_args(argv)
     bundle = open_bundle(root, os.environ)
+    leave_outdated_python(bundle, os.environ)
     print(
         ensure(
             bundle, bundle.plan.profile(options.profile), os.environ, accept=options.accept_changes
