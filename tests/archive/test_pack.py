@@ -122,14 +122,26 @@ def test_the_drafter_comes_along_from_a_separate_state_and_needs_no_network(hub,
     assert succeeds(prepared).stdout == f"{there}/model-dir\n"
 
 
-def test_local_shards_are_stored_once_and_nothing_else_is_shared(local, packed, tmp_path):
+def test_local_shards_are_stored_once_and_share_no_inode(local, packed, tmp_path):
     archive = packed(local, weights=True)
-    shards = {f"model-dir/{path.name}" for path in local.glob("weights/*.safetensors")}
-    assert shards and {name for name, member in members(archive).items() if member.islnk()} == shards
-    by_tar, by_us = extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle
-    for folder, links in ((by_tar, 2), (by_us, 1)):
+    shards = [path.name for path in local.glob("weights/*.safetensors")]
+    assert [name for name in members(archive) if name.endswith(shards[0])] == [f"weights/{shards[0]}"]
+    for folder in (extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle):
         assert verify(folder, {}, repair=False).exit_code == 0
-        assert all((folder / name).stat().st_nlink == links for name in shards)
+        succeeds(run(folder / "prepare_model_dir.py", env=offline_env()))
+        assert [path.stat().st_nlink for path in folder.glob("*/*.safetensors")] == [1] * 2 * len(shards)
+
+
+def test_an_archive_links_two_shards_only_if_the_bundle_does(local, packed, tmp_path):
+    put(local / "model-dir/config.json", "{}")
+    shard = sorted(local.glob("weights/*.safetensors"))[0]
+    (local / "model-dir" / shard.name).unlink()
+    os.link(shard, local / "model-dir" / shard.name)
+    archive = packed(local, weights=True, keep_edits=True)
+    assert [name for name, member in members(archive).items() if member.islnk()] == [
+        f"model-dir/{shard.name}"
+    ]
+    assert (unpack(archive, tmp_path / "y", {}).bundle / "model-dir" / shard.name).stat().st_nlink == 1
 
 
 def test_a_folder_that_fails_verify_is_refused_unless_the_edits_are_to_be_kept(bundle, packed, tmp_path):

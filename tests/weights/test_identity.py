@@ -212,6 +212,22 @@ def test_a_released_folder_keeps_its_tensor_cache_unless_a_file_was_not_the_comm
     assert (folder.locate().weights_id != before) == wrong
 
 
+def test_verify_names_the_layer_that_a_released_folder_lacks_and_repair_fetches_it(without_its_layer):
+    script = """
+import os, pathlib
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.weights.part import Weights
+bundle = open_bundle(pathlib.Path(), os.environ)
+found = Weights().check(bundle, os.environ, quick=True).differences
+assert [(each.kind, each.name) for each in found] == [("missing", "2_Dense/")]
+assert not Weights().repair(bundle, os.environ, found)
+assert Weights().check(bundle, os.environ, quick=True)[1:] == ([], [])
+"""
+    folder = without_its_layer
+    subprocess.run([sys.executable, "-c", script], cwd=folder.root, env=folder.env, check=True)
+    assert folder.served() == tiny_model() | MODULES | LAYER
+
+
 def test_a_released_folder_stops_sharing_its_shards(hub, without_its_layer, tmp_path):
     shard = without_its_layer.root / "model-dir" / FIRST
     os.link(shard, tmp_path / "blob")

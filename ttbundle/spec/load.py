@@ -13,6 +13,7 @@ from pathlib import Path
 import tomli
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.packages.names import name_of, provided_by
@@ -24,7 +25,7 @@ from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
 from ttbundle.spec.tables import Key, Table, at, merged, split, walk, without
-from ttbundle.spec.values import NAME, WrittenFloat, is_remote, split_hub
+from ttbundle.spec.values import NAME, WrittenFloat, is_remote
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24

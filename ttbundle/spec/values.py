@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ttbundle.runtime.base.hub import ADDRESS, HubRef
-from ttbundle.runtime.base.hub import split_hub as split_hub
+from ttbundle.runtime.base.hub import ADDRESS, HubRef, split_hub
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.tables import walk

@@ -265,11 +265,9 @@ class _Watch:
 
     def bar(self) -> type:
         """Make the progress bar through which the library tells of each chunk."""
-        from tqdm import tqdm  # type: ignore[import-untyped]
-
         watch = self
 
-        class Bar(tqdm):  # type: ignore[misc]
+        class Bar(_library().utils.tqdm):  # type: ignore[misc]
             def __init__(self, **options: Any) -> None:
                 super().__init__(total=options.get("total"), disable=True)
 

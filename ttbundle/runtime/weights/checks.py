@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +123,20 @@ def check_shards(folder: Path, names: Collection[str], where: object, remedy: st
 
 def check_modules(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
     """Refuse an embedding model without a layer that it names, which vLLM would skip in silence."""
-    for module in read_model_json(folder / _MODULES, where, list) if _MODULES in names else ():
+    for layer in missing_layers(folder, names):
+        raise Failure(
+            f"{where} lacks the layer {layer}/ that {_MODULES} names, so its vectors would be wrong", remedy
+        )
+
+
+def missing_layers(folder: Path, names: Collection[str]) -> Iterator[str]:
+    """Name the folders of those sentence-transformers layers whose files are not among `names`."""
+    for module in read_model_json(folder / _MODULES, folder, list) if _MODULES in names else ():
         layer = isinstance(module, dict) and re.search(r"\.(Dense|Pooling)$", str(module.get("type")))
         if layer and (path := module.get("path")):
             has_tensors = f"{path}/model.safetensors" in names or f"{path}/pytorch_model.bin" in names
             if f"{path}/{CONFIG}" not in names or (layer[1] == "Dense" and not has_tensors):
-                raise Failure(
-                    f"{where} lacks the layer {path}/ that {_MODULES} names, so its vectors would be wrong",
-                    remedy,
-                )
+                yield path
 
 
 def all_tensors(folder: Path) -> Iterable[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.console import Progress
@@ -16,6 +16,7 @@ from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.weights import assemble
+from ttbundle.runtime.weights.checks import missing_layers
 from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, places, prepared_folders
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.runtime.weights.marker import MARKER, NOTES, Digests, files_in, read_marker, weights_lock
@@ -47,6 +48,10 @@ class Weights(Part):
             found += [
                 Difference.at(folder, name, extra=True) for name in files_in(folder) if name not in digests
             ]
+            with suppress(Failure):  # A damaged modules.json is named above. 0.1.0 left layers out.
+                found += [
+                    Difference("missing", folder, f"{n}/", None) for n in missing_layers(folder, digests)
+                ]
             marker = read_marker(folder)
             if folder.is_dir() and (marker is None or marker.digests != digests):
                 found.append(Difference.at(folder, MARKER))
@@ -68,12 +73,12 @@ class Weights(Part):
         failures = {}
         for each in differences:
             try:
-                if each.name != MARKER:
+                if each.name != MARKER and not each.name.endswith("/"):
                     assemble.repair(bundle, each.folder, [each.name], environ)
                 elif each.folder != bundle.root / LOCAL_WEIGHTS:
                     for profile in bundle.plan.profiles.values():
                         assemble.assemble(bundle, profile, environ, has_client=True)
-                elif [other for other in differences if other.folder == each.folder] == [each]:
+                elif each.name == MARKER and sum(other.folder == each.folder for other in differences) == 1:
                     copy_local(each.folder, each.folder)
             except Failure as failure:
                 failures[each.path] = failure
@@ -87,6 +92,9 @@ class Weights(Part):
             folders += [place.folder for place in places(bundle, profile, environ)]
         expected = _expected(bundle)
         for folder in dict.fromkeys(folders):
+            is_copy = folder.name != LOCAL_WEIGHTS and expected[folder] == bundle.plan.weights.files
+            if is_copy and not report.differences:
+                continue  # The first start copies it from weights/ again.
             yield Listing.of(folder.name, folder, {**expected[folder], MARKER: ""})
         for base in (bundle.root, bundle.state):
             yield Listing.of("", base, {_COMMITS: ""})

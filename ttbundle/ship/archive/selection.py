@@ -67,7 +67,7 @@ class Selection:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             sources = (self.sources[path] for path in unhashed)
             hashes = dict(zip(unhashed, pool.map(sha256_file, sources), strict=True))
-        folders, shards = {""}, dict[tuple[str, str], str]()
+        folders, shards = {""}, dict[tuple[str, str, int], str]()
         # run.sh is last, so that what plain tar leaves of half an archive cannot be started.
         for path in sorted(self.members, key=lambda path: path == "run.sh"):
             member = self.members[path]
@@ -79,7 +79,9 @@ class Selection:
                         folders.add(folder)
                         yield Member(FOLDER, folder)
             if member.kind == FILE and is_shared_shard(path):
-                first = shards.setdefault((path.partition("/")[2], member.value), path)
+                # Plain tar makes a hard link of this, so it is only for shards that are linked already.
+                inode = Path(self.sources[path]).stat().st_ino
+                first = shards.setdefault((path.partition("/")[2], member.value, inode), path)
                 member = member if first == path else Member(SHARED, path, 0, first)
             yield member
 
