@@ -33,7 +33,7 @@ def lay_out_image(text, context, image):
 
 def test_what_is_copied_serves_and_holds_no_weights_state_or_secret(tiny, tmp_path):
     context = shutil.copytree(tiny.root, tmp_path / "context", symlinks=True)
-    beside = (f"vllm_models/a/{name}" for name in (".env", "hf_token.txt", "tls.KEY", "run.log"))
+    beside = (f"vllm_models/a/{name}" for name in (".env", "hf_token.txt", "tls.KEY", "id_rsa", "run.log"))
     for name in (".hf/token", ".saved/1/a", "model-dir/a", ".tt_cache/a", ".env", *beside):
         (context / name).parent.mkdir(parents=True, exist_ok=True)
         (context / name).write_text("PRIVATE-1234")

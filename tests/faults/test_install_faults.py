@@ -15,7 +15,7 @@ import pytest
 from support.bundles import run, succeeds, ttbundle
 from support.faults import can_mount, left_running, on_small_disk, started
 from support.mirror import SITE, make_wheel, tiny_spec
-from support.small import put, saved_in
+from support.small import put, saved_in, write_recipe
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.errors import Failure
@@ -227,10 +227,10 @@ def test_damaged_tools_are_never_run(at, tmp_path):
 
 
 def test_an_edit_made_after_a_killed_rebuild_is_saved(tmp_path, monkeypatch):
-    writer.land({".ttbundle/plan.json": b"", "run.sh": b"old"}, tmp_path)
+    write_recipe({".ttbundle/plan.json": b"", "run.sh": b"old"}, tmp_path)
     with monkeypatch.context() as killed:
-        killed.setattr(writer, "apply_pending", lambda _: None)
-        writer.land({".ttbundle/plan.json": b"", "run.sh": b"new"}, tmp_path)
+        killed.setattr(writer, "apply_pending", lambda _: [])
+        write_recipe({".ttbundle/plan.json": b"", "run.sh": b"new"}, tmp_path)
     put(tmp_path / "run.sh")
     with changing(tmp_path):
         assert (tmp_path / "run.sh").read_text() == "new"
@@ -256,7 +256,7 @@ def test_a_disk_that_cannot_lock_a_folder_is_still_usable(tmp_path, monkeypatch)
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with not_in_use(tmp_path):
-        assert writer.land({".ttbundle/plan.json": b"{}"}, tmp_path).written
+        assert write_recipe({".ttbundle/plan.json": b"{}"}, tmp_path).written
 
 
 def test_a_read_only_bundle_or_store_is_named_with_the_way_out(at, tmp_path):

@@ -9,9 +9,8 @@ from unittest import mock
 
 from support.bundles import clean_env, write_spec
 
-from ttbundle.recipe import locking
+from ttbundle.recipe import locking, writer
 from ttbundle.recipe.render import render
-from ttbundle.recipe.writer import land
 from ttbundle.runtime import install
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.store import Store
@@ -40,6 +39,11 @@ def _package(store, name, origin, files, links=()):
     return package
 
 
+def write_recipe(files, folder):
+    with writer.opened(folder):
+        return writer.update(files, folder)
+
+
 def small_bundle(folder, spec_text, store, *, demo="ANSWER = 42\n"):
     """Build and install `folder`, whose spec lies beside it. It has no vLLM to prove."""
     store = Store(store)
@@ -63,7 +67,7 @@ def small_bundle(folder, spec_text, store, *, demo="ANSWER = 42\n"):
     if spec.weights.path:
         (folder / ".ttbundle.new").mkdir(parents=True, exist_ok=True)
         digests = copy_local(Path(spec.weights.path), folder / "weights")
-    land(render(spec, to_plan(spec, digests), lock, {}), folder)
+    write_recipe(render(spec, to_plan(spec, digests), lock, {}), folder)
     with mock.patch.object(install, "prove"):
         install.install(folder, clean_env(TTBUNDLE_CACHE_DIR=store.root))
     return folder

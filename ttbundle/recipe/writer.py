@@ -59,12 +59,6 @@ class Swaps(NamedTuple):
 NO_SWAPS = Swaps()
 
 
-def land(files: Files, folder: Path) -> Updated:
-    """Open a folder, and make these files its recipe."""
-    with opened(folder):
-        return update(files, folder)
-
-
 @contextmanager
 def opened(folder: Path) -> Iterator[Path]:
     """Make or take a bundle's folder for one writer at a time, and yield an empty staging folder in it."""

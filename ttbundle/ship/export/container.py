@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.runtime.targets import target_for
@@ -22,9 +23,7 @@ IS_READY = (RUN_SH, "--status")
 _RECIPE = ("run.sh", "install.sh", "prepare_model_dir.py", "bundle.toml", LOCK)
 _ADAPTERS = "vllm_models"
 # `build` puts none of these into a recipe, so they were left there by hand.
-_PRIVATE = (
-    r"\( -name '.*' -o -type f -regextype egrep -iregex '.*([/_-]token(\.txt)?|\.(pem|key|env|log))' \)"
-)
+_PRIVATE = rf"\( -name '.*' -o -type f -regextype egrep -iregex '.*/({SECRET_FILE_NAME}|.*\.log)' \)"
 
 
 def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
