@@ -120,6 +120,13 @@ def test_a_push_keeps_what_is_the_authors_and_deletes_only_its_own(author):
     assert not author.hub.repos[REPO].private
 
 
+def test_a_pulled_bundle_takes_its_card_to_a_new_repo(author):
+    author.edit_on_hub({"README.md": author.hub.files(REPO)["README.md"] + b"\nMine.\n"})
+    author.run("pull", REPO)
+    author.run("push", author.bundle, "me/fork")
+    assert author.hub.files("me/fork")["README.md"] == author.hub.files(REPO)["README.md"]
+
+
 @pytest.mark.parametrize(("fault", "code"), [("cut", 8), ("forbid", 1), ("race", 1)])
 def test_a_push_that_fails_leaves_the_old_bundle(author, fault, code):
     before = author.hub.files(REPO)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
@@ -23,6 +23,7 @@ from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_byte
 from ttbundle.ship.hub.card import has_marks, merged_card
 from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
 
+_SILENT_SECONDS = 300
 _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."
 
 
@@ -61,6 +62,7 @@ def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
 
     api = HfApi()
     with TemporaryDirectory() as temporary, hub.hub_errors(ref):
+        get_session().timeout = _SILENT_SECONDS  # The library would wait for ever on an upload.
         scratch, info = Path(temporary), _open_repo(api, ref)
         head = HubRef(ref.repo, str(info["sha"]))
         remote = {file.path: file for file in hub.list_files(head)}
