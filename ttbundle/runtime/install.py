@@ -55,5 +55,5 @@ def install(
     if compile_now:
         finish_bytecode(bundle, store)
     target_for(bundle.plan.kind).after_install(bundle, environ)
-    prove(bundle, environ, store.proofs)
+    prove(bundle, environ, store.import_checks)
     return bundle

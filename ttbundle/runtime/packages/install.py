@@ -188,9 +188,9 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
         for name in wanted:
             if (path := venv / name).is_dir() and not path.is_symlink():
                 save_aside(venv, [inside for inside, _ in walk(path, f"{name}/")], venv.parent)
+            remove_tree(path)
             if os.path.lexists(staging / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                remove_tree(path)
                 (staging / name).rename(path)
         for sha256, tree in fresh.items():
             # An older ttbundle laid some packages out differently, so what is put back is recorded anew.

@@ -40,7 +40,7 @@ class Sources:
 
     @property
     def platform(self) -> list[str]:
-        """Tells uv about the bundle's platform, which need not be this host's."""
+        """The options that tell uv about the bundle's platform, which need not be this host's."""
         tag = f"x86_64-manylinux_{self.request.glibc.replace('.', '_')}"
         return ["--python-version", self.request.python, "--python-platform", tag, "--only-binary", ":all:"]
 
@@ -152,10 +152,8 @@ async def _download(client: Client, url: str, target: Path) -> None:
     for pause in download.PAUSES:
         await asyncio.sleep(pause)
         with target.open("wb") as file:
-            transfer, had = (
-                asyncio.ensure_future(download_to_writer(client, url, file)),
-                -download.STALL_BYTES,
-            )
+            transfer = asyncio.ensure_future(download_to_writer(client, url, file))
+            had = -download.STALL_BYTES
             while not transfer.done() and file.tell() - had >= download.STALL_BYTES:
                 had = file.tell()
                 await asyncio.wait([transfer], timeout=download.STALL_SECONDS)

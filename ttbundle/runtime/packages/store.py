@@ -111,7 +111,7 @@ class Store:
         return self.tools / f"{SCRATCH}indexes"
 
     @property
-    def proofs(self) -> Path:
+    def import_checks(self) -> Path:
         """The folder that has an empty file for each import check that has passed."""
         return self.root / "proofs"
 
@@ -165,7 +165,7 @@ class Store:
         entries = [
             path for path in self.root.glob("*/*") if _ENTRY.fullmatch(f"{path.parent.name}/{path.name}")
         ]
-        checks = [path for path in self.proofs.glob("[0-9a-f]" * 64) if not path.lstat().st_size]
+        checks = [path for path in self.import_checks.glob("[0-9a-f]" * 64) if not path.lstat().st_size]
         return [*entries, *checks, *self.tools.glob(self.downloads.name)]
 
     def usage(self) -> Usage:
