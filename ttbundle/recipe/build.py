@@ -59,11 +59,13 @@ def build(
         plan = to_plan(spec, weights.digests)
         if other:
             _require_same_bundle(folder, other, plan)
-        recipe = render(spec, plan, lock, files)
-        writer.require_places(recipe, folder)
-        saved = _save_outgoing_weights(folder, weights.digests)
-        weights.commit()
-        updated = writer.update(recipe, folder)
+        saved: list[Path] = []
+
+        def commit_weights() -> None:
+            saved.extend(_save_outgoing_weights(spec, folder, weights.digests))
+            weights.commit()
+
+        updated = writer.update(render(spec, plan, lock, files), folder, before_commit=commit_weights)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)
@@ -97,12 +99,13 @@ def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
     return staging.enter_context(stage_local(source, target))
 
 
-def _save_outgoing_weights(folder: Path, digests: Mapping[str, str]) -> list[Path]:
-    """Their source has changed or gone, so the bundle may have the only copy. The commit saves any edits."""
+def _save_outgoing_weights(spec: Spec, folder: Path, digests: Mapping[str, str]) -> list[Path]:
+    """Save the local weights that are about to go. Their source has changed, so this may be the only copy."""
     target = folder / LOCAL_WEIGHTS
-    old = marker.digests if digests and (marker := read_marker(target)) else {}
-    outgoing = [name for name, sha256 in old.items() if digests.get(name) != sha256]
-    return save_aside(target, not_ours(target, outgoing, digests), folder)
+    if not spec.weights.path or not (old := read_marker(target)) or target.samefile(spec.weights.path):
+        return []
+    outgoing = [name for name, sha256 in old.digests.items() if digests.get(name) != sha256]
+    return save_aside(target, not_ours(target, outgoing), folder)
 
 
 def _require_writable(folder: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,11 +110,17 @@ def recorded_in(folder: Path) -> dict[str, str]:
         return {}
 
 
-def update(files: Files, folder: Path, *, save_wheels: bool = False) -> Updated:
+def update(
+    files: Files,
+    folder: Path,
+    *,
+    save_wheels: bool = False,
+    before_commit: Callable[[], object] = lambda: None,
+) -> Updated:
     """Make these files the whole recipe of a folder that is `opened`, and list them."""
     digests = {name: sha256_of(content) for name, content in files.items() if name != RECIPE_FILES}
     listed = {**files, RECIPE_FILES: recipe_files_bytes(digests)}
-    return change(listed, recorded_in(folder), folder, save_wheels=save_wheels)
+    return change(listed, recorded_in(folder), folder, save_wheels=save_wheels, before_commit=before_commit)
 
 
 def change(
@@ -124,36 +130,42 @@ def change(
     swaps: Swaps = NO_SWAPS,
     *,
     save_wheels: bool = False,
+    before_commit: Callable[[], object] = lambda: None,
 ) -> Updated:
     """Write those of `files` that differ and remove the other `unwanted`, in a folder that is `opened`.
 
     What is not ours is saved first. With `save_wheels` no wheel is ours, as the new recipe is from elsewhere.
+    `before_commit` is called once all is staged, when neither a refusal nor a full disk can stop the update.
     """
     names = [*dict.fromkeys((*files, *unwanted))]
     present = {name: sha256_file(folder / name) for name in names if (folder / name).is_file()}
     written = [name for name in files if name not in present or present[name] != sha256_of(files[name])]
     removed = [name for name in names if name not in files and os.path.lexists(folder / name)]
-    require_places([*written, *removed], folder)
+    _require_places([*written, *removed], folder)
 
     adopted, gone = _adopted_in(folder), {*written, *removed}
     only_copies = adopted | _irreplaceable_wheels(folder, save_wheels)
     ours = {name: sha256 for name, sha256 in recorded_in(folder).items() if name not in only_copies}
     theirs = [name for name in not_ours(folder, names, ours, known=present) if name != RECIPE_FILES]
-    saved = save_aside(folder, [name for name in theirs if name in gone], folder)
 
     changed = {name: files[name] for name in written}
     staying = {name for name in theirs if not name.startswith((_OURS, f"{WHEELS}/"))} | adopted
     if staying - gone != adopted:
         changed[ADOPTED] = json_bytes({"format": _ADOPTED_FORMAT, "names": sorted(staying - gone)})
-    if changed or removed or swaps.folders:
-        saved += _commit(changed, removed, present, swaps, folder)
+    if differs := changed or removed or swaps.folders:
+        _stage(changed, removed, present, swaps, folder)
+    saved = save_aside(folder, [name for name in theirs if name in gone], folder)
+    before_commit()
+    if differs:
+        swap_in(folder / STAGING / _OURS, folder / _OURS)
+        saved += apply_pending(folder)
     for name in set(PROGRAMS) & files.keys():
         if not os.access(folder / name, os.X_OK):
             (folder / name).chmod(0o755)
     return Updated([name for name in written if name != RECIPE_FILES], removed, saved)
 
 
-def require_places(names: Iterable[str], folder: Path) -> None:
+def _require_places(names: Iterable[str], folder: Path) -> None:
     """Refuse, before anything changes, whatever would stop an update of these files after its commit."""
     for name in names:
         path = inside(folder, name)
@@ -180,11 +192,11 @@ def _irreplaceable_wheels(folder: Path, every: bool) -> set[str]:
     return {name for name, _ in walk(folder / WHEELS, f"{WHEELS}/")}
 
 
-def _commit(
+def _stage(
     changed: Files, removed: list[str], present: Mapping[str, str], swaps: Swaps, folder: Path
-) -> list[Path]:
+) -> None:
+    """Lay out the next `.ttbundle/`, with the changes to all else pending in it."""
     staging, gone = folder / STAGING, {*changed, *removed}
-    remove_tree(staging / _OURS)
     for name, entry in walk(folder / _OURS, _OURS):
         if name not in gone and not (is_bytecode(name) and source_of(name) in gone):
             os.link(entry.path, _make_parents(staging, name), follow_symlinks=False)
@@ -201,8 +213,6 @@ def _commit(
         path.chmod(0o755 if name in PROGRAMS else 0o644)
     for number, staged in enumerate(swaps.folders.values()):
         staged.rename(staging / PENDING / f"new-{number}")
-    swap_in(staging / _OURS, folder / _OURS)
-    return apply_pending(folder)
 
 
 def _make_parents(root: Path, name: str) -> Path:
