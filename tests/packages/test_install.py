@@ -26,6 +26,11 @@ from ttbundle.spec.catalog import CATALOG
 
 TOOL = f"venv/{SITE}/tool/__init__.py"
 
+TENSTORRENT = {
+    "target": 'kind = "tenstorrent"\nmesh = "P150"',
+    "rest": '[adapter]\narch = "LlamaForCausalLM"\nmain_class = "mine:Model"',
+}
+
 
 def install(bundle, env, *args, **options):
     return run("bash", bundle / "install.sh", *args, env=env, **options)
@@ -197,7 +202,7 @@ def test_arguments_that_vllm_refuses_fail_the_install_and_name_their_profile(bui
 
 
 def test_the_tenstorrent_stack_builds_no_source_and_finishes_without_a_plugin(build, env):
-    bundle = build(target='kind = "tenstorrent"\nmesh = "P150"')
+    bundle = build(**TENSTORRENT)
     lock = read_lock(bundle / "bundle.lock")
     assert lock.find("numpy").version == "1.26"
     assert lock.find("vllm").requires == ("tool", "numpy")
@@ -209,7 +214,7 @@ def test_the_tenstorrent_stack_builds_no_source_and_finishes_without_a_plugin(bu
 
 
 def test_a_released_lock_that_pins_the_sdist_installs_unchanged_from_the_wheel(build, env):
-    bundle = build(target='kind = "tenstorrent"\nmesh = "P150"')
+    bundle = build(**TENSTORRENT)
     wheel, path = read_lock(bundle / "bundle.lock").find("vllm"), bundle / "bundle.lock"
     released = path.read_text().replace(wheel.file, "vllm-0.1.tar.gz").replace(wheel.sha256, "5" * 64)
     path.write_text(released)

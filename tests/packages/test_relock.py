@@ -11,6 +11,7 @@ from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.spec.catalog import catalog
 
 FROM_HUB = '[packages.wheels]\nmine = "hf://org/bundle/wheels"'
+ADAPTER = '[adapter]\narch = "LlamaForCausalLM"\nmain_class = "mine:Model"'
 STALE = "pinned what the spec's lock does not"
 
 
@@ -98,7 +99,9 @@ def test_a_given_wheel_is_never_dropped_unasked(tmp_path):
 
 
 def test_a_child_on_another_target_starts_from_that_targets_lock(tmp_path):
-    spec = write_spec(tmp_path, 'extends = "smollm2"\n[target]\nkind = "tenstorrent"\nmesh = "N150"')
+    spec = write_spec(
+        tmp_path, f'extends = "smollm2"\n[target]\nkind = "tenstorrent"\nmesh = "N150"\n{ADAPTER}'
+    )
     succeeds(ttbundle("build", spec, env=offline_env(), cwd=tmp_path))
     expected = read_lock(catalog()["smollm2-tt"].with_suffix(".lock"))
     assert read_lock(tmp_path / "smollm2/bundle.lock") == expected

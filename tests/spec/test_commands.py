@@ -1,7 +1,9 @@
 """list, check, schema and init."""
 
 import json
+import os
 import re
+import resource
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,9 @@ from support.bundles import clean_env, ttbundle
 from support.hub import LocalHub, tiny_model
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.targets.drafting import Model, Wish
 from ttbundle.spec.catalog import catalog
-from ttbundle.spec.draft import draft, init_spec
+from ttbundle.spec.draft import Choice, choose, init_spec, spec_to_serve
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.schema import json_schema
 
@@ -25,6 +28,13 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "hidden_size": 4096,
 }
+
+
+NO_CARDS = {"TTBUNDLE_HOST_ROOT": "/-"}
+
+
+def init(source, output=None, name=None, **choice):
+    return init_spec(source, output, name, Choice(**choice), clean_env(**NO_CARDS))
 
 
 def test_list_shows_each_catalog_spec_under_its_files_name():
@@ -89,13 +99,13 @@ def model(tmp_path, monkeypatch):
 
 
 def test_init_reads_a_folders_licence_and_keeps_the_bundle_off_the_weights(model):
-    spec = load_spec(str(init_spec("tuned", None, None, None))).spec
+    spec = load_spec(str(init("tuned"))).spec
     assert (spec.name, spec.weights.path, spec.weights.license) == ("tuned-cpu", str(model), "llama3.1")
     assert "packages" not in spec.written()
 
 
 def test_init_drafts_for_a_mesh_wherever_the_file_goes(model):
-    spec = load_spec(str(init_spec("tuned", Path("specs/tt.toml"), "mine", "n300"))).spec
+    spec = load_spec(str(init("tuned", Path("specs/tt.toml"), "mine", mesh="n300"))).spec
     assert (spec.name, spec.target.arch, spec.target.mesh) == ("mine", "wormhole_b0", "N300")
     assert Path(spec.weights.path).resolve() == model
 
@@ -103,14 +113,14 @@ def test_init_drafts_for_a_mesh_wherever_the_file_goes(model):
 def test_init_overwrites_nothing(model):
     Path("mine.toml").write_text("precious")
     with pytest.raises(BadUsage, match="already exists"):
-        init_spec("tuned", None, "mine", None)
+        init("tuned", name="mine")
     assert Path("mine.toml").read_text() == "precious"
 
 
 @pytest.mark.parametrize(("source", "said"), [(".", "has no config.json"), ("./gone", "neither a folder")])
 def test_init_refuses_what_is_no_model(model, source, said):
     with pytest.raises(BadUsage, match=said):
-        init_spec(source, None, None, None)
+        init(source)
 
 
 @pytest.mark.parametrize(
@@ -123,4 +133,62 @@ def test_init_refuses_what_is_no_model(model, source, said):
     ],
 )
 def test_a_cpu_drafts_context_fits_the_model_and_a_1_gib_cache(config, context):
-    assert tomli.loads(draft("m", {"repo": "a/b"}, config, None))["serve"] == {"max_model_len": context}
+    _, draft = choose(Model("a/b", lambda: config, list, {}), Choice(), Wish(NO_CARDS))
+    assert draft.tables["serve"] == {"max_model_len": context}
+    assert "because this host has no Tenstorrent card" in draft.about
+
+
+def test_init_says_that_a_peft_folder_is_a_lora_adapter_and_what_to_do(model):
+    (model / "config.json").rename(model / "adapter_config.json")
+    with pytest.raises(BadUsage, match=r"is a LoRA adapter.*\n.*merge_and_unload"):
+        init("tuned")
+
+
+def test_a_huge_config_is_refused_and_a_huge_card_is_not_read_whole(model):
+    def capped():
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+    os.truncate(model / "README.md", 4 << 30)
+    assert ttbundle("init", "tuned", preexec_fn=capped).returncode == 0
+    os.truncate(model / "config.json", 4 << 30)
+    assert "has 4.3 GB, and the limit is 64 MB" in ttbundle("init", "tuned", preexec_fn=capped).stderr
+
+
+def test_serve_refuses_a_model_that_is_larger_than_the_memory_and_writes_nothing(model):
+    (model / "model.safetensors").touch()
+    os.truncate(model / "model.safetensors", 8 * 10**12)
+    with pytest.raises(BadUsage, match=r"no Tenstorrent card\non the CPU tuned needs 8.0 TB of memory"):
+        spec_to_serve("tuned", Choice(), NO_CARDS)
+    assert list(Path().glob("*.toml")) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "choice", "said"),
+    [
+        ("tuned", Choice("cpu", "N150"), "the target cpu has no mesh"),
+        ("tuned", Choice("tenstorent"), "did you mean tenstorrent?"),
+        ("tuned", Choice("tenstorrent"), "this host has no Tenstorrent card"),
+        ("smollm2", Choice("cpu"), "is a spec already"),
+        ("specs/gone.toml", Choice(), "neither a file nor in the catalog"),
+    ],
+)
+def test_serve_refuses_a_choice_that_cannot_be_met(model, source, choice, said):
+    with pytest.raises(BadUsage, match=re.escape(said)):
+        spec_to_serve(source, choice, NO_CARDS)
+
+
+def test_serve_takes_a_models_folder_and_leaves_it_as_it_is(scene):
+    before = sorted(scene.model("mine").iterdir())
+    for _ in range(2):
+        plan = json.loads(scene.must("serve", "mine", "--print-json", **NO_CARDS).stdout)
+    assert plan["env"]["HF_MODEL"].startswith(str(scene / "mine-bundle"))
+    assert sorted((scene / "mine").iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("files", "said"), [({"m.gguf": b""}, "holds GGUF files"), ({"config.json": b"{}"}, "no safetensors")]
+)
+def test_serve_refuses_a_repo_that_holds_no_model_for_it_and_fetches_nothing(scene, files, said):
+    scene.hub.add("org/other", files)
+    result = scene.ttbundle("serve", "org/other")
+    assert (result.returncode, said in result.stderr, scene.hub.downloads) == (2, True, [])

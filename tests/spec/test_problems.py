@@ -82,7 +82,7 @@ MISTAKES = [
     (SMOKE + "prompt = 'p'\njson_schema.type = 'obj'", "is not a JSON Schema"),
     (SMOKE + "prompt = 'p'\njson_schema.'$ref' = 'other.json'", "refers to another file"),
     (SMOKE + "prompt = 'p'\ntool.name = 'f'", "needs serve.tool_call_parser"),
-    (CPU + "format = 2", "upgrade"),
+    (CPU + "format = 3", "upgrade"),
     ("extends = 'qwen3'", "did you mean qwen36?"),
     ("extends = ['a']", "must be one catalog name or path"),
     ("extends = 'my.toml'", "in a circle"),

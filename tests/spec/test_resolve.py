@@ -45,7 +45,8 @@ def test_tables_merge_and_lists_replace(load):
 @pytest.mark.parametrize("source", ["repo = 'me/mine'", "path = '.'"])
 def test_other_weights_inherit_nothing_that_described_the_old_ones(load, source):
     weights = load(TT + f"name = 'mine'\nweights.{source}").weights
-    assert list(weights.written()) == [source.split()[0]]
+    assert list(weights.written()) == [source.split()[0], "model_name"]
+    assert weights.model_name == "model-dir"  # That is no name, so it describes no weights.
 
 
 def test_other_weights_are_not_served_under_the_old_name(load, problems):

@@ -13,6 +13,7 @@ from support.stand_in import about, eventually, run_sh, stand_in_bundle
 from ttbundle.runtime.bundle import open_bundle
 
 SPEC = 'name = "{}"\n[weights]\npath = "model"\n[target]\nkind = "tenstorrent"\nmesh = "P150x2"\n'
+SPEC += '[adapter]\narch = "LlamaForCausalLM"\nmain_class = "mine:Model"\n'
 # What the driver would do when ttnn opens a chip.
 OPEN_CHIPS = """
 for address in os.environ.get("OPEN", os.environ["TT_VISIBLE_DEVICES"]).split(","):

@@ -130,7 +130,7 @@ def test_an_edited_script_outranks_the_manifest_and_gives_the_catalogs_settings(
 
 def test_other_weights_in_the_script_do_not_take_the_manifests_revision(imported):
     spec = load_spec(str(imported(more=script(model="me/tuned")).spec)).spec
-    assert spec.weights.written() == {"repo": "me/tuned"}
+    assert spec.weights.written() == {"repo": "me/tuned", "model_name": "model-dir"}
 
 
 def test_a_drafter_that_is_turned_off_stays_off(imported):

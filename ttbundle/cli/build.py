@@ -9,7 +9,15 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli, complete_spec, echo_json, json_option, spec_argument
+from ttbundle.cli.common import (
+    cli,
+    complete_spec,
+    echo_json,
+    json_option,
+    mesh_option,
+    spec_argument,
+    target_option,
+)
 
 _output = click.option(
     "-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]"
@@ -75,16 +83,26 @@ def build(
 
 
 @cli.command(context_settings={"ignore_unknown_options": True})
-@click.argument("source", metavar="SPEC|BUNDLE", shell_complete=complete_spec)
+@click.argument("source", metavar="MODEL|SPEC|BUNDLE", shell_complete=complete_spec)
 # No -o: click would find it inside vLLM's -cc.mode.
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @_wheels
+@target_option
+@mesh_option
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")
-def serve(source: str, output: Path | None, wheels: Sequence[str], args: Sequence[str]) -> None:
+def serve(
+    source: str,
+    output: Path | None,
+    wheels: Sequence[str],
+    target: str | None,
+    mesh: str | None,
+    args: Sequence[str],
+) -> None:
     """Build and install as needed, then serve.
 
+    A MODEL is a Hub repo or a folder. Its spec is drafted here as by `init`, and used again the next time.
     All other arguments go to the bundle's run.sh: --print, --detach, --profile, --port and vLLM's own.
     """
     from ttbundle.operate.serve import serve
 
-    serve(source, output, wheels, args, os.environ)
+    serve(source, output, wheels, target, mesh, args, os.environ)

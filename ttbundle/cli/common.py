@@ -21,6 +21,12 @@ def cli() -> None:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+target_option = click.option(
+    "--target", metavar="KIND", help="Draft for this target, such as cpu. [default: the best on this host]"
+)
+mesh_option = click.option(
+    "--mesh", help="Draft for this Tenstorrent mesh, such as N300. [default: this host's]"
+)
 bundle_argument = click.argument("bundle", type=click.Path(file_okay=False, path_type=Path))
 
 

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli, echo_json, json_option, spec_argument
+from ttbundle.cli.common import cli, echo_json, json_option, mesh_option, spec_argument, target_option
 from ttbundle.runtime.base.errors import BadUsage
 
 
 @cli.command("list")
+@click.option("--supported", is_flag=True, help="List Tenstorrent's supported models instead, by mesh.")
 @json_option
-def list_catalog(as_json: bool) -> None:
+def list_catalog(supported: bool, as_json: bool) -> None:
     """List the specs that ship with ttbundle."""
-    from ttbundle.spec.summary import catalog_summaries
+    from ttbundle.spec.summary import catalog_summaries, supported_models
 
-    specs = catalog_summaries()
+    found = supported_models(os.environ) if supported else catalog_summaries()
     if as_json:
-        echo_json(specs)
+        echo_json(found)
         return
-    rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
-    rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in specs]
+    rows: list[tuple[str, ...]]
+    if supported:
+        rows = [("MESH", "MODEL", "STATUS", "TT-METAL", "THIS HOST", "NOTE")]
+        rows += [
+            (s["mesh"], s["model"], s["status"], s["checked_on"], "fits" * s["fits_host"], s["note"])
+            for s in found
+        ]
+    else:
+        rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
+        rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in found]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -48,18 +58,20 @@ def check(spec: str, as_json: bool) -> int:
 @click.argument("source", metavar="REPO|DIR")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Default: <name>.toml.")
 @click.option("--name", help="The bundle's name. Default: the model's.")
-@click.option("--mesh", help="Draft for Tenstorrent chips, such as P150x2. Default: the CPU.")
+@target_option
+@mesh_option
 @json_option
-def init(source: str, output: Path | None, name: str | None, mesh: str | None, as_json: bool) -> None:
+def init(
+    source: str, output: Path | None, name: str | None, target: str | None, mesh: str | None, as_json: bool
+) -> None:
     """Draft a spec from a model on the Hub or in a folder."""
-    from ttbundle.spec.draft import init_spec
+    from ttbundle.spec.draft import Choice, init_spec
 
-    path = init_spec(source, output, name, mesh)
+    path = init_spec(source, output, name, Choice(target, mesh), os.environ)
     if as_json:
         echo_json({"spec": path})
     else:
-        step = "Name its wheels there, then: ttbundle build" if mesh else "Next: ttbundle serve"
-        click.echo(f"Wrote {path}. {step} {shlex.quote(str(path))}")
+        click.echo(f"Wrote {path}. Next: ttbundle serve {shlex.quote(str(path))}")
 
 
 @cli.command()

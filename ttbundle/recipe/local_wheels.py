@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 import re
+import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.bundle.lockfile import Package, Request
 from ttbundle.runtime.packages.names import name_in_wheel, name_of, provided_by
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import choose, describe
+from ttbundle.runtime.targets import target_for
 from ttbundle.spec.git_source import is_git, parse_git
+from ttbundle.spec.host_config import config_path, host_wheels
+from ttbundle.spec.resolve import model_name
+from ttbundle.spec.schema import Spec
 from ttbundle.spec.values import NAME, is_remote
 
 Wheels = dict[Package, Path]
@@ -102,3 +108,61 @@ class WheelFinder:
 def distributions(packages: Iterable[Package]) -> set[str]:
     """The names under which these packages are installed."""
     return {package.distribution or package.name for package in packages}
+
+
+def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
+    """The spec, with the sources in the host's config.toml for what it needs and `wheels` do not hold."""
+    path = config_path(os.environ)
+    sources = host_wheels(path, set(_missing(spec, wheels)))
+    for name, source in sources.items():
+        say(f"Taking {name} from {redact(source)}, as {path} says")
+    packages = spec.packages.model_copy(update={"wheels": spec.packages.wheels | sources})
+    return spec.model_copy(update={"packages": packages})
+
+
+def require_model_code(spec: Spec, wheels: Wheels) -> None:
+    """Refuse a spec whose model has no code, and say which name that code will go by."""
+    missing = _missing(spec, wheels)
+    # What a wheel on the Hub holds is not known before it is fetched.
+    unknown = any(source.startswith("hf://") for source in spec.packages.wheels.values())
+    if (modules := ", ".join(f"`{each}`" for each in missing.values() if each)) and not unknown:
+        lines = "".join(f'\n  {name} = "SOURCE"' for name in missing)
+        raise BadUsage(
+            f"{spec.name} needs {modules}, the model's code, which is on no index, and has no source for it",
+            f"Give --wheel SOURCE, or put this in {config_path(os.environ)}:\n  [wheels]{lines}\n"
+            "A SOURCE is a wheel, a folder or git+URL@REF[#subdirectory=DIR]. See docs/supported-models.md.",
+        )
+    needed = target_for(spec.target.kind).needed_wheels(_adapter_imports(spec))
+    if any(needed.values()) and not spec.weights.model_name:
+        say(f"The model's code will know it as {model_name(spec)}; weights.model_name changes that")
+
+
+def _missing(spec: Spec, wheels: Wheels) -> dict[str, str]:
+    """The target's `needed_wheels` that no source supplies, under that name or another."""
+    supplied = {*distributions(wheels), *spec.packages.wheels}
+    needed = target_for(spec.target.kind).needed_wheels(_adapter_imports(spec))
+    return {
+        name: module
+        for name, module in needed.items()
+        if name not in supplied and not (module and any(_holds(path, module) for path in wheels.values()))
+    }
+
+
+def _holds(wheel: Path, module: str) -> bool:
+    with zipfile.ZipFile(wheel) as archive:
+        return any(name.startswith((f"{module}/", f"{module}.py")) for name in archive.namelist())
+
+
+def _adapter_imports(spec: Spec) -> set[str] | None:
+    """The packages that the adapter cannot be imported without, other than its own. None with no adapter."""
+    if not spec.adapter:
+        return None
+    imports = {re.split(r"[.:]", spec.adapter.main_class)[0]}
+    if not spec.adapter.code:
+        return imports
+    code = Path(spec.adapter.code)
+    for file in filter(Path.is_file, code.glob("*.py")):
+        imports.update(
+            re.findall(r"^(?:from|import) (\w+)", file.read_text("utf-8", "replace"), re.MULTILINE)
+        )
+    return imports - {path.stem for path in code.iterdir()}

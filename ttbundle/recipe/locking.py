@@ -12,7 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ttbundle.recipe.local_wheels import WheelFinder, Wheels, distributions
+from ttbundle.recipe.local_wheels import (
+    WheelFinder,
+    Wheels,
+    distributions,
+    require_model_code,
+    with_host_sources,
+)
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.base.files import write_atomic
@@ -96,7 +102,9 @@ def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
     request, own = request_of(spec), own_lock(loaded)
     earlier = [own] if own and not upgrade else []
     finder = WheelFinder(store, request, [package for lock in earlier for package in lock.wheels])
-    wheels = [*finder.named(spec.packages.wheels, ()), *_hub_wheels(store, request, own, upgrade=upgrade)]
+    spec, files = _with_named_wheels(spec, finder, {})
+    request = request_of(spec)
+    wheels = [*files, *_hub_wheels(store, request, own, upgrade=upgrade)]
     lock = pin.update_lock(store, request, None if upgrade else starting_lock(loaded, request), wheels)
     lock = replace(lock, revisions=pin_revisions(spec, earlier))
     path = loaded.lineage[0].with_suffix(".lock")
@@ -169,8 +177,11 @@ def lock_for_build(
     finder = WheelFinder(store, request, [package for lock in earlier for package in lock.wheels])
     files = finder.given(map(str, given))
     files |= _still_given(last, folder, request, distributions(files))
-    files |= finder.named(spec.packages.wheels, distributions(files))
-    extra = distributions(package for package in files if package.given)
+    extra = distributions(files)
+    spec, files = _with_named_wheels(spec, finder, files)
+    require_model_code(spec, files)
+    extra |= spec.packages.wheels.keys() - loaded.spec.packages.wheels.keys()
+    request = request_of(spec)  # The host may have named a source on the Hub.
     on_hub = [
         each for name, each in pin.hub_pins(earlier, request).items() if name not in distributions(files)
     ]
@@ -183,6 +194,13 @@ def lock_for_build(
     if loaded.bundle:  # bundle.toml names commits, and only its lock knows their branches.
         revisions = {**locked_revisions, **revisions}
     return replace(lock, revisions=revisions), {package.file: path for package, path in files.items()}
+
+
+def _with_named_wheels(spec: Spec, finder: WheelFinder, files: Wheels) -> tuple[Spec, Wheels]:
+    """Add to `files` the wheels that the spec names, and then those that it leaves to the host."""
+    files = files | finder.named(spec.packages.wheels, distributions(files))
+    spec = with_host_sources(spec, files)
+    return spec, files | finder.named(spec.packages.wheels, distributions(files))
 
 
 def _pin_packages(

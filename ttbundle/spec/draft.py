@@ -1,108 +1,143 @@
-"""Drafting a spec from a model's config, commit and licence."""
+"""Drafting a spec from a model's name: each target is asked in turn, and the first that can serve it does."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, NeedsNetwork
 from ttbundle.runtime.base.files import write_atomic
-from ttbundle.runtime.base.hub import HubRef, split_hub
-from ttbundle.runtime.base.secrets import redact
-from ttbundle.runtime.targets import DEFAULT_KIND, kinds_taking, target_for
-from ttbundle.runtime.targets.interface import Target, model_size
-from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
-from ttbundle.spec.problems import InvalidSpec
+from ttbundle.runtime.targets import TARGETS, kinds_taking
+from ttbundle.runtime.targets.drafting import Draft, Model, Unsuitable, Wish
+from ttbundle.runtime.targets.interface import Target
+from ttbundle.spec.load import LoadedSpec, load_spec, names_a_model
+from ttbundle.spec.model import named_repo, read_model
+from ttbundle.spec.problems import InvalidSpec, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
-from ttbundle.spec.tables import Table, at
-
-_CONFIG = "config.json"
-_UNSURE_CONTEXT = 2048
+from ttbundle.spec.tables import Table, merged
+from ttbundle.spec.values import folder_name
 
 
-def init_spec(source: str, output: Path | None, name: str | None, mesh: str | None) -> Path:
+class Choice(NamedTuple):
+    """The hardware that `--target` and `--mesh` ask for. With neither, the host decides."""
+
+    target: str | None = None
+    mesh: str | None = None
+
+
+def init_spec(
+    source: str, output: Path | None, name: str | None, choice: Choice, environ: Mapping[str, str]
+) -> Path:
     """Write a draft, by default to `<name>.toml`, and return where."""
-    if local := os.path.isdir(source):  # noqa: PTH112 - Path raises for a name that is too long
-        folder = Path(source).resolve()
-        base = output.resolve().parent if output else Path.cwd()
-        weights, config = _from_folder(folder)
-        weights = {"path": os.path.relpath(folder, base), **weights}
-    else:
-        weights, config = _from_hub(source)
+    model, weights = read_model(source)
+    target, drafted = choose(model, choice, Wish(environ))
     if name is None:
-        name = safe_name(folder.name if local else weights["repo"].partition("/")[2])
-        # `build` writes to ./<name>, which must not be the weights' own folder.
-        if local and Path(name).resolve() == folder:
-            name = f"{safe_name(name[:56])}-{_target(mesh).suffix}"
-    text = draft(name, weights, config, mesh)
+        name = safe_name(model.name.rpartition("/")[2])
+        if _is_same_folder(name, source):
+            name = f"{safe_name(name[:56])}-{target.suffix}"
     output = output or Path(f"{name}.toml")
-    if os.path.lexists(output):
-        raise BadUsage(f"{output} already exists", "Choose another file with -o.")
-    write_atomic(output, text.encode())
+    _write(output, name, weights, target, drafted)
     return output
 
 
-def draft(name: str, weights: Table, config: Table, mesh: str | None) -> str:
-    context = model_size(config, "max_position_embeddings", "n_positions", "seq_length") or _UNSURE_CONTEXT
-    target = _target(mesh)
-    drafted = target.draft(config, context, {"mesh": mesh} if mesh else {})
-    data: Table = {
-        "name": name,
-        "weights": {key: value for key, value in weights.items() if value},
-        "target": {"kind": target.kind, **drafted.target},
-        "serve": dict(drafted.serve),
-    }
+def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> LoadedSpec:
+    """The spec that `serve` is given. For a model, the one that it drafted before, or else a new draft."""
+    if not names_a_model(source):
+        loaded = load_spec(source)
+        if any(choice):
+            raise BadUsage(
+                f"{source} is a spec already, so --target and --mesh have nothing to draft",
+                "Change its [target], or give them with the model's name.",
+            )
+        return loaded
+    ref = None if os.path.isdir(source) else named_repo(source)  # noqa: PTH112
+    revision = ref.revision[:12] if ref and ref.revision != "main" else None
+    stem = ref.repo.partition("/")[2] if ref else folder_name(Path(source).resolve())
+    name = safe_name("-".join(filter(None, [stem[:38], revision, choice.mesh or choice.target])))
+    name += "-bundle" * _is_same_folder(name, source)
+    path = Path(f"{name}.toml")
+    if os.path.lexists(path):
+        loaded = load_spec(str(path))
+        weights = loaded.spec.weights
+        same_repo = ref and (weights.repo or "").lower() == ref.repo.lower()
+        if not (same_repo or (weights.path and _is_same_folder(weights.path, source))):
+            raise BadUsage(
+                f"{path} is here already, and is for {weights.repo or weights.path}",
+                "Serve from another folder, or draft this model under another name with `ttbundle init`.",
+            )
+        if choice.target not in (None, loaded.spec.target.kind):
+            raise BadUsage(f"{path} is here already, and is not for {choice.target}", "Move it away.")
+        if ref and not os.path.exists(loaded.spec.name):  # noqa: PTH110 - `init` needs no login, and serving does
+            with suppress(NeedsNetwork):
+                read_model(source)[0].config()
+        say(f"Using {path} as it is. Delete it to draft again.")
+        return loaded
+    model, tables = read_model(source)
+    target, drafted = choose(model, choice, Wish(environ, to_serve=True))
+    model.config()  # A gated model is refused here, before anything is written or installed.
+    _write(path, name, tables, target, drafted)
+    say(f"Wrote {path}. The same command serves it again, with any changes that you make there.")
+    return load_spec(str(path))
+
+
+def choose(model: Model, choice: Choice, wish: Wish) -> tuple[Target, Draft]:
+    """The first target that can serve the model, and its draft, which also says why no earlier one can."""
+    kinds = _kinds(choice)
+    wish = wish._replace(keys={"mesh": choice.mesh} if choice.mesh else {}, named=any(choice))
+    refusals: list[Unsuitable] = []
+    for target in sorted((TARGETS[kind] for kind in kinds), key=lambda target: target.preference):
+        try:
+            drafted = target.draft(model, wish)
+        except Unsuitable as refusal:
+            refusals.append(refusal)
+            continue
+        reasons = "; ".join(refusal.message for refusal in refusals)
+        return target, drafted._replace(about=drafted.about + f"\nThat is because {reasons}." * bool(reasons))
+    raise Unsuitable("\n".join(each.message for each in refusals), "\n".join(each.hint for each in refusals))
+
+
+def _kinds(choice: Choice) -> list[str]:
+    kinds = kinds_taking("target.mesh") if choice.mesh else list(TARGETS)
+    if not choice.target:
+        return kinds
+    if choice.target not in TARGETS:
+        hint = near_miss(choice.target, TARGETS)
+        raise BadUsage(f"{choice.target!r} is not a target{hint}", f"Choose one of: {', '.join(TARGETS)}.")
+    if choice.target not in kinds:
+        raise BadUsage(f"the target {choice.target} has no mesh", "Leave out --mesh or --target.")
+    return [choice.target]
+
+
+def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
+    """A draft as the text of a spec that passes `check`."""
+    weights = {key: value for key, value in weights.items() if value}
+    data = merged({"name": name, "weights": weights, "target": {"kind": target.kind}}, drafted.tables)
     if problems := checked(data)[1]:
         raise InvalidSpec(problems)
-    return dump_toml(data) + drafted.comments
+    # A folder's name is among these lines, and a TOML comment cannot hold every character.
+    lines = ("".join(filter(str.isprintable, line)) for line in drafted.about.split("\n"))
+    return "".join(f"# {line}\n" for line in lines) + dump_toml(data) + drafted.comments
 
 
-def _target(mesh: str | None) -> Target:
-    return target_for(kinds_taking("target.mesh")[0] if mesh else DEFAULT_KIND)
+def _write(path: Path, name: str, weights: Table, target: Target, drafted: Draft) -> None:
+    if os.path.lexists(path):
+        raise BadUsage(f"{path} already exists", "Choose another file with -o.")
+    if "path" in weights:
+        weights = weights | {"path": os.path.relpath(weights["path"], path.resolve().parent)}
+    write_atomic(path, spec_text(name, weights, target, drafted).encode())
+    say(drafted.about)
+
+
+def _is_same_folder(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def safe_name(text: str) -> str:
+    """The nearest text that can name a spec."""
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-._")[:64].rstrip("-._") or "model"
-
-
-def _from_folder(folder: Path) -> tuple[Table, Table]:
-    if not (folder / _CONFIG).is_file():
-        raise BadUsage(f"{folder} has no {_CONFIG}", "Name the folder that `save_pretrained` wrote.")
-    card = folder / "README.md"
-    text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
-    front = text.partition("\n---")[0] if text.startswith("---") else ""
-    licence = re.search(r"^license:[\s\"'-]*([\w.+-]+)", front, re.MULTILINE | re.ASCII)
-    return {"license": licence and licence[1]}, read_model_json(folder / _CONFIG, folder)
-
-
-def named_repo(source: str) -> HubRef:
-    """The repo meant by an argument that is not a folder."""
-    with suppress(ValueError):
-        repo, revision, inside = split_hub(source)
-        if revision or not inside:
-            return HubRef(repo, revision or "main")
-    raise BadUsage(
-        f"{redact(source)} is neither a folder nor a Hub repo",
-        "Give a folder, org/name, or the repo's address.",
-    )
-
-
-def _from_hub(source: str) -> tuple[Table, Table]:
-    asked = named_repo(source)
-    info = hub.repo_info(asked)
-    ref = HubRef(asked.repo, info["sha"])
-    config = read_hub_json(ref, _CONFIG)
-    return {"repo": ref.repo, "revision": ref.revision, "license": hub_licence(info)}, config
-
-
-def hub_licence(info: dict[str, Any]) -> str | None:
-    tags = [str(tag).removeprefix("license:") for tag in info.get("tags") or () if "license:" in str(tag)]
-    stated = [at(info, ("cardData", "license")), *tags]
-    return next(
-        (each for each in stated if isinstance(each, str) and re.fullmatch(r"\w[\w.+-]*", each)), None
-    )

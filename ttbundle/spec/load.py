@@ -16,6 +16,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
 from ttbundle.spec.adapter import syntax_problems
 from ttbundle.spec.catalog import CATALOG, catalog
@@ -50,6 +51,15 @@ class LoadedSpec:
         """The bundle whose own bundle.toml this is."""
         path = self.lineage[0]
         return Path(_shown(path.parent)) if path.name == _BUNDLE_SPEC and is_bundle(path.parent) else None
+
+
+def names_a_model(source: str) -> bool:
+    """Whether an argument that may name a spec, a bundle or a model is meant as a model."""
+    with suppress(ValueError):
+        return not _find(source, Path())
+    # A mistyped path should not send anyone to the Hub.
+    is_path = source.endswith(".toml") or source.startswith((".", "/", "~"))
+    return os.path.isdir(source) or ("/" in source and not is_path)  # noqa: PTH112
 
 
 def load_spec(ref: str) -> LoadedSpec:
@@ -88,7 +98,13 @@ def _inherited(parent: Table, child: Table) -> Table:
         dropped += _OF_THE_WEIGHTS
     if _differs(at(parent, ("target", "kind")) or "cpu", at(child, ("target", "kind"))):
         dropped += _OF_THE_TARGET
-    return merged(without(parent, map(split, dropped)), without(child, [("extends",), ("unset",)]))
+    kept = without(parent, map(split, dropped))
+    # Code that is known to run with no name for its weights stays so with other weights.
+    if at(parent, ("weights", "model_name")) == UNNAMED and "weights.model_name" not in child.get(
+        "unset", ()
+    ):
+        kept = merged(kept, {"weights": {"model_name": UNNAMED}})
+    return merged(kept, without(child, [("extends",), ("unset",)]))
 
 
 def _differs(old: object, new: object) -> bool:
@@ -173,6 +189,8 @@ def _lookalike(error: ValueError) -> str:
 
 def _normalise(layer: Table, folder: Path) -> None:
     """Put names and paths in one form, so that one file can be laid over another."""
+    if layer.get("format") == 1 and isinstance(layer.get("weights"), dict):
+        layer["weights"].setdefault("model_name", UNNAMED)
     if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
         named = {
             name_of(name) if re.fullmatch(NAME, name) else name: source for name, source in wheels.items()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 
 import tomli_w
 
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, plan
-from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan, Profile
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, UNNAMED, Plan, Profile
 from ttbundle.runtime.targets import target_for
 from ttbundle.spec.schema import FORMAT, Drafter, Hardware, Override, Spec, Target
 from ttbundle.spec.tables import Table, merged, split, without
-from ttbundle.spec.values import hub_ref
+from ttbundle.spec.values import folder_name, hub_ref
 
 SHARED_TARGET_KEYS = frozenset(Target.model_fields) - frozenset(Hardware.model_fields)
 """The keys under [target] that no profile may change."""
@@ -43,6 +46,17 @@ def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
     return Spec.model_validate(data)
 
 
+def model_name(spec: Spec) -> str:
+    """Return the name that the model's code sees: the spec's choice, or that of the model's source."""
+    weights = spec.weights
+    if weights.model_name:
+        return weights.model_name
+    if repo := weights.config_from or weights.repo:
+        return hub_ref(repo).repo.partition("/")[2]
+    name = folder_name(PurePath(os.path.abspath(weights.path or "")))  # noqa: PTH100 - a link keeps its name
+    return re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII).strip(".+-")[:96] or UNNAMED
+
+
 def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
     """Return the launcher's plan. `local_files` has the sha256 of each file of local weights."""
     hub, config_from = _weights_ref(spec), spec.weights.config_from
@@ -54,6 +68,7 @@ def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
             files=dict(sorted(local_files.items())),
             config_from=hub_ref(config_from) if config_from else None,
             license=spec.weights.license,
+            model_name=model_name(spec),
         ),
         profiles={name: to_profile(spec, name, settings) for name, settings in profile_settings(spec)},
         adapter=plan.Adapter(spec.adapter.arch, spec.adapter.main_class) if spec.adapter else None,
@@ -65,7 +80,8 @@ def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
     """bundle.toml: the whole spec in one file, with its local paths pointing into the bundle."""
     data = without(spec.written(), [("packages", "wheels")])
     if spec.weights.path:
-        data["weights"]["path"] = LOCAL_WEIGHTS
+        data["weights"] |= {"path": LOCAL_WEIGHTS, "model_name": model_name(spec)}
+        data = Spec.model_validate(data).written()  # This puts the keys in the order of the next build.
     if spec.adapter and spec.adapter.code:
         data["adapter"]["code"] = f"vllm_models/{spec.name}"
     if wheels:

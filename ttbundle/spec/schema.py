@@ -20,7 +20,8 @@ from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
 from ttbundle.spec.tables import Table, walk
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had no weights.model_name, and served every model as model-dir."""
 MAX_PROFILES = 100
 
 
@@ -44,6 +45,10 @@ class Weights(Section):
     path: v.Filled | None = Field(default=None, description="A local folder, in place of repo.")
     config_from: v.HubModel | None = Field(
         default=None, description="org/name[@revision] whose config to use."
+    )
+    model_name: v.ModelName | None = Field(
+        default=None,
+        description="What the model's code calls it. Default: that of config_from, the repo or the folder.",
     )
     license: v.Word | None = Field(default=None, description="The weights' licence, as the Hub names it.")
 
@@ -202,7 +207,7 @@ class Smoke(Section):
 class Spec(Section):
     """A model, the hardware that it runs on, and how to serve it."""
 
-    format: Literal[1] = Field(default=1, description="The version of the spec format.")
+    format: Literal[1, 2] = Field(default=2, description="The version of the spec format.")
     name: v.Name = Field(description="The bundle's folder, and the model's id in the API.")
     description: str = ""
     weights: Weights

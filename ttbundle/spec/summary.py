@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
-from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.problems import InvalidSpec
@@ -14,6 +15,7 @@ from ttbundle.spec.tables import dotted
 
 
 def summary(ref: str) -> dict[str, Any]:
+    """What a valid spec serves, and on what."""
     loaded = load_spec(ref)
     spec, plan = loaded.spec, to_plan(loaded.spec, {})
     return {
@@ -30,10 +32,17 @@ def summary(ref: str) -> dict[str, Any]:
 
 
 def catalog_summaries() -> list[dict[str, Any]]:
+    """A summary of each spec that ships with ttbundle."""
     return [summary(str(path)) for path in catalog().values()]
 
 
+def supported_models(environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The models that each target's makers support."""
+    return [model._asdict() for target in TARGETS.values() for model in target.list_supported(environ)]
+
+
 def verdict(ref: str) -> dict[str, Any]:
+    """A spec's summary, or its problems, as `check --json` prints them."""
     try:
         return {"ok": True, "problems": [], **summary(ref)}
     except InvalidSpec as error:

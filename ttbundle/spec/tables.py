@@ -29,6 +29,7 @@ def at(table: Any, key: Sequence[str | int]) -> Any:
 
 
 def without(table: Mapping[str, Any], keys: Iterable[Sequence[str | int]]) -> Table:
+    """A copy of a table that lacks these keys."""
     result = dict(table)
     for first, *rest in keys:
         name = str(first)
@@ -48,8 +49,10 @@ def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def split(dotted_key: str) -> Key:
+    """The parts of a key such as "serve.port"."""
     return tuple(dotted_key.split("."))
 
 
 def dotted(key: Key) -> str:
+    """A key as messages write it, such as "smoke[0].name"."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import PurePath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -26,6 +27,12 @@ def hub_ref(text: str) -> HubRef:
     """The repo and revision of a value that the schema has already put in its one form."""
     repo, _, revision = text.partition("@")
     return HubRef(repo, revision or "main")
+
+
+def folder_name(folder: PurePath) -> str:
+    """The name of the model in a folder. In the Hub's cache, the folder itself is named after a commit."""
+    cached = re.search(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$", str(folder))
+    return cached[1] if cached else folder.name
 
 
 def is_remote(source: str) -> bool:
@@ -120,6 +127,7 @@ Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | flo
 Name = Annotated[str, _matching(NAME, "up to 64 letters and digits, with . _ or - only between them")]
 ProfileName = Annotated[str, _matching(r"[A-Za-z0-9][\w-]{0,63}", "named with letters, digits, _ and -")]
 Word = Annotated[str, _matching(r"\w[\w.+-]*", "one word")]
+ModelName = Annotated[str, _matching(r"\w[\w.+-]{0,95}", "a model's name without its org, such as Qwen3-8B")]
 Version = Annotated[Text, _matching(r"\d+(\.\d+)*[\w.+]*", 'one version, such as "0.26.0"')]
 PythonVersion = Annotated[Text, _matching(r"3\.[1-9]\d", 'a minor version from 3.10 on, such as "3.12"')]
 ClassName = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a class")]

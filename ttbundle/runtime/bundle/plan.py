@@ -13,6 +13,8 @@ from ttbundle.runtime.base.hub import HubRef
 
 FORMAT = 1
 DEFAULT_PROFILE = "default"
+UNNAMED = "model-dir"
+"""The model name that leaves the weights under their folder's own path."""
 _REMEDY = "Make the bundle again with `ttbundle build`."
 
 
@@ -26,6 +28,8 @@ class Weights:
     """Local weights only: the sha256 of each file."""
     config_from: HubRef | None = None
     license: str | None = None
+    model_name: str = UNNAMED
+    """The last part of the path under which the model's code sees the weights, on a target where it looks."""
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,10 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     return LaunchPlan(
         env=env,
         argv=server_command(
-            launch.bundle, launch.weights.model_dir, [*target_plan.args, *launch.vllm_args], exposure
+            launch.bundle,
+            target_plan.model_dir or launch.weights.model_dir,
+            [*target_plan.args, *launch.vllm_args],
+            exposure,
         ),
         cwd=home,
         private_dir=launch.private_dir,

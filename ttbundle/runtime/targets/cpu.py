@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.engine.arguments import last_value, split_options
-from ttbundle.runtime.targets.interface import Draft, Hardware, Launch, Target, TargetPlan, model_size
+from ttbundle.runtime.targets.drafting import (
+    UNSURE_CONTEXT,
+    Draft,
+    Model,
+    Unsuitable,
+    Wish,
+    context_of,
+    model_size,
+)
+from ttbundle.runtime.targets.interface import Hardware, Launch, Target, TargetPlan
 from ttbundle.runtime.targets.stack import Stack
 
 _BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 _KV_CACHE_GIB = 1
-_UNSURE_CONTEXT = 2048
 
 
 class Cpu(Target):
     """Serves on the host's processor, with no device."""
 
     kind = suffix = "cpu"
+    preference = 2
     stack = Stack(glibc="2.31", vllm_distribution="vllm-cpu", vllm_version="0.32.0", conda=("libnuma",))
     known_failures = (
         (
@@ -35,8 +47,12 @@ class Cpu(Target):
     def describe(self, profile: Profile) -> Hardware:
         return Hardware("CPU")
 
-    def draft(self, config: Mapping[str, Any], context: int, chosen: Mapping[str, Any]) -> Draft:
-        return Draft(chosen, {"max_model_len": min(context, _longest_context(config))})
+    def draft(self, model: Model, wish: Wish) -> Draft:
+        config = model.config()
+        if wish.to_serve:
+            _require_memory(model)
+        context = min(context_of(config), _longest_context(config))
+        return Draft({"serve": {"max_model_len": context}}, "It runs on the CPU.")
 
     def plan(self, launch: Launch) -> TargetPlan:
         chosen = {**launch.profile.env, **launch.extra_env}
@@ -59,6 +75,20 @@ class Cpu(Target):
         )
 
 
+def _require_memory(model: Model) -> None:
+    """Refuse, before its download, a model whose weights alone are more than this host's memory."""
+    stored = sum(
+        length for name, length in model.files.items() if re.fullmatch(r"model.*\.safetensors", name)
+    )
+    # vLLM loads 32-bit weights as 16-bit ones.
+    needed = stored // (2 if "float32" in map(model.config().get, ("dtype", "torch_dtype")) else 1)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise Unsuitable(
+            f"on the CPU {model.name} needs {size(needed)} of memory, and this host has {size(memory)}",
+            "Choose a smaller model, or another host.",
+        )
+
+
 def _longest_context(config: Mapping[str, Any]) -> int:
     """Return the longest context, as a power of two, whose 16-bit keys and values fit the KV cache."""
     layers = model_size(config, "num_hidden_layers", "n_layer", "num_layers")
@@ -66,6 +96,6 @@ def _longest_context(config: Mapping[str, Any]) -> int:
     width = model_size(config, "head_dim") or model_size(config, "hidden_size", "n_embd") // (heads or 1)
     per_token = 2 * 2 * layers * (model_size(config, "num_key_value_heads") or heads) * width
     if not per_token:
-        return _UNSURE_CONTEXT
+        return UNSURE_CONTEXT
     # vLLM keeps a block of the cache for itself.
     return 1 << max((_KV_CACHE_GIB << 30) * 9 // 10 // per_token, 1).bit_length() - 1

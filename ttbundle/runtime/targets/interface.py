@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Unsuitable, Wish
 from ttbundle.runtime.targets.stack import Stack
 from ttbundle.runtime.weights import Located
 
@@ -50,21 +51,6 @@ class Hardware(NamedTuple):
     """For the Hub."""
 
 
-class Draft(NamedTuple):
-    """What `init` writes into a new spec."""
-
-    target: Mapping[str, Any]
-    serve: Mapping[str, Any]
-    comments: str = ""
-
-
-def model_size(config: Mapping[str, Any], *keys: str) -> int:
-    """Return the first of these sizes that a model's config.json has, or 0. Its language model's win."""
-    inner = config.get("text_config")
-    sizes = {**config, **inner} if isinstance(inner, dict) else config
-    return next((sizes[key] for key in keys if type(sizes.get(key)) is int and sizes[key] > 0), 0)
-
-
 class Launch(NamedTuple):
     """What is about to be served, and what the operator has asked for."""
 
@@ -90,6 +76,8 @@ class TargetPlan(NamedTuple):
     env: Mapping[str, str] = {}
     args: Sequence[str] = ()
     """vLLM arguments, placed before the spec's."""
+    model_dir: Path | None = None
+    """Another path to the weights' folder, for vLLM to load them by."""
     preload: Sequence[str] = ()
     """Goes into LD_PRELOAD, together with the operator's own."""
     library_path: Sequence[str] = ()
@@ -191,6 +179,8 @@ class Target:
     """Its name in a spec, a plan and a lock."""
     suffix: str
     """Ends the name of a drafted spec that would otherwise be that of its weights' folder."""
+    preference: int = 1
+    """A draft goes to the suitable target with the lowest number."""
     stack: Stack
     spec_keys: Mapping[str, SpecKey] = {}
     spec_tables: Collection[str] = ()
@@ -234,9 +224,20 @@ class Target:
         """Say what a profile runs on."""
         raise NotImplementedError
 
-    def draft(self, config: Mapping[str, Any], context: int, chosen: Mapping[str, Any]) -> Draft:
-        """Choose a new spec's settings from the model's config.json and the `chosen` keys of [target]."""
-        return Draft(chosen, {"max_model_len": context})
+    def draft(self, model: Model, wish: Wish) -> Draft:
+        """Choose a new spec's settings, or raise Unsuitable with the reason why this target is not for it."""
+        raise Unsuitable(f"a spec for {self.kind} has to be written by hand")
+
+    def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
+        """List the models that this hardware's makers support, if it cannot run just any."""
+        return ()
+
+    def needed_wheels(self, imports: Collection[str] | None) -> Mapping[str, str]:
+        """Return the packages on no index that a spec needs, given its adapter's imports, if it has one.
+
+        Each has the module without which `build` must refuse the spec, or "" if a start can say so.
+        """
+        return {}
 
     # The install
 

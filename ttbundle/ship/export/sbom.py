@@ -19,7 +19,7 @@ from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.ship.export.service import Export
-from ttbundle.spec.draft import hub_licence
+from ttbundle.spec.model import hub_licence
 
 _NOT_STATED = "not stated"
 _ROOT = "bundle"

@@ -15,11 +15,13 @@ from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import PLAN, WHEELS
+from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.ship.tt_model.contents import find_code, find_wheels, to_packages
 from ttbundle.ship.tt_model.launch import read_launch
 from ttbundle.ship.tt_model.manifest import read_manifest
 from ttbundle.ship.tt_model.settings import to_settings
-from ttbundle.spec.draft import named_repo, safe_name
+from ttbundle.spec.draft import safe_name
+from ttbundle.spec.model import named_repo
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, validated, value_problems
@@ -116,6 +118,8 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     elif code:
         left.append("its code: the manifest names no entrypoint")
     data = _filled(data | {"name": safe_name(manifest.name.rpartition("/")[2]), "packages": packages})
+    if "weights" in data:  # Its code has run with the weights under this name.
+        data["weights"]["model_name"] = UNNAMED
     # A variable or a setting that a spec may not hold is left out. Anything else stays, to be mended.
     refused = {problem.key: problem for problem in validated(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Literal
 
-from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Part
 from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.packages.names import TT_METAL_MODELS
+from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Wish
 from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
-    Draft,
     Finding,
     Hardware,
     ImportCheck,
@@ -38,6 +37,9 @@ _SPEC_KEYS = {
     ),
     "config": SpecKey(dict[str, Any], "The Tenstorrent plugin's settings.", default={}),
     "arch": SpecKey(Literal["blackhole", "wormhole_b0"], "Default: the mesh's.", per_profile=False),
+    "extra_models": SpecKey(
+        str, "With no [adapter]: a folder of tt-metal's with more classes for the plugin.", per_profile=False
+    ),
 }
 _OWNED_VARIABLES = {
     **dict.fromkeys(
@@ -55,24 +57,11 @@ _OWNED_VARIABLES = {
     "MESH_DEVICE": "set target.mesh",
     "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {settings.MOCK_MESH}",
     "TT_METAL_LOGS_PATH": "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes",
-    "EXTRA_MODELS_DIR": "set adapter.code",
+    "EXTRA_MODELS_DIR": "set adapter.code, or target.extra_models",
     "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
     "HF_MODEL": "set weights.repo or weights.path",
     **dflash.OWNED_VARIABLES,
 }
-_DRAFT_CONTEXT = 32768
-_DRAFT_COMMENTS = """
-# The plugin and the model's code are on no index. Name their wheels here, or give them by --wheel.
-# [packages.wheels]
-# vllm-tt-plugin = "./wheels"
-# tt-metal-models = "./wheels"
-
-# Leave this out if the plugin already knows the model.
-# [adapter]
-# arch = {arch}
-# main_class = "my_module:MyModel"
-# code = "./adapter"
-"""
 
 
 class Tenstorrent(Target):
@@ -80,6 +69,7 @@ class Tenstorrent(Target):
 
     kind = "tenstorrent"
     suffix = "tt"
+    preference = 0
     stack = Stack(
         glibc="2.34",
         # The sdist's Python files are the device-less build, so nothing needs compiling.
@@ -120,18 +110,20 @@ class Tenstorrent(Target):
             tags=(profile.arch or "", mesh.name.lower()),
         )
 
-    def draft(self, config: Mapping[str, Any], context: int, chosen: Mapping[str, Any]) -> Draft:
-        mesh = parse_mesh(chosen.get("mesh", ""))
-        if not mesh.arch:
-            raise BadUsage(f"{mesh.name} names no architecture", "Give a mesh by name, such as P150x2.")
-        names = config.get("architectures")
-        model_class = names[0] if names and isinstance(names, list) else ""
-        return Draft(
-            target={"arch": mesh.arch, "mesh": mesh.name},
-            # vLLM's own defaults for the first two fail on the plugin.
-            serve={"max_num_seqs": 32, "block_size": 64, "max_model_len": min(context, _DRAFT_CONTEXT)},
-            comments=_DRAFT_COMMENTS.format(arch=json.dumps(str(model_class))),
-        )
+    def draft(self, model: Model, wish: Wish) -> Draft:
+        from ttbundle.runtime.targets.tenstorrent import draft
+
+        return draft.draft(model, wish)
+
+    def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
+        from ttbundle.runtime.targets.tenstorrent import draft
+
+        return draft.list_supported(environ)
+
+    def needed_wheels(self, imports: Collection[str] | None) -> Mapping[str, str]:
+        # With no adapter, the plugin takes one of tt-metal's classes.
+        needs_models = imports is None or "models" in imports
+        return {"vllm-tt-plugin": ""} | ({TT_METAL_MODELS: "models"} if needs_models else {})
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
         from ttbundle.runtime.targets.tenstorrent import cache_key, sfpi

@@ -15,6 +15,7 @@ from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock
+from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.settings import SIZES, Settings
 
@@ -48,8 +49,11 @@ def cache_key(launch: Launch, *, remember: bool = False) -> str:
     # The plugin hands these to the model as it loads. tt-metal's models are written for one cache at every
     # size, and put a size in a tensor's name where it matters. Another author's may not.
     sizes = () if _adapter_package(bundle) == _TT_METAL_MODELS else SIZES
+    name = bundle.plan.weights.model_name
     return digest_of(
         {
+            # Leaving it out keeps the caches that were made before models had names.
+            **({} if name == UNNAMED else {"model_name": name}),
             "weights": launch.weights.weights_id,
             "drafter": profile.drafter and asdict(profile.drafter) | {"weights": launch.weights.drafter_id},
             "adapter": bundle.plan.adapter and asdict(bundle.plan.adapter),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import chips, dflash, sfpi
@@ -32,9 +33,11 @@ def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: P
     """Put together the target's plan. `chosen` is empty when there is no card to look at."""
     settings: Settings = launch.settings
     ttnn = find_ttnn(launch.bundle)
+    named = _named_weights(launch, alias)
     parts = [
         _defaults(launch, settings, chosen, alias),
-        _model(launch, settings),
+        _model(launch, settings, alias),
+        named,
         _chips(settings, chosen),
         _caches(launch, cache, alias),
         _ttnn(launch, ttnn, alias),
@@ -47,6 +50,7 @@ def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: P
     return TargetPlan(
         env={name: value for part in parts for name, value in part.env.items()},
         args=[word for part in parts for word in part.args],
+        model_dir=named.model_dir,
         preload=[library for part in parts for library in part.preload],
         directories=[folder for part in parts for folder in part.directories],
         files={path: text for part in parts for path, text in part.files.items()},
@@ -66,12 +70,33 @@ def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alia
     if settings.mesh.chips == 1 and chosen and chosen[0].family == "p300":
         # ttnn knows a P300 only as a whole.
         env[_MESH_GRAPH] = str(alias / "root" / _ONE_CHIP_GRAPH)
-    return TargetPlan(env={name: launch.profile.env.get(name, value) for name, value in env.items()})
+    given = launch.profile.env
+    # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
+    rooted = {_MESH_GRAPH: str(alias / "root" / given[_MESH_GRAPH])} if given.get(_MESH_GRAPH) else {}
+    return TargetPlan(env={name: given.get(name, value) for name, value in env.items()} | rooted)
 
 
-def _model(launch: Launch, settings: Settings) -> TargetPlan:
+def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
+    """tt-metal's code tells one model from another by the path of its weights."""
+    name = launch.bundle.plan.weights.model_name
+    if name == UNNAMED:
+        return TargetPlan()
+    path = alias / "model" / name
+    misleading = f"tt-metal's code takes the letters `it` in {alias.parent} to mean an instruct model"
+    return TargetPlan(
+        env=dict.fromkeys(("HF_MODEL", "MODEL_WEIGHTS_DIR"), str(path)),
+        model_dir=path,
+        links={path: launch.weights.model_dir},
+        notes=[f"{misleading}. Set TTBUNDLE_RUNTIME_DIR to another folder."] * ("it" in str(alias).lower()),
+        pending=[] if launch.bundle.installed else ["HF_MODEL", "MODEL_WEIGHTS_DIR"],
+    )
+
+
+def _model(launch: Launch, settings: Settings, alias: Path) -> TargetPlan:
     if launch.bundle.plan.adapter is None:
-        return TargetPlan(args=settings.config_args)
+        extra = launch.profile.hardware.get("extra_models")
+        env = {"EXTRA_MODELS_DIR": str(alias / "root" / extra)} if extra else {}
+        return TargetPlan(env=env, args=settings.config_args)
     env = {"EXTRA_MODELS_DIR": str(launch.bundle.code / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
     return TargetPlan(env=env, args=settings.config_args)
 
@@ -123,6 +148,8 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
         name = str(entry).removeprefix(f"{ttnn}/")
         if name not in ("runtime", "runtime/sfpi") and not name.endswith((".py", "__pycache__")):
             links[alias / "root" / name] = entry
+    if (site / "models").is_dir():  # tt-metal's models look for their data and kernels there.
+        links[alias / "root/models"] = site / "models"
     preload = seen / find_ttnncpp(ttnn).relative_to(site)
     return TargetPlan(env=env, preload=[str(preload)], links=dict(sorted(links.items())))
 

@@ -1,0 +1,77 @@
+"""What passes between `init` or `serve` and a target, when a spec is drafted from a model's name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ttbundle.runtime.base.errors import BadUsage
+
+UNSURE_CONTEXT = 2048
+"""The context of a model whose config.json does not say."""
+
+Config = Mapping[str, Any]
+
+
+class Model(NamedTuple):
+    """A model on the Hub or in a folder. What takes a request or a login is read only when asked for."""
+
+    name: str
+    """Its Hub repo, or its folder's name."""
+    config: Callable[[], Config]
+    """Returns its config.json, or raises the Failure that a gated repo gives."""
+    bases: Callable[[], Iterable[str]]
+    """Yields the Hub repos that it is a fine-tune of, nearest first."""
+    files: Mapping[str, int]
+    """The size of each file."""
+
+
+class Wish(NamedTuple):
+    """What the user has asked of a draft."""
+
+    environ: Mapping[str, str]
+    keys: Mapping[str, Any] = {}
+    """The keys of [target] that options gave, such as "mesh"."""
+    named: bool = False
+    """Whether the user chose this target. If so, it drafts even on a host without its hardware."""
+    to_serve: bool = False
+    """Whether the draft must work on this host as it is. One by `init` may be left for the user to finish."""
+
+
+class Draft(NamedTuple):
+    """What a target writes into a new spec."""
+
+    tables: Mapping[str, Any]
+    """Laid over the name, the weights and the target's kind."""
+    about: str
+    """Sentences that say what the model will run on. They are shown, and head the file."""
+    comments: str = ""
+    """What is left for the user to do, as comments at the file's end."""
+
+
+class Unsuitable(BadUsage):
+    """A target cannot serve this model on this host. Unless the user chose it, the next one is asked."""
+
+
+class SupportedModel(NamedTuple):
+    """One line of `list --supported`."""
+
+    mesh: str
+    model: str
+    status: str
+    checked_on: str
+    """The version of the model's code that its makers checked it on."""
+    fits_host: bool
+    note: str
+
+
+def model_size(config: Config, *keys: str) -> int:
+    """Return the first of these sizes that a model's config.json has, or 0. Its language model's win."""
+    inner = config.get("text_config")
+    sizes = {**config, **inner} if isinstance(inner, dict) else config
+    return next((sizes[key] for key in keys if type(sizes.get(key)) is int and sizes[key] > 0), 0)
+
+
+def context_of(config: Config) -> int:
+    """Return the longest context that a model was trained for."""
+    return model_size(config, "max_position_embeddings", "n_positions", "seq_length") or UNSURE_CONTEXT

@@ -1,0 +1,192 @@
+"""Drafting a spec for Tenstorrent chips: from the model's row in their catalog, or for one's own code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from itertools import chain
+from typing import Any
+
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Unsuitable, Wish, context_of
+from ttbundle.runtime.targets.tenstorrent.host import Host
+from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+from ttbundle.runtime.targets.tenstorrent.supported import MACHINES, Row, fits, host_chips, supported_rows
+
+_COUNTS = ("block_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "seed")
+_PARSERS = ("tool_call_parser", "reasoning_parser")
+_NOT_ARGUMENTS = ("model", "additional_config", "enable_auto_tool_choice", *_COUNTS, *_PARSERS)
+"""Those of a row's arguments that the spec has a key for, or that follow from one."""
+_NOT_VARIABLES = ("MESH_DEVICE", "ARCH_NAME", "HF_MODEL")
+_THEIR_CHECKOUT = "../../tt-metal/"
+"""How a row's paths start. Without it, the launcher finds them under ttnn's runtime root."""
+_CLASS_SWITCHES = {"llama3_70b_galaxy": "TT_LLAMA_TEXT_VER", "qwen3_32b_galaxy": "TT_QWEN3_TEXT_VER"}
+"""The variable by which the plugin chooses each implementation that is not its default."""
+_OWN_CLASSES = {
+    "arcee-ai/AFM-4.5B": ("ArceeForCausalLM", "models.tt_transformers.tt.generator_vllm:TTArceeForCausalLM")
+}
+"""The plugin does not know these: Tenstorrent's own server registers them."""
+_N150_CONTEXT = 32768
+"""tt-metal's code refuses more for Llama-3.1-8B on an N150, though its older row asks for more."""
+_OWN_CODE_CONTEXT = 32768
+_OWN_CODE = """
+# The plugin and the model's code are on no index. Name their sources here, by --wheel, or in config.toml.
+# [packages.wheels]
+# vllm-tt-plugin = "./wheels"
+# tt-metal-models = "./wheels"
+
+# Leave this out if the plugin already knows the model.
+# [adapter]
+# arch = {arch}
+# main_class = "my_module:MyModel"
+# code = "./adapter"
+"""
+
+
+def list_supported(environ: Mapping[str, str]) -> list[SupportedModel]:
+    """Return every row of the catalog, by machine."""
+    counts = host_chips(environ)
+    return [
+        SupportedModel(
+            mesh=row.machine.name,
+            model=row.repo,
+            status=row.status,
+            checked_on=row.data["tt_metal_commit"],
+            fits_host=fits(row.machine, counts) and not row.broken,
+            note=row.broken or (row.fallback and f"by the {row.fallback} row"),
+        )
+        for row in supported_rows(environ)
+    ]
+
+
+def draft(model: Model, wish: Wish) -> Draft:
+    """Draft from the model's row for the chosen mesh, or else for the largest that this host has."""
+    mesh = _mesh_name(wish.keys["mesh"]) if "mesh" in wish.keys else None
+    counts = {} if mesh else host_chips(wish.environ)
+    if not mesh and not counts:
+        has = "Tenstorrent cards but no device to open" if Host.of(wish.environ).has_card() else None
+        raise Unsuitable(
+            f"this host has {has or 'no Tenstorrent card'}",
+            "See `ttbundle doctor`, or draft for another host with --mesh, such as --mesh N300.",
+        )
+    catalog = list(supported_rows(wish.environ))
+    rows = _rows_of(model, catalog)
+    usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
+    where = f"the mesh {mesh}" if mesh else f"this host's {_chips_in_words(counts)}"
+    if row := next((row for row in usable if not row.broken), None):
+        return _from_row(row, model, "as --mesh asks" if mesh else f"the largest mesh for it among {where}")
+    if not rows:
+        if mesh and not wish.to_serve:
+            return _for_own_code(model, mesh)
+        raise _not_supported(model, catalog)
+    problem = f"Tenstorrent has no settings for {rows[0].repo} on {where}"
+    if usable:
+        problem = f"Tenstorrent marks {rows[0].repo} broken on {usable[0].machine.name}: {usable[0].broken}"
+    working = ", ".join(row.machine.name for row in reversed(rows) if not row.broken)
+    raise Unsuitable(problem, f"It is supported on {working}. See also `ttbundle list --supported`.")
+
+
+def _mesh_name(text: str) -> str:
+    word = text.strip().lower()
+    if named := next((m.name for m in MACHINES if word in (m.name.lower(), m.device.lower())), None):
+        return named
+    mesh = parse_mesh(text)
+    if not mesh.arch:
+        raise BadUsage(f"{mesh.name} names no architecture", "Give a mesh by name, such as P150x2.")
+    return mesh.name
+
+
+def _chips_in_words(counts: Mapping[str, int]) -> str:
+    return " and ".join(f"{count} {card} chip{'s' * (count > 1)}" for card, count in counts.items())
+
+
+def _rows_of(model: Model, catalog: Sequence[Row]) -> list[Row]:
+    """The rows of the model itself, or else of the nearest model that it is a fine-tune of."""
+    for name in chain([model.name], model.bases()):
+        # A folder has no org in its name, and Meta's repos were once named Meta-Llama.
+        wanted = name.lower().replace("meta-llama-", "llama-")
+        if rows := [row for row in catalog if wanted in (row.repo.lower(), row.data["model_name"].lower())]:
+            return rows
+    return []
+
+
+def _not_supported(model: Model, catalog: Sequence[Row]) -> Unsuitable:
+    repos = sorted({row.repo for row in catalog if not row.broken})
+    close = ", ".join(get_close_matches(model.name, repos, cutoff=0.5))
+    return Unsuitable(
+        f"{model.name} is not one of Tenstorrent's supported models, nor a fine-tune of one",
+        f"{f'The nearest are {close}. ' if close else ''}`ttbundle list --supported` shows them all.\n"
+        "To bring the model's code yourself, start with `ttbundle init MODEL --mesh MESH`.",
+    )
+
+
+def _from_row(row: Row, model: Model, why: str) -> Draft:
+    data, name = row.data, row.data["model_name"]
+    variables, implementation = data["env_vars"], data["impl"]["impl_id"]
+    env = {
+        key: str(value).removeprefix(_THEIR_CHECKOUT)
+        for key, value in variables.items()
+        if key not in _NOT_VARIABLES
+    }
+    if implementation in _CLASS_SWITCHES:
+        env[_CLASS_SWITCHES[implementation]] = implementation
+    target = {"arch": variables["ARCH_NAME"], "mesh": variables["MESH_DEVICE"]}
+    target |= {"config": data["override_tt_config"]} if data["override_tt_config"] else {}
+    if "EXTRA_MODELS_DIR" in env:
+        target["extra_models"] = env.pop("EXTRA_MODELS_DIR")
+    tables: dict[str, Any] = {
+        "weights": {"model_name": name},
+        "target": target,
+        "serve": _serve(row),
+        "env": env,
+    }
+    if row.repo in _OWN_CLASSES:
+        tables["adapter"] = dict(zip(("arch", "main_class"), _OWN_CLASSES[row.repo], strict=True))
+
+    whose = f"{row.repo} on {row.fallback or row.machine.name}"
+    about = [
+        f"It runs on Tenstorrent's {row.machine.name}, {why}.",
+        f"The settings are Tenstorrent's for {whose}{', which stands in for it' * bool(row.fallback)}.",
+        f"Their status is {row.status}. They were checked on tt-metal {data['tt_metal_commit']}, "
+        "and ttbundle has not tried them on a card.",
+    ]
+    if model.name.lower() not in (row.repo.lower(), name.lower()):
+        about.insert(1, f"{model.name} is taken for a fine-tune of {row.repo}.")
+    if name.startswith("Llama-3.1-8B") and row.machine.name == "N150":
+        tables["serve"]["max_model_len"] = _N150_CONTEXT
+        about.append(
+            f"The context is cut to {_N150_CONTEXT} tokens, the most that later code takes on an N150."
+        )
+    return Draft(tables, "\n".join(about))
+
+
+def _serve(row: Row) -> dict[str, Any]:
+    """A row's vLLM arguments and parsers, as a spec's [serve]."""
+    given = {
+        key.replace("-", "_"): value for key, value in row.data["device_model_spec"]["vllm_args"].items()
+    }
+    serve: dict[str, Any] = {key: int(given[key]) for key in _COUNTS}
+    serve |= {key: parser for key in _PARSERS if (parser := given.get(key) or row.support[key])}
+    serve["args"] = []
+    for key, value in given.items():
+        if key not in _NOT_ARGUMENTS:
+            serve["args"] += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return serve
+
+
+def _for_own_code(model: Model, mesh_name: str) -> Draft:
+    mesh, config = parse_mesh(mesh_name), model.config()
+    names = config.get("architectures")
+    # vLLM's own defaults for the first two fail on the plugin.
+    serve = {
+        "max_num_seqs": 32,
+        "block_size": 64,
+        "max_model_len": min(context_of(config), _OWN_CODE_CONTEXT),
+    }
+    return Draft(
+        {"target": {"arch": mesh.arch, "mesh": mesh.name}, "serve": serve},
+        f"It runs on Tenstorrent's {mesh.name}, as --mesh asks.\n"
+        f"{model.name} is not one of their supported models, so name its code at the end of the spec.",
+        _OWN_CODE.format(arch=json.dumps(str(names[0] if names and isinstance(names, list) else ""))),
+    )

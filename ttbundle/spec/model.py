@@ -1,0 +1,160 @@
+"""Reading what a draft needs to know of a model, from the Hub or a folder, and refusing what is no model."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
+from ttbundle.runtime.base.hub import HubRef, split_hub
+from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.targets.drafting import Config, Model, model_size
+from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
+from ttbundle.runtime.weights.selection import CONFIG, is_shard
+from ttbundle.spec.tables import Table, at
+from ttbundle.spec.values import folder_name
+
+_CARD_HEAD = 64 * 1024
+"""How much of a README.md is read. Its metadata comes first."""
+_GENERATIONS = 3
+"""How far back a fine-tune of a fine-tune is followed."""
+_CLASS = ("architectures", 0)
+_NUMBER_FORMAT = ("quantization_config", "quant_method")
+_SHAPE = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+
+
+def read_model(source: str) -> tuple[Model, Table]:
+    """The model in a folder or a Hub repo, and its [weights], in which a folder's path is absolute."""
+    if os.path.isdir(source):  # noqa: PTH112 - Path raises for a name that is too long
+        return _from_folder(Path(source).resolve())
+    return _from_hub(named_repo(source))
+
+
+def named_repo(source: str) -> HubRef:
+    """The repo meant by an argument that is not a folder."""
+    with suppress(ValueError):
+        repo, revision, inside = split_hub(source)
+        if revision or not inside:
+            return HubRef(repo, revision or "main")
+    raise BadUsage(
+        f"{redact(source)} is neither a folder nor a Hub repo",
+        "Give a folder, org/name, or the repo's address.",
+    )
+
+
+def hub_licence(info: dict[str, Any]) -> str | None:
+    """The licence in what the Hub says of a repo, if it is one word."""
+    tags = [str(tag).removeprefix("license:") for tag in info.get("tags") or () if "license:" in str(tag)]
+    stated = [at(info, ("cardData", "license")), at(info, ("cardData", "license", 0)), *tags]
+    return next(
+        (each for each in stated if isinstance(each, str) and re.fullmatch(r"\w[\w.+-]*", each, re.ASCII)),
+        None,
+    )
+
+
+def _from_folder(folder: Path) -> tuple[Model, Table]:
+    files = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    _require_whole_model(str(folder), files)
+    config = read_model_json(folder / CONFIG, folder)
+    info = {"cardData": _card_data(folder / "README.md")}
+    # transformers records there what a model was loaded from.
+    parent = _parent(info) or _parent({"cardData": {"base_model": config.get("_name_or_path")}})
+    model = Model(folder_name(folder), lambda: config, partial(_bases, parent, lambda: config), files)
+    return model, {"path": str(folder), "license": hub_licence(info)}
+
+
+def _from_hub(asked: HubRef) -> tuple[Model, Table]:
+    info = hub.repo_info(asked)
+    ref = HubRef(asked.repo, info["sha"])
+    files = {file.path: file.size for file in hub.list_files(ref)}
+    _require_whole_model(ref.repo, files)
+    if not any(map(is_shard, files)):
+        raise BadUsage(
+            f"{ref.repo} has no safetensors weights",
+            "Name a repo that has, or convert this one with transformers' save_pretrained.",
+        )
+    config = cache(lambda: read_hub_json(ref, CONFIG))
+    model = Model(ref.repo, config, partial(_bases, _parent(info), config), files)
+    return model, {"repo": ref.repo, "revision": ref.revision, "license": hub_licence(info)}
+
+
+def _require_whole_model(where: str, files: Collection[str]) -> None:
+    if CONFIG in files:
+        return
+    if "adapter_config.json" in files:
+        raise BadUsage(
+            f"{where} is a LoRA adapter, not a whole model",
+            "Merge it into the base model that its adapter_config.json names, with PEFT's merge_and_unload() "
+            "and save_pretrained(), and name the folder that this writes.",
+        )
+    if any(name.endswith(".gguf") for name in files):
+        raise BadUsage(f"{where} holds GGUF files, which a bundle cannot serve", "Name the original model.")
+    raise BadUsage(f"{where} has no {CONFIG}", "Name the folder or repo that `save_pretrained` wrote.")
+
+
+def _card_data(card: Path) -> object:
+    """The metadata at the head of a README.md, if there is any."""
+    if not card.is_file():
+        return None
+    with card.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_CARD_HEAD)
+    with suppress(yaml.YAMLError, RecursionError):
+        # This loader makes only text, lists and tables.
+        return text.startswith("---") and yaml.load(text.partition("\n---")[0], yaml.BaseLoader)
+    return None
+
+
+def _parent(info: dict[str, Any]) -> str | None:
+    """The one repo that a model's card says it was trained from. A quantised copy has other tensors."""
+    named = at(info, ("cardData", "base_model"))
+    named = named[0] if isinstance(named, list) and len(named) == 1 else named
+    quantised = at(info, ("cardData", "base_model_relation")) == "quantized"
+    if not isinstance(named, str) or quantised or f"base_model:quantized:{named}" in (info.get("tags") or ()):
+        return None
+    return named if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", named, re.ASCII) else None
+
+
+def _bases(parent: str | None, config: Callable[[], Config]) -> Iterator[str]:
+    for _ in range(_GENERATIONS):
+        if not parent or not _same_shape(config, parent):
+            return
+        yield parent
+        try:
+            parent = _parent(hub.repo_info(HubRef(parent, "main")))
+        except hub.NotOnHub:
+            return
+
+
+def _same_shape(config: Callable[[], Config], base: str) -> bool:
+    """Whether a model has its base's class, sizes and number format, as far as this login can see."""
+    own, theirs = _if_readable(config), _if_readable(lambda: _from_hub(HubRef(base, "main"))[0].config())
+    if own is None:
+        return True
+    if theirs is None:
+        generates = str(at(own, _CLASS)).endswith(("ForCausalLM", "ForConditionalGeneration"))
+        return generates and "quantization_config" not in own
+    same_sizes = all(model_size(own, key) == model_size(theirs, key) for key in _SHAPE)
+    return same_sizes and all(at(own, key) == at(theirs, key) for key in (_CLASS, _NUMBER_FORMAT))
+
+
+def _if_readable(config: Callable[[], Config]) -> Config | None:
+    try:
+        return config()
+    except NeedsNetwork:
+        raise  # An outage must not change the draft.
+    except Failure:
+        return None
