@@ -318,6 +318,14 @@ def test_the_bundles_own_python_is_used_where_the_hosts_is_too_old(build, env, t
     assert "needs Python 3.10" in install(bundle, env).stderr
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="this host has no C++ compiler")
+def test_the_hosts_compiler_finds_the_bundles_headers_under_no_enforce_eager(build, env):
+    bundle = build("--install")
+    plan = json.loads(succeeds(run(bundle / "run.sh", "--print-json", "--no-enforce-eager", env=env)).stdout)
+    source = put(bundle.with_name("kernel.cpp"), "#include <Python.h>\n")
+    assert f"{bundle}/venv/include/Python.h" in succeeds(run("g++", "-E", source, env=plan["env"])).stdout
+
+
 def test_an_older_glibc_is_refused():
     lock = read_lock(CATALOG / "smollm2.lock")
     with pytest.raises(Failure, match=r"needs Linux on x86_64 with glibc 2\.99"):

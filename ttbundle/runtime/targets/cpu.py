@@ -63,7 +63,12 @@ class Cpu(Target):
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Compiling the model needs a C++ compiler, which a bundle does not have.
         args = ["--enforce-eager"]
-        if not any(option.flag == "--no-enforce-eager" for option in split_options(launch.vllm_args)):
+        if any(option.flag == "--no-enforce-eager" for option in split_options(launch.vllm_args)):
+            # conda-forge's torch looks for its headers and libraries in the folder that it was built in.
+            venv = launch.bundle.venv
+            env["CPLUS_INCLUDE_PATH"] = f"{venv}/include:{venv}/include/torch/csrc/api/include"
+            env["LIBRARY_PATH"] = f"{venv}/lib"
+        else:
             # Even then the sampler compiles, on the first request for logprobs.
             env[NO_COMPILER] = "1"
         if last_value(launch.vllm_args, "--max-model-len") is None:
