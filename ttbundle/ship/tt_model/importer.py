@@ -24,7 +24,7 @@ from ttbundle.spec.draft import safe_name
 from ttbundle.spec.model import named_repo
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.resolve import dump_toml
-from ttbundle.spec.rules import checked, validated, value_problems
+from ttbundle.spec.rules import checked, value_problems
 from ttbundle.spec.tables import Table, without
 
 MAX_TEXT_BYTES = 256 * 1024
@@ -121,7 +121,7 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     if "weights" in data:  # Its code has run with the weights under this name.
         data["weights"]["model_name"] = UNNAMED
     # A variable or a setting that a spec may not hold is left out. Anything else stays, to be mended.
-    refused = {problem.key: problem for problem in validated(data)[1] if problem.key[0] == "env"}
+    refused = {problem.key: problem for problem in checked(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}
     left += map(str, refused.values())
     return Draft(without(data, refused), copies, left)
