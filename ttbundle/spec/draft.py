@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, NeedsNetwork
 from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.tables import Table, merged
 from ttbundle.runtime.targets import TARGETS, kinds_taking
 from ttbundle.runtime.targets.drafting import Draft, Model, Unsuitable, Wish
 from ttbundle.runtime.targets.interface import Target
@@ -20,7 +21,6 @@ from ttbundle.spec.model import named_repo, read_model
 from ttbundle.spec.problems import InvalidSpec, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
-from ttbundle.spec.tables import Table, merged
 from ttbundle.spec.values import folder_name
 
 

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ttbundle.runtime.base.tables import Key, Table, walk
 from ttbundle.runtime.engine.arguments import Option, split_options
 from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.spec.problems import Problem
-from ttbundle.spec.tables import Key, Table, walk
 
 MAX_TEMPLATE = 100_000
 """It becomes one argument, and Linux allows 128 KiB."""

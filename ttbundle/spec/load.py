@@ -15,6 +15,7 @@ import tomli
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
+from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, without
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
@@ -25,7 +26,6 @@ from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
-from ttbundle.spec.tables import Key, Table, at, merged, split, walk, without
 from ttbundle.spec.values import NAME, WrittenFloat, is_remote
 
 MAX_BYTES = 256 * 1024

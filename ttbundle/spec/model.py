@@ -16,10 +16,10 @@ from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.base.hub import HubRef, split_hub
 from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.base.tables import Table, at
 from ttbundle.runtime.targets.drafting import Config, Model, model_size
 from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
 from ttbundle.runtime.weights.selection import CONFIG, is_shard
-from ttbundle.spec.tables import Table, at
 from ttbundle.spec.values import folder_name
 
 _CARD_HEAD = 64 * 1024

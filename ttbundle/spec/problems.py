@@ -10,8 +10,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.tables import Key, dotted, split
 from ttbundle.spec.schema import Section, SpecFile
-from ttbundle.spec.tables import Key, dotted, split
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from pathlib import PurePath
 import tomli_w
 
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.tables import Table, merged, split, without
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, plan
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, UNNAMED, Plan, Profile
 from ttbundle.runtime.targets import target_for
 from ttbundle.spec.schema import FORMAT, Drafter, Hardware, Override, Spec, Target
-from ttbundle.spec.tables import Table, merged, split, without
 from ttbundle.spec.values import folder_name, hub_ref
 
 SHARED_TARGET_KEYS = frozenset(Target.model_fields) - frozenset(Hardware.model_fields)

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from pydantic import ValidationError
 
 from ttbundle.runtime.base.secrets import has_secret, is_secret_variable
+from ttbundle.runtime.base.tables import Key, Table, at, split, walk, without
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.owned import owned_argument
@@ -20,7 +21,6 @@ from ttbundle.runtime.targets import kinds_taking, target_for
 from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import SHARED_TARGET_KEYS, profile_settings, target_keys, to_profile
 from ttbundle.spec.schema import Override, Serve, Spec
-from ttbundle.spec.tables import Key, Table, at, split, walk, without
 
 _OTHER_TARGET = "applies only with target.kind = "
 _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
@@ -29,7 +29,7 @@ _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
 def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
     """Return the spec, or every problem at once."""
     problems = list(value_problems(data))
-    spec, invalid = validated(data)
+    spec, invalid = _validated(data)
     problems += _unreported(invalid, problems)
     # Drop what is wrong and try again, so that a typo does not hide a broken rule.
     while not spec:
@@ -38,7 +38,7 @@ def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
         if rest == data:
             return None, problems
         data = rest
-        spec, invalid = validated(data)
+        spec, invalid = _validated(data)
     problems += _unreported(list(_rule_problems(spec)), problems)
     return None if problems else spec, problems
 
@@ -55,7 +55,7 @@ def unset_problems(unset: Sequence[str], table: Table, place: Key) -> Iterator[P
             yield Problem(place, f"names {name}, which is not inherited{hint}")
 
 
-def validated(data: Table) -> tuple[Spec | None, list[Problem]]:
+def _validated(data: Table) -> tuple[Spec | None, list[Problem]]:
     """Return the spec, or the problems with its keys and their types."""
     try:
         return Spec.model_validate(data), []

@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.tables import Table, walk
 from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
-from ttbundle.spec.tables import Table, walk
 
 FORMAT = 2
 """Format 1 had no weights.model_name, and served every model as model-dir."""

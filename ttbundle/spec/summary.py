@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ttbundle.runtime.base.tables import dotted
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.problems import InvalidSpec
 from ttbundle.spec.resolve import to_plan
-from ttbundle.spec.tables import dotted
 
 
 def summary(ref: str) -> dict[str, Any]:

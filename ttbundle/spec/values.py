@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ttbundle.runtime.base.hub import ADDRESS, HubRef, split_hub
+from ttbundle.runtime.base.tables import walk
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 from ttbundle.spec.git_source import is_git, parse_git
-from ttbundle.spec.tables import walk
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
 

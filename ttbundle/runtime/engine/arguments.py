@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.tables import at, merged, walk
 from ttbundle.runtime.bundle.plan import Profile
 
 ADDITIONAL_CONFIG = "--additional-config"
@@ -111,7 +112,9 @@ def merged_json(args: Iterable[str], flag: str) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for option in split_options(args):
         if option.means(flag):
-            config = _merged(config, _as_object(option.keys, option.value()))
+            given = _as_object(option.keys, option.value())
+            _require_tables_kept(config, given)
+            config = merged(config, given)
     return config
 
 
@@ -132,18 +135,13 @@ def _as_object(keys: Sequence[str], text: str) -> dict[str, Any]:
     return value
 
 
-def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(old)
-    for key, value in new.items():
-        if isinstance(result.get(key), dict):
-            if not isinstance(value, dict):
-                raise BadUsage(
-                    f"{ADDITIONAL_CONFIG} would replace all the settings under {key!r} with {value!r}",
-                    "Give an object with just the keys to change.",
-                )
-            value = _merged(result[key], value)
-        result[key] = value
-    return result
+def _require_tables_kept(config: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for key, value in walk(given):
+        if key and isinstance(at(config, key), dict) and not isinstance(value, dict):
+            raise BadUsage(
+                f"{ADDITIONAL_CONFIG} would replace all the settings under {key[-1]!r} with {value!r}",
+                "Give an object with just the keys to change.",
+            )
 
 
 def convert(flag: str, text: str, reader: Callable[[str], Any], wanted: str) -> Any:

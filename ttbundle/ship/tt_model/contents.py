@@ -9,9 +9,9 @@ from posixpath import basename, dirname, normpath
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ttbundle.recipe.tt_model import MANIFEST, METADATA
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.ship.tt_model.manifest import Deps
-from ttbundle.spec.tables import Table
 from ttbundle.spec.values import requirement
 
 _GENERATED = (MANIFEST, "run.sh", "install.sh", "README.md")

@@ -14,6 +14,7 @@ from ttbundle.recipe.tt_model import MANIFEST
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.tables import Table, without
 from ttbundle.runtime.bundle import PLAN, WHEELS
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.ship.tt_model.contents import find_code, find_wheels, to_packages
@@ -25,7 +26,6 @@ from ttbundle.spec.model import named_repo
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, value_problems
-from ttbundle.spec.tables import Table, without
 
 MAX_TEXT_BYTES = 256 * 1024
 _CODE = "adapter"

@@ -10,8 +10,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from ttbundle.recipe.tt_model import MANIFEST, SCHEMA
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.tables import dotted, walk
 from ttbundle.spec.load import MAX_NESTING
-from ttbundle.spec.tables import dotted, walk
 
 _REPACKAGE = "Make it again with `tt-model package-thin`, or draft a spec with `ttbundle init`."
 _INFORMATIVE = ("schema_version", "tt_metal_version", "producer", "target_device", "repo_type")

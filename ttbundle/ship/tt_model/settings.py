@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
+from ttbundle.runtime.base.tables import Table, at
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, Option, additional_config, split_options
 from ttbundle.runtime.engine.owned import owned_argument
 from ttbundle.ship.tt_model.launch import Launch
 from ttbundle.ship.tt_model.manifest import Manifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve
-from ttbundle.spec.tables import Table, at
 
 _DRAFTER_VARIABLES = {
     "QWEN36_DRAFTER": "kind",

@@ -1,4 +1,4 @@
-"""Nested TOML tables as plain data: laying one over another, and finding keys in them."""
+"""Nested TOML or JSON tables as plain data: laying one over another, and finding keys in them."""
 
 from __future__ import annotations
 
