@@ -91,6 +91,13 @@ def test_each_replica_has_its_own_cards_and_state_behind_one_service(qwen36):
     assert server["startupProbe"]["periodSeconds"] * server["startupProbe"]["failureThreshold"] > 60 * 60
 
 
+def test_the_probes_and_the_grace_period_follow_the_launchers_own_limits(qwen36):
+    pod, server = pod_of(exported(qwen36, "--hang-timeout", "900", "--shutdown-timeout", "300"))
+    assert server["livenessProbe"]["periodSeconds"] * server["livenessProbe"]["failureThreshold"] >= 900
+    assert pod["terminationGracePeriodSeconds"] > 350
+    assert "livenessProbe" not in pod_of(exported(qwen36, "--restart-on-failure"))[1]
+
+
 def test_a_pod_does_not_start_without_its_key(qwen36):
     def required(*args):
         env = pod_of(exported(qwen36, *args))[1]["env"]

@@ -94,6 +94,8 @@ def test_systemd_outwaits_a_cold_boot_and_the_launchers_own_stop(qwen36):
     found = settings_of(unit(qwen36, [], "daemon").text)
     assert int(found["TimeoutStartSec"]) > 60 * 60
     assert int(found["TimeoutStopSec"]) > stop_seconds([])
+    slowest = sum(int(found[key]) for key in ("TimeoutStartSec", "TimeoutStopSec", "RestartSec"))
+    assert int(found["StartLimitIntervalSec"]) > int(found["StartLimitBurst"]) * slowest
     assert found["KillMode"] == "mixed"
 
 

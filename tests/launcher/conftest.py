@@ -1,7 +1,10 @@
+import http.client
+import json
 import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -44,6 +47,15 @@ class Host:
         process = self.spawn(*args, **more)
         self.reach("ready")
         return process, about(self.port)
+
+    def ask(self, path="/v1/completions", timeout=30, **body):
+        """The status of a request, which is a POST unless it is for /health."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)
+        with closing(connection):
+            connection.request(
+                "GET" if path == "/health" else "POST", path, None if path == "/health" else json.dumps(body)
+            )
+            return connection.getresponse().status
 
     def status(self):
         return read_status(self.state, self.port)

@@ -1,10 +1,25 @@
 """The status is true, and a stop stops."""
 
 import os
+import signal
+import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.server import ThreadingHTTPServer
+from threading import Timer
 
-from support.stand_in import eventually
+import pytest
+from support.scripted import Script, handler
+from support.stand_in import about, eventually
+
+from ttbundle.runtime import control
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.processes import is_running
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.engine.exposure import Exposure
+from ttbundle.runtime.engine.readiness import wait_for_first_answer
 
 
 def test_two_bundles_that_share_a_state_see_only_their_own_servers(scene):
@@ -31,3 +46,125 @@ def test_a_server_whose_output_nobody_reads_can_be_stopped(scene):
         finally:
             os.close(reader)
             server.terminate()
+
+
+def test_a_frozen_engine_with_work_is_unresponsive_until_it_moves_and_then_fails_in_time(host):
+    process, seen = host.serve("--hang-timeout", "5")
+    os.kill(seen["engine"], signal.SIGSTOP)
+    with pytest.raises(TimeoutError):  # The hang is noticed though its only client has given up.
+        host.ask(timeout=0.1)
+    host.reach("unresponsive")
+    eventually(lambda: host.ask("/health") == 503)
+    os.kill(seen["engine"], signal.SIGCONT)
+    host.reach("ready")
+    eventually(lambda: host.ask("/health") == 200)
+    os.kill(seen["engine"], signal.SIGSTOP)
+    with pytest.raises(TimeoutError):
+        host.ask(timeout=0.1)
+    assert "made no progress" in host.reach("failed").detail
+    assert process.wait() == 1
+    assert not is_running(seen["engine"])
+
+
+def test_a_frozen_api_server_is_unresponsive_and_status_exits_1(host):
+    _, seen = host.serve("--hang-timeout", "9")
+    os.kill(seen["server"], signal.SIGSTOP)
+    host.reach("unresponsive")
+    assert host.run("--status").returncode == 1
+
+
+def test_a_long_answer_or_compilation_is_no_hang_and_an_idle_engine_is_left_alone(host):
+    host.serve("--hang-timeout", "3")
+    assert host.ask(seconds=4) == 200
+    assert host.ask(compilers=12) == 200
+    time.sleep(1)
+    steps = about(host.port)["steps"]
+    time.sleep(1)
+    assert (about(host.port)["steps"], host.status().state) == (steps, "ready")
+
+
+@pytest.mark.parametrize("key", ["", "k3y"])
+def test_a_vllm_that_ignores_the_guard_is_never_ready(host, key):
+    done = host.run("--port", host.port, "--env", "STAND_IN=unguarded", VLLM_API_KEY=key)
+    assert (done.returncode, host.status().seconds_to_ready) == (1, None)
+    assert "without the guard" in host.status().detail
+
+
+def test_the_first_request_outwaits_a_listen_queue_that_health_checks_have_filled(monkeypatch):
+    def impatient(self, address, connect=socket.socket.connect):
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, 1)  # The kernel gives up in 3 s, not 127.
+        connect(self, address)
+
+    script = Script()
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler(script)) as server:
+        server.socket.listen(0)
+        socket.create_connection(server.server_address).close()
+        monkeypatch.setattr(socket.socket, "connect", impatient)
+        Timer(4, server.serve_forever, [0.01]).start()
+        try:
+            wait_for_first_answer(Exposure(*server.server_address, ""), lambda: True)
+        finally:
+            server.shutdown()
+    assert len(script.seen) == 1
+
+
+def test_a_stop_refuses_new_requests_and_lets_those_under_way_finish_for_as_long_as_asked(host):
+    process, _ = host.serve("--shutdown-timeout", "3")
+    with ThreadPoolExecutor() as pool:
+        short, endless = (pool.submit(host.ask, seconds=seconds) for seconds in (2, 600))
+        eventually(lambda: about(host.port)["requests"] == 2)
+        process.terminate()
+        began = time.monotonic()
+        assert host.reach("stopping").stop_seconds == 53
+        eventually(lambda: host.ask("/health") == 503)
+        assert (host.ask(), short.result()) == (503, 200)
+        assert isinstance(endless.exception(), ConnectionError)
+        assert 3 <= time.monotonic() - began < 9
+    assert process.wait() == 0
+    # vLLM would kill an engine that still had a request, which it does at once with data parallelism.
+    assert "closing gently" in host.output
+
+
+def test_a_stop_ends_a_launcher_that_is_suspended_and_was_started_deaf_to_signals(host):
+    deaf = ["bash", "-c", 'trap "" TERM INT QUIT CHLD; exec "$@"', "-"]
+    process, seen = host.serve(prefix=deaf)
+    for pid in (process.pid, seen["supervisor"], seen["server"]):
+        os.kill(pid, signal.SIGSTOP)
+    assert host.run("--stop").returncode == 0
+    assert (process.wait(), "closing gently" in host.output) == (0, True)
+
+
+def test_a_crashed_or_hung_engine_is_restarted_on_the_same_socket(host):
+    process, seen = host.serve("--restart-on-failure", "--hang-timeout", "2")
+    for count, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
+        os.kill(seen["engine"], number)
+        with suppress(OSError):
+            host.ask(timeout=0.1)
+        assert host.reach("restarting").restarts == count
+        eventually(lambda pid=seen["server"]: not is_running(pid))
+        assert host.ask() == 200  # It waits in the socket's queue.
+        host.reach("ready")
+        before, seen = seen, about(host.port)
+        assert not any(is_running(before[name]) for name in ("engine", "stray"))
+    assert "Restarting in 2 s: the engine has had work and made no progress" in host.output
+    assert host.run("--stop").returncode == process.wait() == 0
+
+
+def test_restarts_give_up_on_an_engine_that_never_comes_up(host, tmp_path):
+    arguments = ("--restart-on-failure", "--env", f"STAND_IN_BROKEN_IF={tmp_path / 'broken'}")
+    process, seen = host.serve(*arguments)
+    (tmp_path / "broken").touch()
+    os.kill(seen["server"], signal.SIGKILL)
+    assert process.wait() == 1
+    assert (host.status().state, host.status().restarts) == ("failed", 3)
+    assert "gave up" in host.status().hint
+    assert host.run("--port", host.port, *arguments).returncode == 1
+    assert host.status().restarts == 0
+
+
+def test_a_refused_start_reaches_python_as_its_own_failure(host):
+    with pytest.raises(Failure) as refused:
+        control.start(open_bundle(host.bundle, host.env), ["--profile", "none"], host.env)
+    failure = refused.value
+    assert (failure.message, failure.exit_code) == ("tiny has no profile 'none'", 2)
+    assert failure.hint.startswith("Choose one of")

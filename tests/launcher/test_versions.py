@@ -1,14 +1,19 @@
 """A server runs one version of its bundle, and a start never passes an edit over in silence."""
 
-import pytest
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
 from support.bundles import free_port, succeeds
 from support.small import put
 from support.stand_in import about, eventually
 
-known = pytest.mark.xfail(reason="a known fault")
+from ttbundle.runtime.base.files import swap_in
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.supervise.status import read_status
 
 
-@known
 def test_an_edit_of_the_bundles_spec_is_not_ignored(scene):
     scene.cpu_bundle("a", more="[serve]\nmax_model_len = 1024\n")
     scene.edit("a/bundle.toml", "1024", "4096")
@@ -36,3 +41,73 @@ def test_a_server_keeps_its_version_through_a_rebuild(scene):
     resume.touch()
     assert about(port)["model"]["loaded"] == "[1, 1]"
     assert "restart" in scene.run_sh("tt", "--status").stdout
+
+
+def test_a_start_that_waits_keeps_its_launcher_and_plan_whatever_replaces_them(scene):
+    scene.cards("p150a")
+    shutil.copytree(scene.tt_bundle(), scene / "other", symlinks=True)
+    scene.serve("other")
+    port = free_port()
+    succeeds(scene.run_sh("tt", "--detach", "--no-wait", "--port", port, "--wait", "60"))
+    eventually(lambda: "waiting" in scene.run_sh("tt", "--status").stdout)
+    assert "restart" not in scene.run_sh("tt", "--status").stdout
+    (scene / "tt/.ttbundle").rename(scene / "aside")
+    try:
+        succeeds(scene.run_sh("other", "--stop"))
+        eventually(lambda: read_status(scene / "tt", port).state in ("ready", "failed"))
+    finally:
+        (scene / "aside").rename(scene / "tt/.ttbundle")
+    scene.must("status", "tt")
+    scene.edit("tt.toml", "1024", "2048")
+    scene.must("build", "tt.toml")
+    assert json.loads(scene.must("status", "tt", "--json").stdout)[0]["restart_due"]
+
+
+def test_a_start_that_meets_a_rebuild_runs_the_new_launcher(scene):
+    root = scene.cpu_bundle("a")
+    command = [root / "run.sh", "--detach", "--port", "0"]
+    with locked(root, folder=True):
+        start = subprocess.Popen(command, env=scene.env, stderr=subprocess.PIPE, text=True)
+        assert "Waiting" in start.stderr.readline()
+        shutil.copytree(root / ".ttbundle", scene / "new")
+        (scene / "new/ttbundle/runtime/run.py").write_text("raise SystemExit('the new launcher')")
+        swap_in(scene / "new", root / ".ttbundle")
+    assert "the new launcher" in start.communicate()[1]
+
+
+def test_a_traceback_names_the_bundles_file_and_not_its_copy(scene):
+    scene.cards("p150a")
+    scene.tt_bundle("1 / 0")
+    assert scene.run_sh("tt", "--detach", "--port", "0").returncode
+    assert f'File "{scene / "tt/vllm_models/tt/mine.py"}", line' in scene.must("logs", "tt").stdout
+
+
+def test_an_edit_inside_a_snapshot_is_saved_when_the_next_start_replaces_it(scene):
+    root = scene.cpu_bundle("a")
+    port, _ = scene.serve("a")
+    put(Path(read_status(root, port).snapshot, "notes.txt"), "mine")
+    scene.must("stop", "a")
+    scene.serve("a")
+    assert [path.name for path in (root / ".saved").rglob("*") if path.is_file()] == ["notes.txt"]
+
+
+def test_a_changed_source_is_rebuilt_by_its_name_refused_by_its_folder_and_said_by_run_sh(scene):
+    scene.cards("p150a")
+    scene.tt_bundle('"first"')
+    scene.edit("adapter/mine.py", "first", "second")
+    refused = scene.ttbundle("serve", "./tt", "--detach", "--port", "0")
+    assert refused.returncode == 2
+    assert "adapter/mine.py has changed" in refused.stderr
+    assert "ttbundle build" in refused.stderr
+    assert "adapter/mine.py has changed" in succeeds(scene.run_sh("tt", "--detach", "--port", "0")).stderr
+    scene.must("stop", "tt")
+    started = scene.must("serve", "tt", "--detach", "--json", "--port", "0")
+    assert "has changed" not in started.stderr
+    assert about(json.loads(started.stdout)["port"])["model"]["loaded"] == "second"
+    assert scene.holding("tt/.ttbundle", bytes(scene / "adapter")) == []
+
+
+def test_a_venv_of_another_lock_is_said(scene):
+    scene.cpu_bundle("a")
+    started = succeeds(scene.run_sh("a", "--detach", "--port", "0", VENV=str(scene / "elsewhere")))
+    assert f"Ignoring VENV={scene / 'elsewhere'}" in started.stderr

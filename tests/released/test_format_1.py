@@ -6,8 +6,10 @@ specs, a lock, and `tt` as packed by `pack --weights --warm`. Never make it agai
 """
 
 import json
+import os
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import zstandard
 from support.bundles import succeeds
 from support.hub import tiny_model
 from support.scene import COMMIT, SHARD
+from support.stand_in import eventually
 
 from ttbundle.runtime import control
 from ttbundle.runtime.bundle import open_bundle
@@ -98,3 +101,22 @@ def test_the_released_launcher_reads_a_lock_that_records_its_target(stored):
     assert json.loads(text)["target"] == "tenstorrent"
     (stored / "tt/bundle.lock").write_text(text)
     assert json.loads(succeeds(stored.run_sh("tt", "--print-json")).stdout)["pending"] == []
+
+
+def test_a_released_launcher_is_told_apart_in_a_shared_state_and_stopped_with_its_output_blocked(stored):
+    stored.env["TTBUNDLE_STATE_DIR"], (reader, writer) = str(stored / "state"), os.pipe()
+    command = [stored / "local/run.sh", "--port", "0"]
+    with subprocess.Popen(command, env=stored.env, stdout=writer, stderr=writer) as server:
+        try:
+            eventually(lambda: stored.run_sh("local", "--status").returncode == 0)
+            assert report(stored, "status", "tt") == []
+            filler = os.open(f"/proc/self/fd/{writer}", os.O_WRONLY | os.O_NONBLOCK)
+            with suppress(BlockingIOError):
+                while os.write(filler, b"x"):
+                    pass
+            stored.must("stop", "local", "--force")
+            assert server.wait(1) == -9
+            assert report(stored, "status", "local")[0]["state"] == "stopped"
+        finally:
+            os.close(reader)
+            server.terminate()

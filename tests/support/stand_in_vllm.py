@@ -116,7 +116,7 @@ class ServeSubcommand:
         os.environ["OMP_NUM_THREADS" if MODE == "rebind" else "LOCAL_WORLD_SIZE"] = "1"
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=engine, args=(theirs,))
+        process = context.Process(target=engine, args=(theirs,), daemon=True)
         process.start()
         about = ours.recv() | {"server": os.getpid(), "supervisor": os.getppid(), "argv": sys.argv[1:]}
         about |= {"env": dict(os.environ), "cwd": str(Path.cwd()), "nice": os.nice(0)}

@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from shlex import quote
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.control import with_own_python
+from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.packages.store import open_store
+from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
 
 
 def serve(
@@ -27,7 +31,10 @@ def serve(
             "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
         )
     folder = Path(source)
-    if not is_bundle(folder):
+    serves = is_bundle(folder) and parse_options(args, environ).action in ("serve", "detach")
+    if serves and not (output or wheels or target or mesh) and (spec := _newer_spec(source, environ)):
+        source, output = str(spec), folder
+    if not is_bundle(Path(source)):
         from ttbundle.recipe.build import build
         from ttbundle.spec.draft import Choice, spec_to_serve
 
@@ -39,3 +46,18 @@ def serve(
             "Give them with its spec or its model, or leave them out.",
         )
     os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+
+
+def _newer_spec(source: str, environ: Mapping[str, str]) -> Path | None:
+    """Return the changed spec to rebuild a bundle from, if `source` is both its name and the folder's."""
+    root = Path(source).resolve()
+    refuse_edited_spec(root)
+    origin, namesake = origin_of(open_store(environ), root), Path(f"{source}.toml")
+    if origin and origin.changed:
+        if source == origin.spec.stem:
+            return origin.spec
+        run_sh = quote(str(root / "run.sh"))
+        raise BadUsage(origin.warning.message, f"{origin.warning.hint} {run_sh} serves the last build.")
+    if namesake.is_file() and not (origin and origin.spec.samefile(namesake)):
+        say(f"Serving the folder {source} as it is. `ttbundle serve {quote(str(namesake))}` builds first.")
+    return None

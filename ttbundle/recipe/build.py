@@ -18,6 +18,7 @@ from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.packages.store import Store
+from ttbundle.runtime.supervise.origin import note_origin
 from ttbundle.runtime.weights.local import Staged, local_files, stage_local
 from ttbundle.runtime.weights.marker import MARKER, read_marker
 from ttbundle.runtime.weights.selection import require_config
@@ -65,7 +66,10 @@ def build(
             saved.extend(_save_outgoing_weights(spec, folder, weights.digests))
             weights.commit()
 
-        updated = writer.update(render(spec, plan, lock, files), folder, before_commit=commit_weights)
+        recipe = render(spec, plan, lock, files)
+        updated = writer.update(recipe, folder, before_commit=commit_weights)
+        if not loaded.bundle:
+            note_origin(store, folder, loaded.lineage, recipe)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)

@@ -18,7 +18,7 @@ from ttbundle.runtime.supervise import logs, watchdog
 from ttbundle.runtime.supervise.status import READY, Status, all_statuses, folder_of, is_alive, read_status
 
 _POLL_SECONDS = 0.05
-_BRIEF_SECONDS = 3
+_BRIEF_SECONDS = 5
 """Enough for a launcher that is not stuck to record itself, or to clear up."""
 
 

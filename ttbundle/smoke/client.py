@@ -1,4 +1,4 @@
-"""Requests to a server. They follow no redirect and use no proxy, so a key goes nowhere else."""
+"""The server that `smoke` checks, and its failures in a user's words."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import http.client
 import json
 import re
 import socket
-import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.http import REQUEST_ERRORS, request
 from ttbundle.runtime.engine.exposure import KEY
 
-_CONNECT_SECONDS = 10
 _LONGEST_ANSWER = 16 << 20
 
 
@@ -57,27 +56,12 @@ class Client:
     @contextmanager
     def open(self, path: str, body: Mapping[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
         """Once connected it waits without end: the caller sets a `time_limit`."""
-        parts = urlsplit(self.url)
-        connection = http.client.HTTPConnection(parts.netloc, timeout=_CONNECT_SECONDS)
-        if parts.scheme == "https":
-            context = ssl.create_default_context()
-            if self.local:
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            connection = http.client.HTTPSConnection(parts.netloc, timeout=_CONNECT_SECONDS, context=context)
-        headers = {"Content-Type": "application/json"}
-        if self.key:
-            headers["Authorization"] = f"Bearer {self.key}"
         try:
-            with closing(connection):
-                connection.connect()
-                connection.sock.settimeout(None)
-                data = None if body is None else json.dumps(body)
-                connection.request("POST" if data else "GET", parts.path + path, data, headers)
-                with connection.getresponse() as response:
-                    if response.status != http.HTTPStatus.OK:
-                        raise self._refused(path, response)
-                    yield response
-        except (OSError, http.client.HTTPException) as error:
+            with request(self.url + path, body, key=self.key, verify=not self.local) as response:
+                if response.status != http.HTTPStatus.OK:
+                    raise self._refused(path, response)
+                yield response
+        except REQUEST_ERRORS as error:
             raise Failure(f"{self.url} did not answer: {error}", "Check that it is running there.") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Failure(
@@ -107,6 +91,6 @@ class Model:
     name: str
     context: int | None = None
 
-    def greedy(self, **request: Any) -> dict[str, Any]:
+    def greedy(self, **settings: Any) -> dict[str, Any]:
         # Left out, the penalty would come from the model's generation_config.json.
-        return {"model": self.name, "temperature": 0, "repetition_penalty": 1, **request}
+        return {"model": self.name, "temperature": 0, "repetition_penalty": 1, **settings}

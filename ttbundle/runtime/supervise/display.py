@@ -12,6 +12,7 @@ from shlex import quote
 
 from ttbundle.runtime import control
 from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.supervise import logs
@@ -23,9 +24,8 @@ _LOG_PREFIX = r"^(\(\w+ pid=\d+\) )?([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] )?"
 
 def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     """Print a bundle's servers, and return 0 if one is running and all that are running are ready."""
-    found = [
-        each._replace(restart_due=_restart_is_due(each, bundle)) for each in control.servers(bundle, port)
-    ]
+    servers = control.servers(bundle, port)
+    found = [each._replace(restart_due=_restart_is_due(each, bundle)) for each in servers]
     if as_json:
         print(json.dumps([status._asdict() for status in found], indent=2))
     else:
@@ -88,7 +88,7 @@ def _print(status: Status, as_json: bool, text: str) -> None:
 def _restart_is_due(status: Status, bundle: Bundle) -> bool:
     try:
         return bool(status.running and status.snapshot) and is_outdated(Path(status.snapshot), bundle.root)
-    except OSError:
+    except (OSError, Failure):
         return False  # The snapshot is another user's, or a rebuild is under way.
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from threading import Event, Thread
 
 from ttbundle.runtime.base.errors import Failure, shell_code
-from ttbundle.runtime.base.processes import ProcessTree, finished_work, send
+from ttbundle.runtime.base.processes import ProcessTree, descendants, finished_work, send
 from ttbundle.runtime.engine import BOOT_SECONDS, LISTENER, SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.exposure import Exposure
 from ttbundle.runtime.launch.plan import LaunchPlan
@@ -23,6 +23,8 @@ from ttbundle.runtime.supervise.logs import Output, plain
 
 _ABORT_SECONDS = 2
 """How long vLLM gets to abort the requests whose connections were closed."""
+_LOOK_SECONDS = 0.5
+"""How often the shared memory of a loading engine is noted, in case it dies."""
 _NEVER = float("inf")
 
 
@@ -88,7 +90,8 @@ class Engine:
             self._count_stall()
         elif time.monotonic() - self._started > BOOT_SECONDS:
             self.fail(Failure(f"the server did not answer within {BOOT_SECONDS} s of its start"))
-        else:
+        elif time.monotonic() - self._stepped >= _LOOK_SECONDS:
+            self._stepped = time.monotonic()
             self._tree.look()
 
     def fail(self, failure: Failure, grace: float = SHUTDOWN_SECONDS) -> None:
@@ -133,7 +136,7 @@ class Engine:
         # Time in which the launcher was paused too, as by `docker pause`, says nothing about the engine.
         self.stalled, self._stepped = self.guards.stalled(min(now - self._stepped, 1)), now
         # One step of the engine can compile kernels for minutes, and each compiler that ends is progress.
-        if self.stalled and (work := finished_work(self._tree.look())) != self._finished_work:
+        if self.stalled >= 1 and (work := finished_work(descendants())) != self._finished_work:
             self._finished_work = work
             self.guards.note_progress()
 

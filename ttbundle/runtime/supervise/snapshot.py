@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from ttbundle import runtime
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.locks import locked, try_lock
+from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import make_parents, walk
 from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
 from ttbundle.runtime.supervise.status import RUN
 
+_LIST, _FORMAT = "snapshot.json", 1
 _LAUNCHER = ".ttbundle"
 _FOLDERS = (f"{_LAUNCHER}/ttbundle", "vllm_models")
 
@@ -35,14 +38,13 @@ def unchanging(bundle: Bundle) -> Iterator[None]:
 
 def take_snapshot(bundle: Bundle) -> Bundle:
     """Copy an `unchanging` bundle's code into the state, and import from that copy from now on."""
-    folder = _claim_folder(bundle.state / RUN)
-    for entry in folder.iterdir():
-        remove_tree(entry)
-    names = _files(bundle.root)
-    make_parents(folder, names)
-    for name in names:
+    folder, files = _claim_folder(bundle.state / RUN), _hashes(bundle.root)
+    _empty(folder, bundle.state)
+    _write_list(folder, files)
+    make_parents(folder, list(files))
+    for name, sha256 in files.items():
         source = bundle.root / name
-        if source.is_file():
+        if sha256:
             copy_hashed(source, folder / name, source.stat().st_mode & 0o777)
         else:
             (folder / name).symlink_to(os.path.realpath(source))
@@ -50,21 +52,45 @@ def take_snapshot(bundle: Bundle) -> Bundle:
     return replace(bundle, snapshot=folder)
 
 
+def take_lock_again(bundle: Bundle) -> None:
+    """Bring the snapshot's lock up to date, since an install may have pinned it."""
+    write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
+    _write_list(bundle.code, _read_list(bundle.code) | {LOCK: sha256_file(bundle.code / LOCK)})
+
+
 def is_outdated(snapshot: Path, root: Path) -> bool:
     """Whether a start from `root` would now run other code, settings or packages than this snapshot has."""
     then, now = (
-        {
-            name: sha256_file(folder / name)
-            for name in _files(folder)
-            if "/__pycache__/" not in name and (folder / name).is_file()
-        }
-        for folder in (snapshot, root)
+        {name: sha256 for name, sha256 in files.items() if "/__pycache__/" not in name}
+        for files in (_read_list(snapshot), _hashes(root))
     )
     return then != now
 
 
-def _files(root: Path) -> list[str]:
-    return [PLAN, LOCK, *(name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))]
+def _hashes(root: Path) -> dict[str, str]:
+    """The sha256 of each file to copy. What is no file, such as a link to a checkout, has none."""
+    names = [PLAN, LOCK, *(name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))]
+    return {name: sha256_file(root / name) if (root / name).is_file() else "" for name in names}
+
+
+def _read_list(folder: Path) -> dict[str, str]:
+    return dict(read_versioned(folder / _LIST, _FORMAT, "")["files"])
+
+
+def _write_list(folder: Path, files: Mapping[str, str]) -> None:
+    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files}))
+
+
+def _empty(folder: Path, state: Path) -> None:
+    """Remove an earlier snapshot, and save aside whatever someone has added or edited in it."""
+    listed = {}
+    with suppress(FileNotFoundError, Failure):
+        listed = _read_list(folder)
+    names = [name for name, _ in walk(folder) if name != _LIST and listed.get(name) != ""]
+    save_aside(folder, not_ours(folder, names, listed), state)
+    for entry in folder.iterdir():
+        if entry.name != _LIST:
+            remove_tree(entry)
 
 
 def _claim_folder(parent: Path) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,20 +13,22 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, chown_hint, exit_code_of, shell_code
-from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
 from ttbundle.runtime.base.secrets import MASK
-from ttbundle.runtime.bundle import LOCK, Bundle, ensure_installed
+from ttbundle.runtime.bundle import Bundle, ensure_installed
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.layout import lay_out, make_private, seed_caches
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import exposure_for, launch_of, plan_launch, scratch_dir, served_name
+from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.display import follow_start
 from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Log, Output
-from ttbundle.runtime.supervise.snapshot import take_snapshot, unchanging
+from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
+from ttbundle.runtime.supervise.snapshot import take_lock_again, take_snapshot, unchanging
 from ttbundle.runtime.supervise.status import Record, Status
 from ttbundle.runtime.supervise.supervisor import Supervisor, stop_seconds
 from ttbundle.runtime.targets import target_for
@@ -50,6 +52,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
 def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -> _Server:
     """Do all that is quick: check the arguments and the host, and take the port, a record and a snapshot."""
     started = time.time()
+    refuse_edited_spec(bundle.root)
     launch = launch_of(bundle, environ, options)
     exposure = exposure_for(launch, options)
     if missing := options.cpus - os.sched_getaffinity(0):
@@ -105,11 +108,12 @@ def _renice(niceness: int) -> None:
         raise BadUsage(f"only root may lower the niceness to {niceness}", "Give a higher --nice.") from None
 
 
-def _other_venv(launch: Launch) -> list[str]:
-    given = launch.environ.get("VENV")
-    if not given or Path(given).resolve() == launch.bundle.venv:
-        return []
-    return [f"Ignoring VENV={given}, which was not installed from this bundle's lock."]
+def _passed_over(launch: Launch) -> Iterator[str]:
+    """Yield a note on each thing that the user may expect this start to use, and that it does not."""
+    if (venv := launch.environ.get("VENV")) and Path(venv).resolve() != launch.bundle.venv:
+        yield f"Ignoring VENV={venv}, which was not installed from this bundle's lock."
+    if (origin := origin_of(open_store(launch.environ), launch.bundle.root)) and origin.changed:
+        yield f"Serving the last build, though {origin.warning.message}. {origin.warning.hint}"
 
 
 class _Server(NamedTuple):
@@ -194,7 +198,7 @@ class _Server(NamedTuple):
         with target.claim(launch, self._waiting) as claim:
             plan = plan_launch(launch, self.options, self.exposure, claim.plan)
             self._pin(claim)
-            notes = (*_other_venv(launch), *plan.notes)
+            notes = (*_passed_over(launch), *plan.notes)
             for note in notes:
                 self._say(note)
             self.record.update(status.LOADING, chips=tuple(claim.chips), notes=notes)
@@ -217,7 +221,7 @@ class _Server(NamedTuple):
             installed = ensure_installed(bundle, environ)
             if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
-                write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
+                take_lock_again(bundle)
             _check(launch._replace(bundle=bundle))
         keep_in_use(bundle.venv)
         if not bundle.installed:

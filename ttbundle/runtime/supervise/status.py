@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.engine.exposure import port_taken
 
@@ -135,13 +135,16 @@ def all_statuses(state: Path) -> list[Status]:
 
 def forget_old(state: Path) -> None:
     """Remove the oldest records of ended servers, since with `--port 0` every start leaves one."""
-    folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}"))
+    folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}") if path.parent.name.isdecimal())
     with suppress(OSError):  # Another start may be at it too.
         ended = sorted(
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
         for folder in ended[:-_REMEMBERED]:
-            remove_tree(folder)
+            for name in (_STATUS, LOG, f"{LOG}.1", f"previous-{LOG}"):
+                (folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # What else lies there is the user's.
+                folder.rmdir()
 
 
 class Record:

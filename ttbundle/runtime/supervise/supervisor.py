@@ -70,7 +70,7 @@ class Supervisor:
     def _watch(self, engine: Engine, confirm: Callable[[Collection[int]], None]) -> Failure | None:
         """Follow an engine until it is gone, and return its failure if that ends the server."""
         while not engine.ending:
-            self._take_signal(engine, 0.2)
+            self._take_signal(engine, 0.2 if self._ready_at else 0.02)
             engine.step()
             if not engine.ending:
                 self._follow(engine, confirm)

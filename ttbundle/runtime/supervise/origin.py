@@ -1,0 +1,85 @@
+"""Noticing that a bundle is older than the spec or the adapter that it was built from.
+
+A recipe names no path of the host, so `build` notes the bundle's sources in the user's store.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.bundle.recipe_files import read_recipe_files
+from ttbundle.runtime.packages.store import Store
+
+_FORMAT = 1
+_ADAPTERS = "vllm_models/"
+_OWN_SPEC = "bundle.toml"
+
+
+class Origin(NamedTuple):
+    """The spec that a bundle was built from, and a source that has changed since, if there is one."""
+
+    root: Path
+    spec: Path
+    changed: str | None
+
+    @property
+    def warning(self) -> Failure:
+        """What to tell someone who is about to serve the bundle as it is."""
+        return BadUsage(
+            f"{self.changed} has changed since {self.root} was built",
+            f"`ttbundle build {quote(str(self.spec))} -o {quote(str(self.root))}` applies the change.",
+        )
+
+
+def note_origin(store: Store, root: Path, specs: Sequence[Path], recipe: Mapping[str, bytes | Path]) -> None:
+    """Remember what a bundle was just built from: its spec, those that it extends, and its adapter."""
+    code = [file for name, file in recipe.items() if name.startswith(_ADAPTERS) and isinstance(file, Path)]
+    with suppress(OSError):  # A build needs no store that it can write to.
+        files = {str(path): sha256_file(path) for path in (*specs, *code)}
+        note = {"format": _FORMAT, "spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files}
+        write_atomic(_note_of(store, root), json_bytes(note))
+
+
+def origin_of(store: Store, root: Path) -> Origin | None:
+    """Return None if this recipe was not built here from a spec that still exists, as after a pull."""
+    with suppress(OSError, Failure, KeyError):
+        note = read_versioned(_note_of(store, root), _FORMAT, "")
+        if note["recipe"] == _recipe_digest(root) and Path(note["spec"]).is_file():
+            changed = (path for path, sha256 in note["sources"].items() if _differs(Path(path), sha256))
+            return Origin(root, Path(note["spec"]), next(changed, None))
+    return None
+
+
+def refuse_edited_spec(root: Path) -> None:
+    """Refuse a bundle whose own spec was edited, since a start reads only what a build made of it."""
+    try:
+        built, found = read_recipe_files(root)[_OWN_SPEC], sha256_file(root / _OWN_SPEC)
+    except (OSError, Failure, KeyError):
+        return  # A server needs neither file, and `verify` reports on both.
+    if found != built:
+        raise BadUsage(
+            f"{root / _OWN_SPEC} was edited after the last build",
+            f"`ttbundle build {quote(str(root))}` applies the edit. With no ttbundle here, undo it, "
+            "and give run.sh the setting as an argument.",
+        )
+
+
+def _differs(path: Path, sha256: str) -> bool:
+    return not path.is_file() or sha256_file(path) != sha256
+
+
+def _note_of(store: Store, root: Path) -> Path:
+    return store.root / "origins" / f"{digest_of(os.path.realpath(root))[:32]}.json"
+
+
+def _recipe_digest(root: Path) -> str:
+    files = read_recipe_files(root)
+    return digest_of({name: files[name] for name in files if name.startswith((_OWN_SPEC, _ADAPTERS))})
