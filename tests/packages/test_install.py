@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from support.small import put, saved_in
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.bundle import UNCOMPILED
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.packages.install import require_platform
 from ttbundle.runtime.packages.pin import update_lock
@@ -283,6 +285,27 @@ def test_importing_a_wheel_that_ships_stale_bytecode_changes_nothing(build, env,
         run(bundle / "venv/bin/python", "-c", "import shipped", env=env | {"PYTHONDONTWRITEBYTECODE": ""})
     )
     assert digest(bundle, env) == before
+
+
+def test_bytecode_left_for_later_is_finished_beside_the_server_and_changes_no_digest(build, env):
+    bundle = build()
+    succeeds(install(bundle, env, "--bytecode=later"))
+    compiled = bundle / f"venv/{SITE}/tool/__pycache__"
+    assert not compiled.exists()
+    before = digest(bundle, env)
+    edit_in_place(bundle / TOOL, "original", "modified")
+    succeeds(run(bundle / "run.sh", "--detach", "--port", "0", env=env))
+    try:
+        deadline = time.monotonic() + 120
+        while (bundle / "venv" / UNCOMPILED).exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    finally:
+        succeeds(run(bundle / "run.sh", "--stop", env=env))
+    assert len(list(compiled.iterdir())) == 51
+    assert tool_says(build("--install", folder="other")) == "original"
+    assert digest(bundle.with_name("other"), env) == before
+    succeeds(ttbundle("verify", bundle, "--repair", env=env))
+    assert (tool_says(bundle), digest(bundle, env)) == ("original", before)
 
 
 def test_pack_finishes_the_bytecode_that_was_left_for_later(build, env, tmp_path):

@@ -12,7 +12,7 @@ from ttbundle.recipe import locking, writer
 from ttbundle.recipe.card import licence_notice
 from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
 from ttbundle.runtime.bundle.lockfile import Lock
@@ -115,4 +115,7 @@ def _save_outgoing_weights(spec: Spec, folder: Path, digests: Mapping[str, str])
 def _require_writable(folder: Path) -> None:
     place = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if place.is_dir() and not os.access(place, os.W_OK):
-        raise Failure(f"cannot build {folder}: {place} is read-only", "Name another folder with --output.")
+        raise Failure(
+            f"cannot build {folder}: {place} is read-only",
+            chown_hint(place) or "Name another folder with --output.",
+        )

@@ -17,7 +17,7 @@ from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
 from ttbundle.runtime.base.secrets import MASK
-from ttbundle.runtime.bundle import Bundle, ensure_installed
+from ttbundle.runtime.bundle import Bundle, compiling_meanwhile, ensure_installed
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.layout import lay_out, make_private, seed_caches
 from ttbundle.runtime.launch.options import Options
@@ -176,7 +176,9 @@ class _Server(NamedTuple):
         try:
             watchdog.on_stop(interrupt)
             watchdog.unblock_signals()
-            code = self._serve()
+            bundle = self._install()
+            with compiling_meanwhile(bundle, self.launch.environ):
+                code = self._serve(self._fetch(bundle))
         except _Stopped as stopped:
             code = 128 + stopped.number
         except (Failure, OSError) as error:
@@ -192,8 +194,7 @@ class _Server(NamedTuple):
         self.record.try_update(status.STOPPED, exit_code=code)
         return code
 
-    def _serve(self) -> int:
-        launch = self._prepare()
+    def _serve(self, launch: Launch) -> int:
         target = target_for(launch.bundle.plan.kind)
         with target.claim(launch, self._waiting) as claim:
             plan = plan_launch(launch, self.options, self.exposure, claim.plan)
@@ -214,11 +215,11 @@ class _Server(NamedTuple):
             with closing(output):
                 return Supervisor(self.options, self.record, output).run(start_engine, claim.confirm)
 
-    def _prepare(self) -> Launch:
+    def _install(self) -> Bundle:
         launch, bundle, environ = self.launch, self.launch.bundle, self.launch.environ
         if not bundle.installed:
             self.record.update(status.INSTALLING)
-            installed = ensure_installed(bundle, environ)
+            installed = ensure_installed(bundle, environ, "--bytecode=later")
             if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
                 take_lock_again(bundle)
@@ -227,6 +228,10 @@ class _Server(NamedTuple):
         if not bundle.installed:
             raise Failure(f"{bundle.root} got other packages during this start", "Start it again.")
         keep_in_use(launch.private_dir)
+        return bundle
+
+    def _fetch(self, bundle: Bundle) -> Launch:
+        launch, environ = self.launch, self.launch.environ
         self.record.update(status.FETCHING)
         located = ensure(bundle, launch.profile, environ)
         seed_caches(bundle)
