@@ -147,3 +147,16 @@ def test_a_repair_that_is_killed_as_it_puts_a_script_in_place_leaves_nothing_beh
     assert scene.run(sys.executable, "-c", dying, "verify", "a", "--repair").returncode == 9
     scene.must("verify", "a", "--repair")
     assert set(bundle.iterdir()) == before | {bundle / ".saved"}
+
+
+def test_a_cached_tensor_that_is_cut_short_is_named_and_removed_and_no_file_outside_is(scene):
+    cache = scene.tt_bundle() / ".tt_cache" / ("0" * 16)
+    cut, whole, notes = put(cache / "tensors/cut", "1"), put(cache / "tensors/whole"), put(scene / "notes")
+    sizes = {"cut": 4, "whole": 4, "../../../../notes": 9}
+    put(cache / "cache.json", json.dumps({"format": 1, "about": "tt", "tensors": sizes}))
+    problems = json.loads(scene.ttbundle("verify", "tt", "--json").stdout)["problems"]
+    assert [(each["part"], each["path"]) for each in problems] == [
+        ("caches", f".tt_cache/{'0' * 16}/tensors/cut")
+    ]
+    scene.must("verify", "tt", "--repair")
+    assert (cut.exists(), whole.exists(), notes.exists()) == (False, True, True)

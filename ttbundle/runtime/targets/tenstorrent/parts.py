@@ -14,7 +14,7 @@ from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.targets.tenstorrent import sfpi, sfpi_install
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, caches_in, caches_in_use
+from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, caches_in, caches_in_use, files_in
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
@@ -80,18 +80,18 @@ class Caches(Part):
     def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
         bases = [bundle.root / OWN, bundle.state / OWN]
         bases += [Path(given).expanduser().resolve() for given in map(environ.get, CACHE_PATHS) if given][:1]
-        caches = [cache for base in dict.fromkeys(bases) for cache in caches_in(base)]
-        sizes = {
-            (cache.tensors, name): size
-            for cache in caches
-            for name, size in cache.record()["tensors"].items()
-        }
-        wrong = [
-            Difference("changed", folder, name, None)
-            for (folder, name), size in sizes.items()
-            if (folder / name).is_file() and (folder / name).stat().st_size != size
-        ]
-        return Report(len(sizes), wrong)
+        count, wrong = 0, []
+        for cache in (each for base in dict.fromkeys(bases) for each in caches_in(base)):
+            sizes = cache.record()["tensors"]
+            # The names come from the disk, since a record may be a stranger's.
+            listed = {name: status for name, status in files_in(cache.tensors).items() if name in sizes}
+            count += len(listed)
+            wrong += [
+                Difference("changed", cache.tensors, name, None)
+                for name, status in listed.items()
+                if status.st_size != sizes[name]
+            ]
+        return Report(count, wrong)
 
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
@@ -106,8 +106,8 @@ class Caches(Part):
             if (cache := next((each for each in both if each.record()["booted"]), None)) is None:
                 say(f"Profile {profile} has not finished a boot on a card, so it has no warm caches to pack")
                 continue
-            path, vouched = f"{OWN}/{cache.folder.name}", cache.record()["tensors"]
-            whole = [name for name, entry in walk(cache.tensors) if vouched.get(name) == entry.stat().st_size]
+            path, sizes = f"{OWN}/{cache.folder.name}", cache.record()["tensors"]
+            whole = [name for name, entry in walk(cache.tensors) if sizes.get(name) == entry.stat().st_size]
             names = [RECORD, *(f"tensors/{name}" for name in whole)]
             yield Listing.of(path, cache.folder, dict.fromkeys(names, ""))
             kernels = scan(cache.kernels)
