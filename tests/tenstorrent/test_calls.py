@@ -72,6 +72,15 @@ class Factory(Bare):
         return Fits()
 
 
+class Wraps(Bare):
+    @classmethod
+    def initialize_vllm_model(cls, *args, **settings):
+        model = cls()
+        if settings:
+            model = Fits()
+        return model
+
+
 class Delegates(Bare):
     def __getattr__(self, name):
         return getattr(Fits(), name)
@@ -113,7 +122,7 @@ def test_only_the_methods_that_the_plugin_cannot_do_without_are_missed(calls):
     assert not [each for each in mismatches(PerLayer, calls) if "allocate" in each]
 
 
-@pytest.mark.parametrize("model", [Fits, Factory, Delegates, Rebinds, Decorated])
+@pytest.mark.parametrize("model", [Fits, Factory, Wraps, Delegates, Rebinds, Decorated])
 def test_code_that_may_work_is_not_refused(calls, model):
     assert mismatches(model, calls) == []
 

@@ -150,17 +150,24 @@ def mismatches(model: type, calls: list[Call]) -> list[str]:
 def _instances_are_plain(model: type, method: str) -> bool:
     """Return whether the plugin surely gets an instance of this class, and finds `method` on the class."""
     try:
-        factory = textwrap.dedent(inspect.getsource(getattr(model, _FACTORY)))
+        factory = ast.parse(textwrap.dedent(inspect.getsource(getattr(model, _FACTORY))))
         own = [
             each for each in model.__mro__ if not each.__module__.startswith(("builtins", "typing", "torch."))
         ]
         source = "".join(map(inspect.getsource, own))
-    except (AttributeError, OSError, TypeError):
+    except (AttributeError, OSError, SyntaxError, TypeError):
         return False
-    made = ["cls", model.__name__]
-    returned = re.findall(r"^ +return +([\w.]+\(?)", factory, re.MULTILINE)
-    return not re.search(rf"__getattr|setattr\(|\.{method} *=[^=]", source) and all(
-        any(each == f"{maker}(" or f" {each} = {maker}(" in factory for maker in made) for each in returned
+    if re.search(rf"__getattr|__new__|setattr\(|\.{method} *=[^=]", source):
+        return False
+    nodes = list(ast.walk(factory))
+    results = [node.value for node in nodes if isinstance(node, ast.Return)]
+    names = {each.id for each in results if isinstance(each, ast.Name)}
+    assigned = [
+        node.value for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names
+    ]
+    made = [*assigned, *(each for each in results if not isinstance(each, ast.Name))]
+    return len(assigned) >= len(names) and all(
+        isinstance(each, ast.Call) and ast.unparse(each.func) in ("cls", model.__name__) for each in made
     )
 
 
