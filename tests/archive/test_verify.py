@@ -162,7 +162,7 @@ def test_weights_in_a_separate_state_are_checked(bundle, tmp_path):
 
 
 def test_packages_from_another_lock_do_not_pass(bundle, env, monkeypatch):
-    monkeypatch.setattr("ttbundle.runtime.install.prove", lambda *_: None)
+    monkeypatch.setattr("ttbundle.runtime.install.check_imports", lambda *_: None)
     put(bundle / "venv/.ttbundle/installed.json", '{"format": 1, "lock": "another"}')
     assert named(bundle) == {"venv/.ttbundle/installed.json": "changed"}
     assert verify(bundle, env, repair=True).exit_code == 0

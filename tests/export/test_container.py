@@ -66,8 +66,8 @@ def test_what_is_copied_serves_and_holds_no_weights_state_or_secret(tiny, tmp_pa
 def test_the_image_is_checked_on_its_own_base_though_the_bundle_passed_on_its_host(tiny, tmp_path):
     context = shutil.copytree(tiny.root, tmp_path / "context", symlinks=True)
     check = "import os, sys; from pathlib import Path; from ttbundle.runtime.bundle import open_bundle\n"
-    check += "from ttbundle.runtime.launch.import_check import prove\n"
-    check += "prove(open_bundle(Path(sys.argv[1]), {}), os.environ, Path(sys.argv[2]))"
+    check += "from ttbundle.runtime.launch.import_check import check_imports\n"
+    check += "check_imports(open_bundle(Path(sys.argv[1]), {}), os.environ, Path(sys.argv[2]))"
     succeeds(run(sys.executable, "-c", check, context, tmp_path / "the host's store"))
     text = containerfile(open_bundle(context, {}), [], "base").text
     root = lay_out_image(text, context, tmp_path / "image")

@@ -45,7 +45,7 @@ def write_recipe(files, folder):
 
 
 def small_bundle(folder, spec_text, store, *, demo="ANSWER = 42\n"):
-    """Build and install `folder`, whose spec lies beside it. It has no vLLM to prove."""
+    """Build and install `folder`, whose spec lies beside it. It has no vLLM to check."""
     store = Store(store)
     interpreter = f'#!/bin/sh\nexec "{sys.executable}" "$@"\n'
     files = {
@@ -68,7 +68,7 @@ def small_bundle(folder, spec_text, store, *, demo="ANSWER = 42\n"):
         (folder / ".ttbundle.new").mkdir(parents=True, exist_ok=True)
         digests = copy_local(Path(spec.weights.path), folder / "weights")
     write_recipe(render(spec, to_plan(spec, digests), lock, {}), folder)
-    with mock.patch.object(install, "prove"):
+    with mock.patch.object(install, "check_imports"):
         install.install(folder, clean_env(TTBUNDLE_CACHE_DIR=store.root))
     return folder
 

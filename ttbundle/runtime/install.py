@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced
-from ttbundle.runtime.launch.import_check import prove
+from ttbundle.runtime.launch.import_check import check_imports
 from ttbundle.runtime.packages.install import compile_launcher, finish_bytecode, install_packages
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.targets import target_for
@@ -55,5 +55,5 @@ def install(
     if compile_now:
         finish_bytecode(bundle, store)
     target_for(bundle.plan.kind).after_install(bundle, environ)
-    prove(bundle, environ, store.import_checks)
+    check_imports(bundle, environ, store.import_checks)
     return bundle

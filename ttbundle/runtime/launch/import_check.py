@@ -33,7 +33,7 @@ _CONFIG = "config.json"
 _SHOWN_LINES = 12
 
 
-def prove(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> None:
+def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> None:
     """Import what the server would, and raise one Failure that lists all that is wrong.
 
     The folder `passed` remembers each success. It is the host's, so no bundle takes a pass to another host.
