@@ -60,6 +60,5 @@ def test_an_embedding_model_with_a_dense_layer_gives_its_own_vectors(tmp_path):
     finally:
         run(bundle / "run.sh", "--stop", "--force")
     cosines = [cosine(*pair) for pair in zip(served, json.loads(made.stdout), strict=True)]
-    print(json.dumps({"cosines": cosines, "served": served}))
     assert min(cosines) > 0.999
     shutil.rmtree(bundle)
