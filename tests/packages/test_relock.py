@@ -79,7 +79,7 @@ def test_cuda_comes_only_when_the_spec_names_it(lock, env, mirror, tmp_path):
     mirror.add_wheel("nvidia-cublas", "12.0", tag="py3-none-manylinux_2_17_x86_64")
     mirror.add_wheel("fast", "1.0", requires=["nvidia-cublas"])
     result = ttbundle("lock", tiny_spec(tmp_path / "spec", 'requirements = ["fast"]'), env=env)
-    assert (result.returncode, "CUDA, which a bundle cannot use: nvidia-cublas" in result.stderr) == (2, True)
+    assert (result.returncode, "this target cannot use: nvidia-cublas" in result.stderr) == (2, True)
     assert lock(packages='requirements = ["fast", "nvidia-cublas"]').find("nvidia-cublas")
 
 

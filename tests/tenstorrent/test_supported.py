@@ -192,12 +192,11 @@ def test_a_models_name_is_all_that_serve_needs_and_it_keeps_the_users_edits(user
 
 
 def test_a_gated_model_is_drafted_with_no_login_and_refused_by_serve_before_the_install(user, tmp_path):
-    for drafted_before in (False, True):
-        refused = user("serve", LLAMA)
-        assert (refused.returncode, "is gated" in refused.stderr) == (1, True)
-        assert len(list(tmp_path.glob("llama*"))) == drafted_before
-        user("init", LLAMA)
-    succeeds(user("check", "llama-3.1-8b-instruct.toml"))
+    refusals = [user("serve", LLAMA)]
+    succeeds(user("init", LLAMA))  # It would not replace a draft that `serve` had left.
+    refusals += [user("serve", source) for source in (LLAMA, "llama-3.1-8b-instruct.toml")]
+    assert [(each.returncode, "is gated" in each.stderr) for each in refusals] == [(1, True)] * 3
+    assert not (tmp_path / "llama-3.1-8b-instruct").exists()
 
 
 @pytest.mark.parametrize(

@@ -31,14 +31,21 @@ def serve(
             "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
         )
     folder = Path(source)
-    serves = is_bundle(folder) and parse_options(args, environ).action in ("serve", "detach")
-    if serves and not (output or wheels or target or mesh) and (spec := _newer_spec(source, environ)):
+    serves = parse_options(args, environ).action in ("serve", "detach")
+    as_built = is_bundle(folder) and not (output or wheels or target or mesh)
+    if serves and as_built and (spec := _newer_spec(source, environ)):
         source, output = str(spec), folder
     if not is_bundle(Path(source)):
         from ttbundle.recipe.build import build
         from ttbundle.spec.draft import Choice, spec_to_serve
+        from ttbundle.spec.model import require_access
+        from ttbundle.spec.resolve import hub_refs
 
         loaded = spec_to_serve(source, Choice(target, mesh), environ)
+        # A start fetches the weights only after the install, which takes minutes.
+        if serves and not loaded.in_catalog and not is_bundle(output or Path(loaded.spec.name)):
+            for ref in hub_refs(loaded.spec):
+                require_access(ref)
         folder = build(loaded, output, open_store(environ), wheels).folder
     elif output or wheels or target or mesh:
         raise BadUsage(

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, NeedsNetwork
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.tables import Table, merged
 from ttbundle.runtime.targets import TARGETS, kinds_taking
@@ -73,9 +72,6 @@ def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> Lo
             )
         if choice.target not in (None, loaded.spec.target.kind):
             raise BadUsage(f"{path} is here already, and is not for {choice.target}", "Move it away.")
-        if ref and not os.path.exists(loaded.spec.name):  # noqa: PTH110 - `init` needs no login, and serving does
-            with suppress(NeedsNetwork):
-                read_model(source)[0].config()
         say(f"Using {path} as it is. Delete it to draft again.")
         return loaded
     model, tables = read_model(source)

@@ -44,6 +44,16 @@ def read_model(source: str) -> tuple[Model, Table]:
     return _from_hub(named_repo(source))
 
 
+def require_access(ref: HubRef) -> None:
+    """Refuse a repo that this login may not read. The fetch reports any other trouble, if it lasts."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache(ref.repo, CONFIG, revision=ref.revision), str):
+        with suppress(NeedsNetwork):
+            if any(file.path == CONFIG for file in hub.list_files(ref, retry=False)):
+                read_hub_json(ref, CONFIG)
+
+
 def named_repo(source: str) -> HubRef:
     """The repo meant by an argument that is not a folder."""
     with suppress(ValueError):
