@@ -72,6 +72,10 @@ class Engine:
         """Whether no process of it is left, and `step` has seen why."""
         return self.ending and self._all_exited.is_set()
 
+    def processes(self) -> list[int]:
+        """List its processes, and note their shared memory for the clean-up."""
+        return self._tree.look()
+
     def last_lines(self) -> list[str]:
         """The end of its output, from its first answer on if it gave one."""
         return plain(b"".join(self._recent.copy())).splitlines()

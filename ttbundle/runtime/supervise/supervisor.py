@@ -11,7 +11,6 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from ttbundle.runtime.base.errors import Failure, shell_code
-from ttbundle.runtime.base.processes import descendants
 from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.arguments import convert, last_value, within
 from ttbundle.runtime.launch.options import Options
@@ -87,7 +86,7 @@ class Supervisor:
             self._output.progress(lambda: progress_line(self._record.status, engine.last_lines()[-1:]))
         else:
             try:
-                confirm(descendants())
+                confirm(engine.processes())
             except Failure as failure:
                 engine.fail(failure)
             else:
