@@ -191,24 +191,28 @@ def test_a_file_of_over_eight_gigabytes_has_its_size_in_its_header():
 
 
 def test_warm_caches_are_those_of_finished_boots_and_are_found_at_the_other_end(make, spec, packed, tmp_path):
-    def cache_of(folder, environ):
-        _, plan = prepare_launch(open_bundle(folder, environ), environ)
-        return Cache(Path(plan.env["TT_CACHE_PATH"]).parent)
+    def caches_of(folder, environ):
+        env = prepare_launch(open_bundle(folder, environ), environ)[1].env
+        return Cache(Path(env["TT_CACHE_PATH"]).parents[1]), Cache(Path(env["TTBUNDLE_KERNEL_CACHE"]))
 
     folder = make(tmp_path / "tt", spec.replace('"cpu"', '"tenstorrent"\nmesh = "P150"'))
     environ = {"TT_CACHE_PATH": str(tmp_path / "elsewhere"), "TTBUNDLE_HOST_ROOT": str(tmp_path / "host")}
-    cache = cache_of(folder, environ)
-    for name in ("tensors/whole", "tensors/cut", "tensors/unlisted", "kernels/.k", "kernels/build.log"):
-        put(cache.folder / name, "1234")
-    cache.update(tensors={"whole": 4, "cut": 9})
-    Cache(cache.folder.with_name("of-other-weights")).update(booted=True)
+    tensors, kernels = caches_of(folder, environ)
+    for name in ("whole", "cut", "unlisted"):
+        put(tensors.tensors / name, "1234")
+    for name in ("a/.build_state", "a/build.log", "cut/b.elf", "cut/b.1234567_8.o"):
+        put(kernels.kernels / "tt-metal-cache1" / name, "1234")
+    tensors.update(tensors={"whole": 4, "cut": 9})
+    Cache(tensors.folder.with_name("of-other-weights")).update(booted=True)
     assert ".tt_cache" not in members(packed(folder, environ, warm=True))
-    cache.update(booted=True)
+    for cache in (tensors, kernels):
+        cache.update(booted=True)
     assert ".tt_cache" not in members(packed(folder, environ))
     there = extracted(packed(folder, environ, weights=True, warm=True), tmp_path / "x")
-    found = cache_of(there, {"TTBUNDLE_HOST_ROOT": environ["TTBUNDLE_HOST_ROOT"]})
-    assert list((there / ".tt_cache").iterdir()) == [found.folder] and found.record()["booted"]
-    assert set(snapshot(found.folder)) == {"cache.json", "tensors/whole", "kernels/.k"}
+    tensors, kernels = caches_of(there, {"TTBUNDLE_HOST_ROOT": environ["TTBUNDLE_HOST_ROOT"]})
+    assert set((there / ".tt_cache").iterdir()) == {tensors.folder, kernels.folder}
+    assert tensors.record()["booted"] and set(snapshot(tensors.folder)) == {"cache.json", "tensors/whole"}
+    assert set(snapshot(kernels.folder)) == {"cache.json", "kernels/tt-metal-cache1/a/.build_state"}
 
 
 def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_again(make, tmp_path):

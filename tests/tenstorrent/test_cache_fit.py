@@ -1,13 +1,13 @@
 """A tensor cache never reaches a model that it does not fit."""
 
+import os
 import shutil
+import signal
+from pathlib import Path
 
-import pytest
 from support.bundles import succeeds
 from support.small import put
 from support.stand_in import eventually
-
-known = pytest.mark.xfail(reason="a known fault")
 
 
 def test_pruning_leaves_a_folder_that_only_looks_like_a_cache(scene):
@@ -17,7 +17,6 @@ def test_pruning_leaves_a_folder_that_only_looks_like_a_cache(scene):
     assert all(path.exists() for path in mine)
 
 
-@known
 def test_an_authors_package_named_models_gets_a_cache_for_each_size(scene):
     scene.cards("p150a")
     scene.tt_bundle("args.max_num_seqs", "models.my_llama")
@@ -26,7 +25,6 @@ def test_an_authors_package_named_models_gets_a_cache_for_each_size(scene):
     assert scene.serve("tt", "--max-num-seqs", "32")[1]["model"]["loaded"] == "32"
 
 
-@known
 def test_each_kind_of_card_has_its_own_cache(scene):
     scene.cards("p150a", "p100a")
     scene.tt_bundle()
@@ -49,7 +47,6 @@ def test_a_rebuild_during_the_wait_for_chips_does_not_fill_the_old_key(scene):
     assert scene.serve("tt")[1]["model"]["loaded"] == "first"
 
 
-@known
 def test_a_tensor_damaged_at_the_same_size_is_made_again(scene):
     scene.cards("p150a")
     bundle = scene.tt_bundle("1234")
@@ -58,3 +55,13 @@ def test_a_tensor_damaged_at_the_same_size_is_made_again(scene):
     (tensor,) = bundle.glob(".tt_cache/**/w.tensorbin")
     tensor.write_text("0000")
     assert scene.serve("tt")[1]["model"]["loaded"] == "1234"
+
+
+def test_an_engine_that_is_started_again_meets_no_half_written_tensor(scene):
+    scene.cards("p150a")
+    scene.tt_bundle()
+    _, seen = scene.serve("tt", "--restart-on-failure")
+    half = put(Path(seen["env"]["TT_CACHE_PATH"], "made-for-a-request.tensorbin"), "12")
+    os.kill(seen["engine"], signal.SIGKILL)
+    eventually(lambda: not half.exists())
+    assert half.with_name("w.tensorbin").exists()

@@ -10,19 +10,29 @@ from support.plans import prepare_launch
 
 from ttbundle.operate.caches import caches_of
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.bundle.parts import Report
 from ttbundle.runtime.launch.layout import lay_out, make_private
-from ttbundle.runtime.targets.tenstorrent import Tenstorrent
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent, kernels, tensors
+from ttbundle.runtime.targets.tenstorrent.caches import Cache
+from ttbundle.runtime.targets.tenstorrent.parts import Caches
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
+KERNEL = "tt-metal-cache1/kernels/reader/2/brisc/brisc.elf"
 PATHS = ("TT_CACHE_PATH", "TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT", "DFLASH_WEIGHTS")
+
+
+@pytest.fixture(autouse=True)
+def own_store(environ, tmp_path):
+    environ["TTBUNDLE_CACHE_DIR"] = str(tmp_path / "store")
 
 
 @pytest.fixture
 def key_of(environ):
     def key(bundle, *argv, **env):
-        return Path(prepare_launch(bundle, environ | env, argv)[1].env["TT_CACHE_PATH"]).parent.name
+        return Path(prepare_launch(bundle, environ | env, argv)[1].env["TT_CACHE_PATH"]).parents[1].name
 
     return key
 
@@ -36,7 +46,8 @@ def boot(environ, cards):
         launch, plan = prepare_launch(open_bundle(root, env), environ | env, argv)
         make_private(launch.private_dir)
         with Tenstorrent().claim(launch, waiting) as claim:
-            lay_out(plan._replace(links=claim.plan.links, files=claim.plan.files))
+            target = claim.plan
+            lay_out(plan._replace(directories=target.directories, links=target.links, files=target.files))
             mine = [position for position in range(4) if cards.address(position) in claim.chips]
 
             def answered():
@@ -55,8 +66,8 @@ def boot(environ, cards):
 def warm(boot):
     def fill(root, *argv, **env):
         with boot(root, *argv, **env) as (paths, answered):
-            put(paths["TT_CACHE_PATH"] / "layer/0.bin", "tensor")
-            put(paths["TT_METAL_CACHE"] / "a.elf", "kernel")
+            put(paths["TT_CACHE_PATH"] / "layer/0.tensorbin", "tensor")
+            put(paths["TT_METAL_CACHE"] / KERNEL, "kernel")
             answered()
         return paths
 
@@ -64,16 +75,19 @@ def warm(boot):
 
 
 def is_warm(paths):
-    return (paths["TT_CACHE_PATH"] / "layer/0.bin").exists() and (paths["TT_METAL_CACHE"] / "a.elf").exists()
+    return (paths["TT_CACHE_PATH"] / "layer/0.tensorbin").exists() and (
+        paths["TT_METAL_CACHE"] / KERNEL
+    ).exists()
 
 
-def test_bundles_that_differ_only_in_weights_share_no_cache(make_bundle, warm, boot, tmp_path):
+def test_bundles_that_differ_only_in_weights_share_kernels_and_no_tensors(make_bundle, warm, boot, tmp_path):
     shared = {"TT_CACHE_PATH": str(tmp_path / "shared")}
     warm(make_bundle().root, **shared)
     with boot(make_bundle(OTHER_WEIGHTS).root, **shared) as (paths, _):
-        for name in ("TT_CACHE_PATH", "TT_CACHE_HOME", "TT_METAL_CACHE"):
+        for name in ("TT_CACHE_PATH", "TT_CACHE_HOME"):
             assert paths[name].resolve().is_relative_to(tmp_path / "shared")
             assert not list(paths[name].iterdir())
+        assert (paths["TT_METAL_CACHE"] / KERNEL).resolve(strict=True).is_relative_to(tmp_path / "shared")
     with boot(make_bundle().root, **shared) as (paths, _):
         assert is_warm(paths)
 
@@ -86,6 +100,11 @@ def test_all_that_shapes_a_cache_changes_its_key(make_bundle, key_of):
         key_of(bundle, "--env", "QWEN_SDPA_BF8=0"),
         key_of(bundle, "--hf-overrides.num_hidden_layers", "2"),
         key_of(bundle, "--additional-config.tt.optimizations", "accuracy"),
+        key_of(bundle, "--env", "LOG_SCALE=2"),
+        key_of(bundle, "--max-num-seqs", "2"),
+        key_of(bundle, "--block-size", "32"),
+        key_of(bundle, "--load-format", "dummy"),
+        key_of(bundle, "--keep-tensors"),
         key_of(bundle, MESH_DEVICE="P150x4"),
         key_of(bundle, TT_MODEL_WEIGHTS_REVISION="c" * 40),
         key_of(make_bundle(ttnn="b")),
@@ -102,7 +121,9 @@ def test_what_does_not_shape_a_cache_keeps_its_key(make_bundle, key_of):
     before = key_of(bundle)
     for stray in ("models/.a.py.swp", "models/a.py~", "ttnn/__pycache__/a.pyc"):
         put(bundle.site_packages / stray, "")
-    assert before == key_of(bundle, "--port", "9", "--max-num-seqs", "2", TT_VISIBLE_DEVICES="2,3")
+    assert before == key_of(bundle, "--port", "9", TT_VISIBLE_DEVICES="2,3")
+    for quiet in ("VLLM_LOGGING_LEVEL=DEBUG", "TT_METAL_OPERATION_TIMEOUT_SECONDS=5", "OMP_NUM_THREADS=1"):
+        assert before == key_of(bundle, "--env", quiet)
     other = '[serve]\ntool_call_parser = "hermes"\n[target.config]\ntrace_region_size = 1'
     renamed = make_bundle(other, name="renamed")
     put(renamed.root / "vllm_models/renamed/a.py", "")
@@ -124,7 +145,7 @@ def test_an_edit_by_hand_meets_no_stale_cache_and_undoing_it_finds_the_old(make_
 def test_a_large_file_patched_in_place_changes_the_key(make_bundle, key_of, warm):
     bundle = make_bundle()
     library = put(bundle.site_packages / "ttnn/build/lib/_ttnncpp.so", "a" * 5_000_000)
-    before = warm(bundle.root)["TT_CACHE_PATH"].parent.name
+    before = warm(bundle.root)["TT_CACHE_PATH"].parents[1].name
     assert key_of(bundle) == before
     put(library, "a" * 4_999_999 + "b")
     assert key_of(bundle) != before
@@ -194,11 +215,11 @@ def test_a_killed_boot_leaves_nothing_half_written_and_loses_nothing_whole(make_
     for is_first in (True, False):
         if (child := os.fork()) == 0:
             with boot(root) as (paths, _):
-                put(paths["TT_CACHE_PATH"] / "half.bin", "ten")
+                put(paths["TT_CACHE_PATH"] / "half.tensorbin", "ten")
                 os._exit(0)
         os.waitpid(child, 0)
         with boot(root) as (paths, _):
-            assert not (paths["TT_CACHE_PATH"] / "half.bin").exists()
+            assert not (paths["TT_CACHE_PATH"] / "half.tensorbin").exists()
             assert is_warm(paths) != is_first
         warm(root)
 
@@ -206,12 +227,10 @@ def test_a_killed_boot_leaves_nothing_half_written_and_loses_nothing_whole(make_
 def test_a_failed_boot_keeps_only_the_tensors_that_it_had_long_finished(make_bundle, boot):
     root = make_bundle().root
     with boot(root) as (paths, _):
-        os.utime(put(paths["TT_CACHE_PATH"] / "early.bin", "tensor"), (0, 0))
-        put(paths["TT_CACHE_PATH"] / "half.bin", "ten")
-        put(paths["TT_METAL_CACHE"] / "half.elf", "ker")
+        os.utime(put(paths["TT_CACHE_PATH"] / "early.tensorbin", "tensor"), (0, 0))
+        put(paths["TT_CACHE_PATH"] / "half.tensorbin", "ten")
     with boot(root) as (paths, _):
-        assert [path.name for path in paths["TT_CACHE_PATH"].iterdir()] == ["early.bin"]
-        assert not list(paths["TT_METAL_CACHE"].iterdir())
+        assert [path.name for path in paths["TT_CACHE_PATH"].iterdir()] == ["early.tensorbin"]
 
 
 def test_a_second_boot_waits_until_the_first_has_answered(make_bundle, boot):
@@ -219,14 +238,14 @@ def test_a_second_boot_waits_until_the_first_has_answered(make_bundle, boot):
 
     def second():
         with boot(root, waiting=lambda _: queued.set()) as (paths, _):
-            seen.append((paths["TT_CACHE_PATH"] / "a.bin").read_text())
+            seen.append((paths["TT_CACHE_PATH"] / "a.tensorbin").read_text())
 
     thread = threading.Thread(target=second)
     with boot(root) as (paths, answered):
-        put(paths["TT_CACHE_PATH"] / "a.bin", "ten")
+        put(paths["TT_CACHE_PATH"] / "a.tensorbin", "ten")
         thread.start()
         assert queued.wait(30)
-        put(paths["TT_CACHE_PATH"] / "a.bin", "tensor")
+        put(paths["TT_CACHE_PATH"] / "a.tensorbin", "tensor")
         answered()
         thread.join()
     assert seen == ["tensor"]
@@ -239,7 +258,7 @@ def test_caches_inside_the_folder_seed_an_empty_state(make_bundle, warm, boot, t
     with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, answered):
         assert is_warm(paths)
         assert paths["TT_METAL_CACHE"].resolve().is_relative_to(tmp_path / "state")
-        put(paths["TT_CACHE_PATH"] / "layer/0.bin", "changed")
+        put(paths["TT_CACHE_PATH"] / "layer/0.tensorbin", "changed")
         answered()
     assert before == {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
 
@@ -252,13 +271,14 @@ def test_pruning_removes_only_what_nothing_uses(make_bundle, warm, boot, environ
     stale = warm(bundle.root, "--env", "OLD=1", **shared)["TT_CACHE_PATH"]
     notes = put(tmp_path / "shared/P150x2/notes.txt", "not ours")
     [unused] = [cache for cache in caches_of(bundle, environ | shared, prune=False) if not cache.kept_for]
-    assert (unused.tensor_bytes, unused.kernel_bytes, stale.exists()) == (6, 6, True)
+    assert (unused.tensor_bytes, unused.kernel_bytes, stale.exists()) == (6, 0, True)
     with boot(bundle.root, "--env", "LIVE=1", **shared):
         found = caches_of(bundle, environ | shared | {"MESH_DEVICE": "P150x4"}, prune=True)
     assert sorted(cache.kept_for for cache in found if cache.path.exists()) == [
         "a running server",
         "another bundle",
         "profile default",
+        "profile default, sampling",
         "profile sampling",
     ]
     assert not stale.exists()
@@ -281,3 +301,129 @@ def test_a_shared_cache_goes_when_the_last_of_its_users_prunes(make_bundle, warm
 def test_pruning_waits_for_the_install_that_tells_which_caches_are_current(make_bundle, environ):
     with pytest.raises(Failure, match=r"install\.sh"):
         caches_of(make_bundle(installed=False), environ, prune=True)
+
+
+def test_a_users_files_in_a_cache_outlive_a_start_and_a_prune(make_bundle, warm, boot, environ):
+    bundle = make_bundle(launcher=True)
+    paths = warm(bundle.root, "--env", "TT_METAL_WATCHER=1")
+    converted, compiled = paths["TT_CACHE_PATH"], paths["TT_METAL_CACHE"].resolve()
+    os.utime(put(converted / "mine.tensorbin", "moved in"), (0, 0))
+    put(converted / "notes.txt", "in the model's way")
+    with boot(bundle.root, "--env", "TT_METAL_WATCHER=1"):
+        assert [path.name for path in converted.iterdir()] == ["layer"]
+    for path in (converted / "late.txt", compiled / "mine.cpp", (compiled / KERNEL).with_name("notes.txt")):
+        put(path, path.name)
+    assert all(cache.pruned for cache in caches_of(bundle, environ, prune=True))
+    left = [path.read_text() for path in bundle.root.glob(".tt_cache/[!.]*/**/*") if path.is_file()]
+    assert sorted(left) == ["in the model's way", "late.txt", "mine.cpp", "moved in", "notes.txt"]
+
+
+def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boot, monkeypatch):
+    root, read = make_bundle().root, []
+    tensor = warm(root)["TT_CACHE_PATH"] / "layer/0.tensorbin"
+    monkeypatch.setattr(tensors, "sha256_file", lambda path: read.append(path) or sha256_file(path))
+    for touch, reads in ((False, []), (True, [tensor]), (False, [tensor])):
+        if touch:
+            os.utime(tensor, (0, 0))
+        with boot(root) as (paths, answered):
+            answered()
+            assert is_warm(paths) and read == reads
+
+
+def test_a_tensor_that_was_damaged_in_an_image_is_not_copied_to_the_state(make_bundle, warm, boot, tmp_path):
+    root = make_bundle().root
+    put(warm(root)["TT_CACHE_PATH"] / "layer/0.tensorbin", "TENSOR")
+    [difference] = Caches().check(open_bundle(root, {}), {}, quick=True).differences
+    assert difference.name == "p300/layer/0.tensorbin"
+    with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, _):
+        assert not (paths["TT_CACHE_PATH"] / "layer/0.tensorbin").exists()
+
+
+def test_kept_tensors_outlive_an_edit_and_reach_no_ordinary_start_or_archive(
+    make_bundle, warm, boot, environ
+):
+    bundle = make_bundle(launcher=True)
+    warm(bundle.root, "--keep-tensors")
+    with boot(bundle.root) as (paths, _):
+        assert not is_warm(paths)
+    packed = [name for each in Caches().listings(bundle, environ, Report()) for name in each.tree.files]
+    assert packed == ["cache.json", f"kernels/{KERNEL}"]
+    put(bundle.root / "vllm_models/qwen36/a.py", "print()")
+    put(bundle.site_packages / "models/a.py", "print()")
+    with boot(bundle.root, "--keep-tensors") as (paths, _):
+        assert is_warm(paths)
+    assert any("--keep-tensors" in cache.about for cache in caches_of(bundle, environ, prune=False))
+    assert tensors.KEPT in prepare_launch(bundle, environ, ["--keep-tensors"])[1].notes
+
+
+def test_kernels_are_kept_apart_by_ttnn_its_switches_and_the_mock_alone(make_bundle, environ):
+    def key(bundle, *argv):
+        return Path(prepare_launch(bundle, environ, argv)[1].env["TTBUNDLE_KERNEL_CACHE"]).name
+
+    bundle, patched, edited = make_bundle(), make_bundle(), make_bundle(OTHER_WEIGHTS)
+    put(patched.site_packages / "ttnn/build/lib/_ttnncpp.so", "patched")
+    put(edited.site_packages / "models/a.py", "print()")
+    switches = ("--env", "TT_METAL_LOGGER_LEVEL=Debug", "--env", "QWEN_SDPA_BF8=0")
+    assert key(bundle) == key(edited, "--profile", "sampling", *switches)
+    others = [key(patched), key(make_bundle(ttnn="b")), key(bundle, "--mock-mesh")]
+    assert len({key(bundle), key(bundle, "--env", "TT_METAL_KERNEL_MAP=1"), *others}) == 5
+
+
+@pytest.mark.parametrize(
+    "name", ["ttnn/tt_metal/a.h", "models/a.cpp", "../../../../vllm_models/qwen36/a.cpp"]
+)
+def test_servers_share_kernels_at_once_only_if_their_sources_agree(make_bundle, warm, boot, tmp_path, name):
+    shared = {"TT_CACHE_PATH": str(tmp_path / "shared")}
+    first, same, edited = make_bundle(), make_bundle(OTHER_WEIGHTS), make_bundle("[drafter]\nblock = 4")
+    put(edited.site_packages.joinpath(name).resolve(), "int x;")
+    usual = warm(first.root, **shared)["TTBUNDLE_KERNEL_CACHE"]
+    with boot(first.root, **shared):
+        for bundle in (same, edited):
+            with boot(bundle.root, **shared) as (paths, _):
+                assert (paths["TTBUNDLE_KERNEL_CACHE"] == usual) == (bundle is same)
+                assert (paths["TT_METAL_CACHE"] / KERNEL).exists()
+    assert warm(edited.root, **shared)["TTBUNDLE_KERNEL_CACHE"] == usual
+
+
+def test_a_kernel_whose_compiling_was_cut_short_reaches_no_other_source(make_bundle, warm, boot):
+    bundle = make_bundle()
+    folder = warm(bundle.root)["TT_METAL_CACHE"].resolve()
+    cut, empty = KERNEL.replace("reader", "cut"), KERNEL.replace("reader", "empty")
+    put(put(folder / cut, "linked").with_name("brisck.17197124587817984704_15322.o"), "not yet renamed")
+    put(folder / empty, "")
+    put(bundle.site_packages / "models/a.cpp", "int x;")
+    for root in (make_bundle().root, bundle.root):
+        with boot(root) as (paths, _):
+            assert [(paths["TT_METAL_CACHE"] / name).exists() for name in (KERNEL, cut, empty)] == [1, 0, 0]
+
+
+def test_a_new_bundle_copies_the_kernels_of_an_installed_one_after_a_reboot(make_bundle, warm, boot, environ):
+    first = make_bundle()
+    kernels.announce_install(first, environ)
+    warm(first.root)
+    shutil.rmtree(prepare_launch(first, environ)[0].private_dir)
+    with boot((second := make_bundle(OTHER_WEIGHTS)).root) as (paths, _):
+        assert (paths["TT_METAL_CACHE"] / KERNEL).resolve(strict=True).is_relative_to(second.root)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give files to another user")
+def test_kernels_are_never_copied_from_another_users_folder(make_bundle, warm, boot):
+    os.chown(warm(make_bundle().root)["TTBUNDLE_KERNEL_CACHE"], 12345, 12345)
+    with boot(make_bundle().root) as (paths, _):
+        assert not list(paths["TT_METAL_CACHE"].iterdir())
+
+
+def test_the_first_releases_kernels_stay_warm_at_their_old_path(make_bundle, boot, environ):
+    bundle = make_bundle(launcher=True)
+    old = bundle.root / ".tt_cache" / ("0" * 16)
+    alias = prepare_launch(bundle, environ)[0].private_dir / f"tt-{old.name}"
+    put(old / f"kernels/{KERNEL}.dephash", f'"{alias}/root/runtime/hw/kernel_brisc.ld"\t1\n')
+    tensor = put(old / "tensors/w.tensorbin", "1234")
+    Cache(old).update(about="qwen36, profile default, P150x2", booted=True, tensors={tensor.name: 4})
+    caches_of(bundle, environ, prune=True)
+    assert not tensor.exists()
+    with boot(bundle.root) as (paths, _):
+        assert paths["TT_METAL_CACHE"] == alias / "kernels"
+        assert (alias / f"kernels/{KERNEL}.dephash").exists() and not (alias / "python").exists()
+    with boot(make_bundle(at=bundle.root.name, ttnn="b").root) as (paths, _):
+        assert not list(paths["TT_METAL_CACHE"].iterdir())

@@ -106,6 +106,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     scratch, home = scratch_dir(launch, exposure.port), environment.home_of(launch.bundle)
     base = environment.base_env(launch, scratch, target_plan.library_path)
     env = {**base, **launch.profile.env, **target_plan.env, **launch.extra_env}
+    env["PYTHONPATH"] = ":".join([*target_plan.python_path, env["PYTHONPATH"]])
     if preload := [*environment.operator_preload(launch.environ), *target_plan.preload]:
         env["LD_PRELOAD"] = ":".join(preload)
     guard = guard_settings(

@@ -209,6 +209,7 @@ class _Server(NamedTuple):
 
             def start_engine() -> Engine:
                 self._remove_scratch()
+                claim.recover()
                 lay_out(plan)
                 return Engine(plan, self.listener, self.exposure, target.known_failures, output, self.tree)
 

@@ -82,6 +82,8 @@ class TargetPlan(NamedTuple):
     """Goes into LD_PRELOAD, together with the operator's own."""
     library_path: Sequence[str] = ()
     """Goes into LD_LIBRARY_PATH after the bundle's own libraries, for those of the host's driver."""
+    python_path: Sequence[str] = ()
+    """Goes into PYTHONPATH, before the bundle's own folders."""
     directories: Sequence[Path] = ()
     links: Mapping[Path, Path] = {}
     """Alias -> what it points to. Made, like `directories`, before the server starts."""
@@ -120,6 +122,8 @@ class Claim(NamedTuple):
     """The cores next to the devices, if the host says."""
     confirm: Callable[[Collection[int]], None] = lambda pids: None
     """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
+    recover: Callable[[], None] = lambda: None
+    """Called before each engine starts, to clear up after the last one."""
 
 
 class ImportCheck(NamedTuple):

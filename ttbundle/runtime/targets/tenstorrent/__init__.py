@@ -50,7 +50,7 @@ _OWNED_VARIABLES = {
         "the launcher finds ttnn in the bundle; supply another under packages.wheels",
     ),
     **dict.fromkeys(
-        (*settings.CACHE_PATHS, "TT_METAL_CACHE"),
+        (*settings.CACHE_PATHS, "TT_METAL_CACHE", "TTBUNDLE_KERNEL_CACHE"),
         "set TT_CACHE_PATH in the caller's environment to move the caches",
     ),
     "ARCH_NAME": "set target.arch",
@@ -86,7 +86,12 @@ class Tenstorrent(Target):
     )
     spec_keys = _SPEC_KEYS
     spec_tables = ("adapter", "drafter")
-    options = (TargetOption(settings.MOCK_MESH, "run a Tenstorrent bundle with no card"),)
+    options = (
+        TargetOption(settings.MOCK_MESH, "run a Tenstorrent bundle with no card"),
+        TargetOption(
+            settings.KEEP_TENSORS, "for development: keep the tensor cache across edits of the code"
+        ),
+    )
     owned_variables = _OWNED_VARIABLES
     setting_overrides = ("MESH_DEVICE",)
     device_overrides = settings.GRANTS
@@ -126,10 +131,11 @@ class Tenstorrent(Target):
         return {"vllm-tt-plugin": ""} | ({TT_METAL_MODELS: "models"} if needs_models else {})
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
-        from ttbundle.runtime.targets.tenstorrent import cache_key, sfpi
+        from ttbundle.runtime.targets.tenstorrent import cache_key, kernels, sfpi
 
         sfpi.ensure(bundle, environ)
-        cache_key.code_digest(bundle, remember=True)
+        cache_key.remember_digests(bundle)
+        kernels.announce_install(bundle, environ)
 
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.tenstorrent.parts import Caches, Sfpi

@@ -1,7 +1,7 @@
-"""The paths under which ttnn sees a bundle: free of spaces, and the same after a move.
+"""The paths under which ttnn and the model see a bundle: free of spaces, and the same after a move.
 
-ttnn pastes its root and its kernel cache into shell commands, and records them in the cache. So both are
-reached through a folder of links in the user's private directory, named after the cache.
+Each cache has a folder of links in the user's private directory, named after the cache. ttnn pastes its root
+and its kernel cache into shell commands, and the drafter names its tensors after the path of its weights.
 """
 
 from __future__ import annotations
@@ -12,8 +12,35 @@ from pathlib import Path
 
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.locks import try_lock
-from ttbundle.runtime.targets.interface import Launch
+from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
+
+_START_UP = '''\
+"""Show ttnn this folder under a path that is the same for every user, as its kernel cache records paths."""
+import os, sys
+
+FD, here = 731, os.path.dirname(__file__)
+alias, common = os.path.dirname(here), f"/proc/self/fd/{FD}"
+opened = os.open(alias, os.O_RDONLY)
+os.dup2(opened, FD)  # The compiler inherits it.
+os.close(opened)
+for name in ("TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT"):
+    if os.environ.get(name, "").startswith(f"{alias}/"):
+        os.environ[name] = common + os.environ[name].removeprefix(alias)
+# This module hides any other of its name, which must still run.
+sys.path.remove(here)
+del sys.modules[__name__]
+import sitecustomize
+'''
+
+
+def common_path(alias: Path) -> TargetPlan:
+    """Make each of the server's Python processes reach `alias` through a descriptor that it opens itself.
+
+    No other user can put anything on that path, and no process depends on what its parent leaves open.
+    """
+    folder = alias / "python"
+    return TargetPlan(files={folder / "sitecustomize.py": _START_UP}, python_path=[str(folder)])
 
 
 def peek(launch: Launch, cache: Cache) -> Path:

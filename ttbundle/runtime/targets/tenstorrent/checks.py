@@ -10,7 +10,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NoDevices
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Finding, Launch
-from ttbundle.runtime.targets.tenstorrent import boards, caches, chips, sfpi
+from ttbundle.runtime.targets.tenstorrent import boards, chips, sfpi, tensors
 from ttbundle.runtime.targets.tenstorrent.failures import (
     DRIVER_HINT,
     HUGEPAGES_HINT,
@@ -21,7 +21,7 @@ from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES, Device, Host
 from ttbundle.runtime.targets.tenstorrent.library import find_package, find_ttnn
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
-from ttbundle.runtime.targets.tenstorrent.start import lock_chips
+from ttbundle.runtime.targets.tenstorrent.start import likely_chips, lock_chips
 
 # UMD refuses anything older.
 _OLDEST_DRIVER = "2.0.0"
@@ -167,11 +167,11 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
 
 def cache_state(launch: Launch) -> Finding:
     """Say whether the next boot is warm, and fail if a cold one may fill the disk."""
-    cache = caches.cache_of(launch)
-    if cache.record()["booted"]:
+    cache = tensors.cache_of(launch)
+    if tensors.is_warm(cache, tensors.card_of(likely_chips(launch.settings))):
         return Finding("caches", f"warm, in {cache.folder}")
-    failure = caches.shortage(cache, launch)
-    return Finding.failed("caches", failure) if failure else Finding("caches", caches.COLD)
+    failure = tensors.shortage(cache, launch)
+    return Finding.failed("caches", failure) if failure else Finding("caches", tensors.COLD)
 
 
 def open_mesh(launch: Launch, env: Mapping[str, str]) -> Finding:

@@ -10,8 +10,8 @@ from pathlib import Path
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
-from ttbundle.runtime.targets.tenstorrent import chips, dflash, sfpi
-from ttbundle.runtime.targets.tenstorrent.caches import Cache
+from ttbundle.runtime.targets.tenstorrent import aliases, chips, dflash, kernels, sfpi, tensors
+from ttbundle.runtime.targets.tenstorrent.caches import KERNEL_CACHE, Pair
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn, find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
@@ -29,22 +29,30 @@ _CONTAINED = {
 }
 
 
-def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: Path) -> TargetPlan:
-    """Put together the target's plan. `chosen` is empty when there is no card to look at."""
+def target_plan(
+    launch: Launch, chosen: Sequence[Device], caches: Pair, model_alias: Path, alias: Path
+) -> TargetPlan:
+    """Put together the target's plan. `chosen` is empty when there is no card to look at.
+
+    The aliases are the folders of links for the model and for ttnn.
+    """
     settings: Settings = launch.settings
     ttnn = find_ttnn(launch.bundle)
-    named = _named_weights(launch, alias)
+    named = _named_weights(launch, model_alias)
+    converted = caches.tensors.tensors / tensors.card_of(chosen)
     parts = [
-        _defaults(launch, settings, chosen, alias),
+        _defaults(launch, settings, chosen, converted, alias),
         _model(launch, settings, alias),
         named,
         _chips(settings, chosen),
-        _caches(launch, cache, alias),
+        _caches(launch, caches, converted, alias),
         _ttnn(launch, ttnn, alias),
-        dflash.plan(launch, alias),
+        dflash.plan(launch, model_alias),
     ]
+    if not kernels.is_inherited(caches.kernels):
+        parts.append(aliases.common_path(alias))
     if settings.mock:
-        parts.append(_mock(settings, chosen, ttnn, cache, alias))
+        parts.append(_mock(settings, chosen, ttnn, caches.kernels.folder.parent, alias))
     elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
         parts.append(TargetPlan(links={alias / "root/runtime/sfpi": toolchain}))
     return TargetPlan(
@@ -52,6 +60,7 @@ def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: P
         args=[word for part in parts for word in part.args],
         model_dir=named.model_dir,
         preload=[library for part in parts for library in part.preload],
+        python_path=[folder for part in parts for folder in part.python_path],
         directories=[folder for part in parts for folder in part.directories],
         files={path: text for part in parts for path, text in part.files.items()},
         links={path: target for part in parts for path, target in part.links.items()},
@@ -62,10 +71,13 @@ def target_plan(launch: Launch, chosen: Sequence[Device], cache: Cache, alias: P
     )
 
 
-def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alias: Path) -> TargetPlan:
+def _defaults(
+    launch: Launch, settings: Settings, chosen: Sequence[Device], converted: Path, alias: Path
+) -> TargetPlan:
     """Return the variables that a spec's [env] may set otherwise."""
     scratch = launch.bundle.state / ".cache/ttnn"
-    paths = {"cache_path": scratch, "model_cache_path": scratch / "models", "tmp_dir": scratch / "tmp"}
+    # ttnn's own cache of converted weights goes by the model's name alone.
+    paths = {"cache_path": scratch, "model_cache_path": converted / "ttnn", "tmp_dir": scratch / "tmp"}
     env = _CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
     if settings.mesh.chips == 1 and chosen and chosen[0].family == "p300":
         # ttnn knows a P300 only as a whole.
@@ -73,7 +85,10 @@ def _defaults(launch: Launch, settings: Settings, chosen: Sequence[Device], alia
     given = launch.profile.env
     # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
     rooted = {_MESH_GRAPH: str(alias / "root" / given[_MESH_GRAPH])} if given.get(_MESH_GRAPH) else {}
-    return TargetPlan(env={name: given.get(name, value) for name, value in env.items()} | rooted)
+    return TargetPlan(
+        env={name: given.get(name, value) for name, value in env.items()} | rooted,
+        pending=[] if launch.bundle.installed else ["TTNN_CONFIG_OVERRIDES", "PYTHONPATH"],
+    )
 
 
 def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
@@ -117,19 +132,21 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> TargetPlan:
     return TargetPlan(env=env)
 
 
-def _caches(launch: Launch, cache: Cache, alias: Path) -> TargetPlan:
-    logs = cache.folder / "logs" if launch.settings.mock else launch.bundle.state / ".cache/tt-metal-logs"
+def _caches(launch: Launch, caches: Pair, converted: Path, alias: Path) -> TargetPlan:
+    logs = launch.bundle.state / ".cache/tt-metal-logs"
     keyed = {
-        "TT_CACHE_PATH": str(cache.tensors),
-        "TT_CACHE_HOME": str(cache.tensors),
+        "TT_CACHE_PATH": str(converted),
+        "TT_CACHE_HOME": str(converted),
+        KERNEL_CACHE: str(caches.kernels.folder),
         "TT_METAL_CACHE": str(alias / "kernels"),
         "TT_METAL_RUNTIME_ROOT": str(alias / "root"),
     }
     return TargetPlan(
         env=keyed | {"TT_METAL_LOGS_PATH": str(logs)},
-        directories=[cache.tensors, cache.kernels, logs],
-        links={alias / "kernels": cache.kernels},
+        directories=[converted, caches.kernels.kernels, logs],
+        links={alias / "kernels": caches.kernels.kernels},
         pending=[] if launch.bundle.installed else list(keyed),
+        notes=[tensors.KEPT] * launch.settings.keep_tensors,
     )
 
 
@@ -155,20 +172,22 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
 
 
 def _mock(
-    settings: Settings, chosen: Sequence[Device], ttnn: Path | None, cache: Cache, alias: Path
+    settings: Settings, chosen: Sequence[Device], ttnn: Path | None, folder: Path, alias: Path
 ) -> TargetPlan:
     from ttbundle.runtime.targets.tenstorrent import mock
 
     release = ttnn and sfpi.wanted(ttnn)
-    # Servers with different grants may share the cache, and each needs its own cabling.
-    cluster = cache.folder / f"cluster-{sum(1 << device.number for device in chosen):x}.yaml"
-    graph, toolchain = cache.folder / "mesh.textproto", cache.folder / "stand-in-sfpi"
+    version = release.version if release else "0"
+    mesh = f"{settings.arch}-{settings.mesh.rows}x{settings.mesh.columns}"
+    # Servers with different meshes and grants may share the folder, and each needs its own cabling.
+    cluster = folder / f"cluster-{mesh}-{sum(1 << device.number for device in chosen):x}.yaml"
+    graph, toolchain = folder / f"mesh-{mesh}.textproto", folder / f"stand-in-sfpi-{version}"
     return TargetPlan(
         env={"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(cluster), _MESH_GRAPH: str(graph)},
         files={
             cluster: mock.cluster_descriptor(settings.arch, settings.mesh, chosen),
             graph: mock.mesh_graph(settings.arch, settings.mesh),
-            toolchain / sfpi.COMPILER: mock.compiler(release.version if release else "0"),
+            toolchain / sfpi.COMPILER: mock.compiler(version),
         },
         links={alias / "root/runtime/sfpi": toolchain},
         notes=[mock.WARNING],

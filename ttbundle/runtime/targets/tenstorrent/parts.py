@@ -13,13 +13,18 @@ from ttbundle.runtime.base.ownership import not_ours, remove_files
 from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
-from ttbundle.runtime.targets.tenstorrent import sfpi, sfpi_install
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, caches_in, caches_in_use, files_in
+from ttbundle.runtime.targets.tenstorrent import kernels, sfpi, sfpi_install, tensors
+from ttbundle.runtime.targets.tenstorrent.caches import (
+    OWN,
+    RECORD,
+    Cache,
+    caches_in,
+    caches_in_use,
+    files_in,
+    shared_base,
+)
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
-from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
-
-_LITTER = (".log", ".tmp")
 
 
 class Sfpi(Part):
@@ -78,20 +83,17 @@ class Caches(Part):
     option = "warm"
 
     def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
-        bases = [bundle.root / OWN, bundle.state / OWN]
-        bases += [Path(given).expanduser().resolve() for given in map(environ.get, CACHE_PATHS) if given][:1]
-        count, wrong = 0, []
-        for cache in (each for base in dict.fromkeys(bases) for each in caches_in(base)):
-            sizes = cache.record()["tensors"]
-            # The names come from the disk, since a record may be a stranger's.
-            listed = {name: status for name, status in files_in(cache.tensors).items() if name in sizes}
-            count += len(listed)
+        bases = dict.fromkeys(filter(None, (bundle.root / OWN, bundle.state / OWN, shared_base(environ))))
+        checked, wrong = 0, []
+        for cache in (cache for base in bases for cache in caches_in(base)):
+            # A record may come from a stranger, so its names are never joined to a path.
+            present = sorted(files_in(cache.tensors).keys() & cache.record()["tensors"].keys())
+            whole = tensors.intact(cache, quick=quick)
+            checked += len(present)
             wrong += [
-                Difference("changed", cache.tensors, name, None)
-                for name, status in listed.items()
-                if status.st_size != sizes[name]
+                Difference("changed", cache.tensors, name, None) for name in present if name not in whole
             ]
-        return Report(count, wrong)
+        return Report(checked, wrong)
 
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
@@ -101,18 +103,18 @@ class Caches(Part):
         return {}
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        warm: dict[Cache, set[str]] = {}
         for profile, used in caches_in_use(bundle, environ).items():
-            both = (used, Cache(bundle.root / OWN / used.folder.name))
-            if (cache := next((each for each in both if each.record()["booted"]), None)) is None:
-                say(f"Profile {profile} has not finished a boot on a card, so it has no warm caches to pack")
-                continue
-            path, sizes = f"{OWN}/{cache.folder.name}", cache.record()["tensors"]
-            whole = [name for name, entry in walk(cache.tensors) if sizes.get(name) == entry.stat().st_size]
-            names = [RECORD, *(f"tensors/{name}" for name in whole)]
-            yield Listing.of(path, cache.folder, dict.fromkeys(names, ""))
-            kernels = scan(cache.kernels)
-            files = {name: file for name, file in kernels.files.items() if not name.endswith(_LITTER)}
-            yield Listing(f"{path}/kernels", cache.kernels, Tree(files, kernels.links))
+            converted, compiled = (_booted(cache, bundle) for cache in used)
+            if converted:
+                warm.setdefault(converted, set()).update(f"tensors/{n}" for n in tensors.intact(converted))
+            else:
+                say(f"Profile {profile} has not finished a boot on a card, so it has no warm tensors to pack")
+            if compiled:
+                warm.setdefault(compiled, set()).update(kernels.finished_files(compiled))
+        for cache, names in warm.items():
+            wanted = [RECORD, *sorted(name for name in names if not name.endswith(".log"))]
+            yield Listing.of(f"{OWN}/{cache.folder.name}", cache.folder, dict.fromkeys(wanted, ""))
 
     def receiving(
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
@@ -120,16 +122,17 @@ class Caches(Part):
         incoming: dict[str, Sequence[str] | None] = {}
         for path in _folders_in(OWN, digests):
             old = Cache(root / path)
-            lock = old.folder.with_name(".locks") / f"{old.folder.name}.use"
-            # A warm one has the same tensors, and kernels that were compiled for this user's paths.
-            kept = old.record()["booted"] or (lock.exists() and is_locked(lock))
-            theirs = [
-                name
-                for name, _ in walk(old.folder)
-                if name.split("/")[0] not in (RECORD, "tensors", "kernels")
-            ]
-            incoming[path] = None if kept else theirs
+            record, lock, ours = old.record(), old.lock_path("use"), set(old.own_files())
+            # Warm tensors are the same as the archive's, but a new version may have come with new kernels.
+            kept = (record["booted"] and "kernels" not in record) or (lock.exists() and is_locked(lock))
+            incoming[path] = None if kept else [name for name, _ in walk(old.folder) if name not in ours]
         return nullcontext(incoming)
+
+
+def _booted(cache: Cache, bundle: Bundle) -> Cache | None:
+    """Return a cache that has been filled, or else its like that came inside the folder."""
+    both = (cache, Cache(bundle.root / OWN / cache.folder.name))
+    return next((each for each in both if each.record()["booted"]), None)
 
 
 def _folders_in(top: str, digests: Mapping[str, str]) -> list[str]:

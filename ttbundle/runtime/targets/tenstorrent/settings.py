@@ -17,12 +17,16 @@ from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, Mesh, parse_mesh
 
 MOCK_MESH = "--mock-mesh"
+KEEP_TENSORS = "--keep-tensors"
 CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
 """ttnn ignores the second by now, but whoever sets only that one still means those chips."""
-SIZES = ("max_num_seqs", "max_model_len")
+SIZES = ("max_num_seqs", "max_model_len", "block_size")
 _REPLICAS = "--data-parallel-size"
-_SHAPING_FLAGS = (_REPLICAS, "--dtype", "--hf-overrides", "--quantization")
+_SHAPING_FLAGS = (
+    *(_REPLICAS, "--dtype", "--kv-cache-dtype", "--quantization", "--hf-overrides", "--hf-config-path"),
+    *("--load-format", "--model-loader-extra-config"),
+)
 _SHORT_FLAGS = {"-dp": _REPLICAS, "-q": "--quantization"}
 
 
@@ -41,6 +45,7 @@ class Settings(NamedTuple):
     shaping: Sequence[Sequence[str]]
     """The arguments that can change how weights are converted."""
     replicas: int
+    keep_tensors: bool
 
 
 def problems(profile: Profile) -> Iterator[tuple[str, str]]:
@@ -95,6 +100,7 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
             if option.means(flag)
         ],
         replicas=_number(last_value(args, _REPLICAS) or "") or 1,
+        keep_tensors=KEEP_TENSORS in options,
     )
 
 
