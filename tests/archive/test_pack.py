@@ -19,6 +19,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
+from ttbundle.runtime.weights.marker import Digests, read_marker
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, MANIFEST, Manifest, Member
 from ttbundle.ship.archive.unpack import unpack
@@ -231,5 +232,8 @@ def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_ag
     succeeds(run("bash", "-c", script, "-", *command, cwd=tmp_path, env=clean_env()))
     assert all(int((tmp_path / name).read_text().split()[-1]) < 150_000 for name in ("pack", "unpack"))
     there = open_bundle(tmp_path / "there", {})
+    known = Digests.of(there.root, there.root / "weights", read_marker(there.root / "weights")).hash_small()
+    assert known == there.plan.weights.files
+    succeeds(run(there.root / "prepare_model_dir.py", env=offline_env()))
     assert locate(there, there.plan.profile("default"), {}).ready
     assert there.plan == open_bundle(folder, {}).plan
