@@ -17,7 +17,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.locks import try_lock
-from ttbundle.runtime.base.ownership import remove_files
+from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch, StoredCache
@@ -73,7 +73,7 @@ class Cache(NamedTuple):
 
         def is_own(name: str, status: os.stat_result) -> bool:
             if not name.startswith("tensors/"):
-                return name == RECORD or bool(_WRITTEN_BY_TTNN.fullmatch(name))
+                return name == RECORD or name.startswith(SCRATCH) or bool(_WRITTEN_BY_TTNN.fullmatch(name))
             unfinished = name.endswith(".tensorbin") and status.st_mtime >= record.get("started", 0)
             return unfinished or name.removeprefix("tensors/") in record["tensors"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.files import free_space, remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SCRATCH, remove_files
@@ -24,7 +24,15 @@ from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.cache_key import kernel_key, kernel_sources_digest, key_of
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, base_of, caches_in, describe
+from ttbundle.runtime.targets.tenstorrent.caches import (
+    OWN,
+    RECORD,
+    Cache,
+    base_of,
+    caches_in,
+    describe,
+    files_in,
+)
 
 _TEMPORARY = re.compile(r"\.\d{6,}(_\d+)?(\.|$)")
 """ttnn writes each file under a name with a random number in it, and then renames it."""
@@ -113,7 +121,7 @@ def _fill(cache: Cache, launch: Launch, key: str, sources: str) -> None:
     versions = dict(record.get("copied", {}))
     for other in _with_key(key, dict.fromkeys(bases), launch):
         name, version = key_of(str(other.folder)), other.record().get("version")
-        if other != cache and versions.get(name) != version:
+        if other != cache and versions.get(name) != version and _has_room(cache, other):
             say(f"Copying compiled kernels from {other.folder}")
             with suppress(OSError):  # What is missing is compiled.
                 _copy_missing(other, cache)
@@ -132,6 +140,11 @@ def _with_key(key: str, bases: Iterable[Path], launch: Launch) -> Iterator[Cache
                 named = base in (base_of(launch), launch.bundle.root / OWN)
                 if cache.record().get("kernels") == key and (named or _is_mine(cache)):
                     yield cache
+
+
+def _has_room(cache: Cache, other: Cache) -> bool:
+    """Whether a copy would leave the disk as much again. It may hold kernels that this model never runs."""
+    return 2 * sum(each.st_size for each in files_in(other.kernels).values()) < free_space(cache.folder)
 
 
 def _is_mine(cache: Cache) -> bool:
