@@ -77,7 +77,7 @@ def test_the_manuals_examples_are_valid_and_it_names_every_key(load):
     assert [key for key in keys if not re.search(rf"[`.\[]{key}[`.\]]", page)] == []
 
 
-def test_init_pins_a_hub_repos_commit_and_fetches_only_its_config(tmp_path):
+def test_init_pins_a_hub_repos_commit_and_fetches_only_its_configs(tmp_path):
     with LocalHub() as hub:
         commit = hub.add("Org/My_Model", tiny_model() | {"config.json": json.dumps(LLAMA_8B).encode()})
         env = clean_env(**hub.env(tmp_path / "hf"))
@@ -85,7 +85,7 @@ def test_init_pins_a_hub_repos_commit_and_fetches_only_its_config(tmp_path):
         missing = ttbundle("init", "Org/Gone", env=env, cwd=tmp_path)
     spec = load_spec(str(tmp_path / json.loads(result.stdout)["spec"])).spec
     assert (spec.name, spec.weights.repo, spec.weights.revision) == ("my_model", "Org/My_Model", commit)
-    assert [path for path, _ in hub.downloads] == ["config.json"]
+    assert [path for path, _ in hub.downloads] == ["config.json", "tokenizer_config.json"]
     assert "no repo Org/Gone" in missing.stderr
 
 

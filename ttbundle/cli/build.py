@@ -69,7 +69,9 @@ def build(
     from ttbundle.runtime.packages.store import open_store
     from ttbundle.spec.load import load_spec
 
-    built = build(load_spec(spec), output, open_store(os.environ), wheels, upgrade=upgrade)
+    built = build(
+        load_spec(spec), output, open_store(os.environ), wheels, upgrade=upgrade, online=then_install
+    )
     if then_install:
         from ttbundle.runtime.install import install
 

@@ -43,10 +43,11 @@ def serve(
 
         loaded = spec_to_serve(source, Choice(target, mesh), environ)
         # A start fetches the weights only after the install, which takes minutes.
-        if serves and not loaded.in_catalog and not is_bundle(output or Path(loaded.spec.name)):
+        is_first = serves and not loaded.in_catalog and not is_bundle(output or Path(loaded.spec.name))
+        if is_first:
             for ref in hub_refs(loaded.spec):
                 require_access(ref)
-        folder = build(loaded, output, open_store(environ), wheels).folder
+        folder = build(loaded, output, open_store(environ), wheels, online=is_first).folder
     elif output or wheels or target or mesh:
         raise BadUsage(
             f"{source} is a bundle already, so --wheel, --output, --target and --mesh have nothing to build",

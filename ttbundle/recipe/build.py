@@ -25,6 +25,7 @@ from ttbundle.runtime.weights.selection import require_config
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import pinned, to_plan
 from ttbundle.spec.schema import Spec
+from ttbundle.spec.task import with_needed_task
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,15 @@ def build(
     wheels: Sequence[str | Path] = (),
     *,
     upgrade: bool = False,
+    online: bool = False,
 ) -> Built:
-    """Build a bundle. By default its own spec is built in place, and any other in ./<name>."""
+    """Build a bundle. By default its own spec is built in place, and any other in ./<name>.
+
+    `online` says that an install or a download follows, so the build too may use the network.
+    """
     folder = output or loaded.bundle or Path(loaded.spec.name)
     _require_writable(folder)
+    loaded = with_needed_task(loaded, folder, ask_hub=online)
     with writer.opened(folder), ExitStack() as staging:
         # A bundle's own spec may say anything. Another may rename it only if it changes nothing else.
         other = None if loaded.bundle and loaded.bundle.samefile(folder) else _plan_in(folder)

@@ -26,7 +26,9 @@ from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import is_commit, resolve_commit
 from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
+from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.packages import pin
+from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import fits
 from ttbundle.runtime.targets import target_for
@@ -34,6 +36,7 @@ from ttbundle.spec.catalog import CATALOG
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import hub_refs
 from ttbundle.spec.schema import Spec
+from ttbundle.spec.task import with_needed_task
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,14 @@ class Locked:
 def request_of(spec: Spec) -> Request:
     """What a spec asks of the resolvers."""
     packages = spec.packages
+    named = {*map(name_of, packages.requirements), *packages.wheels}
+    for_task = [name for name in TASKS[spec.task].requirements if name not in named] if spec.task else []
     return target_for(spec.target.kind).stack.request(
         spec.target.kind,
         python=packages.python,
         vllm=packages.vllm,
         torch=packages.torch,
-        requirements=packages.requirements,
+        requirements=[*for_task, *packages.requirements],
         hub_wheels={name: source for name, source in packages.wheels.items() if source.startswith("hf://")},
     )
 
@@ -98,7 +103,7 @@ def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
         )
     if loaded.in_catalog and loaded.lineage[0].parent != Path.cwd():
         loaded = _copy_out(loaded)
-    spec = loaded.spec
+    spec = with_needed_task(loaded, Path(loaded.spec.name), ask_hub=False).spec
     request, own = request_of(spec), own_lock(loaded)
     earlier = [own] if own and not upgrade else []
     finder = WheelFinder(store, request, [package for lock in earlier for package in lock.wheels])

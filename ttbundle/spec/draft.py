@@ -20,6 +20,7 @@ from ttbundle.spec.model import named_repo, read_model
 from ttbundle.spec.problems import InvalidSpec, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked
+from ttbundle.spec.task import with_drafted_task
 from ttbundle.spec.values import folder_name
 
 
@@ -41,7 +42,7 @@ def init_spec(
         if _is_same_folder(name, source):
             name = f"{safe_name(name[:56])}-{target.suffix}"
     output = output or Path(f"{name}.toml")
-    _write(output, name, weights, target, drafted)
+    _write(output, name, model, weights, target, drafted)
     return output
 
 
@@ -77,7 +78,7 @@ def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> Lo
     model, tables = read_model(source)
     target, drafted = choose(model, choice, Wish(environ, to_serve=True))
     model.config()  # A gated model is refused here, before anything is written or installed.
-    _write(path, name, tables, target, drafted)
+    _write(path, name, model, tables, target, drafted)
     say(f"Wrote {path}. The same command serves it again, with any changes that you make there.")
     return load_spec(str(path))
 
@@ -121,9 +122,11 @@ def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
     return "".join(f"# {line}\n" for line in lines) + dump_toml(data) + drafted.comments
 
 
-def _write(path: Path, name: str, weights: Table, target: Target, drafted: Draft) -> None:
+def _write(path: Path, name: str, model: Model, weights: Table, target: Target, drafted: Draft) -> None:
     if os.path.lexists(path):
         raise BadUsage(f"{path} already exists", "Choose another file with -o.")
+    if not target.takes("adapter"):  # A model with code of its own has the task and limits of that code.
+        drafted = with_drafted_task(drafted, model, weights)
     if "path" in weights:
         weights = weights | {"path": os.path.relpath(weights["path"], path.resolve().parent)}
     write_atomic(path, spec_text(name, weights, target, drafted).encode())

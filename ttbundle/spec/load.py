@@ -32,7 +32,7 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
 MAX_LINEAGE = 8
 _BUNDLE_SPEC = "bundle.toml"
-_OF_THE_WEIGHTS = ("name", "description", "weights", "serve.served_model_name")
+_OF_THE_WEIGHTS = ("name", "description", "task", "weights", "serve.served_model_name")
 _OF_THE_TARGET = ("target", "packages", "adapter", "drafter", "profiles")
 
 

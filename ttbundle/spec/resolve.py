@@ -73,6 +73,7 @@ def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
         profiles={name: to_profile(spec, name, settings) for name, settings in profile_settings(spec)},
         adapter=plan.Adapter(spec.adapter.arch, spec.adapter.main_class) if spec.adapter else None,
         smoke=[entry.model_dump(exclude_none=True) for entry in spec.smoke],
+        task=spec.task,
     )
 
 

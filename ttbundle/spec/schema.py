@@ -17,6 +17,7 @@ from pydantic import (
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.tables import Table, walk
+from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
 
@@ -210,6 +211,9 @@ class Spec(Section):
     format: Literal[1, 2] = Field(default=2, description="The version of the spec format.")
     name: v.Name = Field(description="The bundle's folder, and the model's id in the API.")
     description: str = ""
+    task: Literal[tuple(TASKS)] | None = Field(  # type: ignore[valid-type]
+        default=None, description="What the model is for. Default: what its server turns out to answer."
+    )
     weights: Weights
     target: Target = Field(default_factory=Target)
     packages: Packages = Field(default_factory=Packages)

@@ -86,6 +86,8 @@ class Plan:
     profiles: Mapping[str, Profile]
     adapter: Adapter | None = None
     smoke: Sequence[Mapping[str, Any]] = ()
+    task: str | None = None
+    """The task that the spec names. A ready server's status has the one that it does serve."""
 
     def profile(self, name: str) -> Profile:
         """Return the profile of that name, or refuse with the names that there are."""
@@ -101,6 +103,8 @@ class Plan:
         for profile in data["profiles"].values():
             if not profile["hardware"]:  # The first release would call the key damage.
                 del profile["hardware"]
+        if not self.task:
+            del data["task"]
         return json_bytes({"format": FORMAT, **data})
 
 
@@ -115,6 +119,7 @@ def read_plan(path: Path) -> Plan:
             profiles={name: _profile(profile) for name, profile in data["profiles"].items()},
             adapter=data["adapter"] and Adapter(**data["adapter"]),
             smoke=data["smoke"],
+            task=data.get("task"),
         )
     except (KeyError, TypeError, AttributeError):
         raise Failure(f"{path} is damaged", _REMEDY) from None

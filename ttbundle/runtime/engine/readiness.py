@@ -1,20 +1,20 @@
-"""The launcher's own requests to its server."""
+"""The launcher's own requests to its server: whether it is ready, and for which task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.http import REQUEST_ERRORS, request
 from ttbundle.runtime.engine.exposure import Exposure
+from ttbundle.runtime.engine.tasks import CHAT, COMPLETION, TASKS, Task
 
-# Two tokens, so that both the prefill and a decode step have run. A pooling model has only the second route.
-_FIRST_REQUESTS = {
-    "/v1/completions": {"prompt": "Hello", "max_tokens": 2, "temperature": 0},
-    "/pooling": {"input": "Hello"},
-}
+_TWO_TOKENS = {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
+"""Both the prefill and a decode step then have run."""
 _GUARDED_PATH = "/version"
 """vLLM's own key check leaves this route open, so a 401 from it is the guard's."""
 _CONNECT_SECONDS = 2
@@ -31,30 +31,51 @@ def _ask(exposure: Exposure, path: str, body: object = None) -> tuple[int, bytes
         return response.status, response.read()
 
 
-def wait_for_first_answer(exposure: Exposure, wanted: Callable[[], bool]) -> None:
-    """Return once the server has answered a real request and refused one with no key, or is not `wanted`."""
+def wait_for_first_answer(exposure: Exposure, expected: str | None, wanted: Callable[[], bool]) -> str:
+    """Return the server's task once it has answered a real request and refused one with no key.
+
+    Return "" if the server is no longer `wanted`.
+    """
     while wanted():
         try:
-            _require_answer(exposure)
+            task = find_task(partial(_ask, exposure), expected)
             if exposure.key and _ask(exposure._replace(key=""), _GUARDED_PATH)[0] != HTTPStatus.UNAUTHORIZED:
                 raise UNGUARDED
-            return
+            return task.name
         except TimeoutError:
             continue  # Until vLLM accepts connections, other clients can fill the socket's queue.
         except REQUEST_ERRORS as error:
             raise Failure(f"the server did not answer its first request: {error}") from None
+    return ""
 
 
-def _require_answer(exposure: Exposure) -> None:
-    for path, body in _FIRST_REQUESTS.items():
-        status, answer = _ask(exposure, path, body)
+def find_task(post: Callable[[str, Mapping[str, Any]], tuple[int, bytes]], expected: str | None) -> Task:
+    """Return the first task that a server answers a real request of, trying the `expected` one first.
+
+    `post` takes a route and a request's fields, and returns the status and the body.
+    """
+    failures = []
+    for task in sorted(TASKS.values(), key=lambda task: task.name != expected):
+        route, fields = (COMPLETION.route, _TWO_TOKENS) if task.generates else (task.route, task.example)
+        status, answer = post(route, fields)
         if status == HTTPStatus.OK:
-            return
+            # This route applies the chat template, and gives the engine no work.
+            no_template = task is CHAT and post("/tokenize", CHAT.example)[0] == HTTPStatus.BAD_REQUEST
+            return COMPLETION if no_template else task
         if status != HTTPStatus.NOT_FOUND:
+            failures.append(_refused(task, status, answer, expected))
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             break
-    raise Failure(
-        f"the server answered its first request with {status}: {answer.decode(errors='replace')[:300]}"
-    )
+    raise failures[0] if failures else Failure(f"the server has no route for any of: {', '.join(TASKS)}")
+
+
+def _refused(task: Task, status: int, answer: bytes, expected: str | None) -> Failure:
+    hint = ""
+    if task.requirements and task.name != expected:
+        packages = " and ".join(task.requirements)
+        hint = f'It needs {packages}: put task = "{task.name}" at the top of the spec, and build it again.'
+    said = answer.decode(errors="replace")[:300]
+    return Failure(f"the server answered its first request with {status}: {said}", hint)
 
 
 def engine_is_dead(exposure: Exposure) -> bool:

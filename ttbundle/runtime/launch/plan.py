@@ -40,6 +40,8 @@ class LaunchPlan(NamedTuple):
     notes: Sequence[str]
     secrets: Sequence[str] = ()
     """The variables whose values must not be shown."""
+    task: str | None = None
+    """The task to try first on the server."""
 
 
 def launch_of(
@@ -133,6 +135,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
         links={**environment.aliases(launch), **target_plan.links},
         files=target_plan.files,
         pending=target_plan.pending,
+        task=launch.bundle.plan.task,
         notes=(*environment.notes_on(launch, env, overrides), *target_plan.notes),
         # A spec holds no secret, or it would not have been built.
         secrets=[

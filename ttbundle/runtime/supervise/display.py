@@ -8,13 +8,12 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from shlex import quote
 
 from ttbundle.runtime import control
 from ttbundle.runtime.base.console import Progress, say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.engine.exposure import KEY
+from ttbundle.runtime.engine.tasks import CHAT, TASKS
 from ttbundle.runtime.supervise import logs
 from ttbundle.runtime.supervise.snapshot import is_outdated
 from ttbundle.runtime.supervise.status import READY, Status, is_alive
@@ -108,15 +107,10 @@ def progress_line(status: Status, last_lines: Sequence[str]) -> str:
 
 def welcome(status: Status) -> str:
     """Where a ready server is, and a request to try on it."""
-    body = {
-        "model": status.model,
-        "messages": [{"role": "user", "content": "What is the capital of France?"}],
-    }
-    key = f' -H "Authorization: Bearer ${KEY}"' if status.needs_key else ""
+    example = TASKS[status.task or CHAT.name].curl(status.url, status.model, needs_key=status.needs_key)
     return (
         f"{status.model} is ready at {status.url}/v1 after {status.seconds_to_ready:.1f} s. Try it:\n"
-        f"  curl {quote(status.url + '/v1/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {quote(json.dumps(body))}\n"
+        f"  {example}\n"
         f"Its log is {status.log}"
     )
 

@@ -43,6 +43,8 @@ class Engine:
         self._exposure, self._known, self._output, self._tree = exposure, known_failures, output, tree
         self.answered = False
         """Whether it has answered a real request."""
+        self.task = plan.task
+        """What it serves. Until it has answered, this is only what the spec expects."""
         self.stalled = 0.0
         """For how many seconds it has had work and shown no progress."""
         self.failure: Failure | None = None
@@ -168,7 +170,7 @@ class Engine:
         from ttbundle.runtime.engine.readiness import UNGUARDED, engine_is_dead, wait_for_first_answer
 
         try:
-            wait_for_first_answer(self._exposure, lambda: not self.ending)
+            self.task = wait_for_first_answer(self._exposure, self.task, lambda: not self.ending)
             if not self.guards.present:
                 time.sleep(1)
             if not self.guards.present:

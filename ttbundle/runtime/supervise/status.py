@@ -71,6 +71,8 @@ class Status(NamedTuple):
     restarts: int = 0
     stop_seconds: int = 60
     """How long a stop may take before all is killed."""
+    task: str | None = None
+    """What it serves, once it has been ready. Format 1 does not say."""
 
     @property
     def running(self) -> bool:

@@ -1,0 +1,92 @@
+"""Telling a model's task from its files, before there is a server to ask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hub import HubRef, is_commit, repo_info
+from ttbundle.runtime.base.tables import Table, at, without
+from ttbundle.runtime.engine import tasks
+from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets.drafting import Config, Draft, Model
+from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
+from ttbundle.runtime.weights.folders import MODEL_DIR
+from ttbundle.runtime.weights.marker import read_marker
+from ttbundle.runtime.weights.selection import CONFIG
+from ttbundle.spec.load import LoadedSpec
+from ttbundle.spec.resolve import hub_refs
+from ttbundle.spec.schema import Spec
+
+_TOKENIZER = "tokenizer_config.json"
+_TEMPLATES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
+"""With the last one, Mistral's own library formats a conversation."""
+
+
+def task_of(config: Config, files: Collection[str], has_template: Callable[[], bool]) -> tasks.Task:
+    """Return the task that vLLM would give a model, which it mostly tells by the name of its class."""
+    name, labels = str(at(config, ("architectures", 0))), config.get("id2label")
+    if re.search("Whisper|ASR|Asr|Transcribe", name):
+        return tasks.TRANSCRIPTION
+    if name.endswith("ForSequenceClassification"):
+        count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+        return tasks.RERANKING if count == 1 else tasks.POOLING
+    if re.search("Classification|Reward", name):
+        return tasks.POOLING
+    if "modules.json" in files:  # It is from sentence-transformers, whatever its class.
+        return tasks.EMBEDDING
+    if has_template():
+        return tasks.CHAT
+    return tasks.EMBEDDING if re.search("(?<!LMHead)Model$|ForMaskedLM$", name) else tasks.COMPLETION
+
+
+def with_drafted_task(drafted: Draft, model: Model, weights: Table) -> Draft:
+    """Name the task in a draft. The context of a model that generates nothing is left to vLLM."""
+
+    def has_template() -> bool:
+        if _TEMPLATES & model.files.keys():
+            return True
+        if _TOKENIZER not in model.files:
+            return False
+        if folder := weights.get("path"):
+            return bool(read_model_json(Path(folder, _TOKENIZER), folder).get("chat_template"))
+        ref = HubRef(weights["repo"], weights["revision"])
+        return bool(read_hub_json(ref, _TOKENIZER).get("chat_template"))
+
+    task = task_of(model.config(), model.files, has_template)
+    # vLLM also reads the limits of the tokenizer, of sentence-transformers and of a decoder.
+    tables = without(drafted.tables, [] if task.generates else [("serve", "max_model_len")])
+    return drafted._replace(tables={"task": task.name, **tables})
+
+
+def with_needed_task(loaded: LoadedSpec, bundle: Path, *, ask_hub: bool) -> LoadedSpec:
+    """Name a spec's task if it has none, and its model's needs packages of its own.
+
+    Weights that name a commit must build with no network, so the Hub is asked of them only with `ask_hub`.
+    """
+    spec = loaded.spec
+    if not (spec.task or loaded.in_catalog or target_for(spec.target.kind).takes("adapter")):
+        with suppress(Failure):  # The start then finds the task, and says what to put in the spec.
+            task = task_of(_config_of(spec, bundle, ask_hub), (), lambda: False)
+            if task.requirements:
+                return replace(loaded, spec=Spec.model_validate(spec.written() | {"task": task.name}))
+    return loaded
+
+
+def _config_of(spec: Spec, bundle: Path, ask_hub: bool) -> Config:
+    config: Config = {}
+    if folder := spec.weights.path:
+        config = read_model_json(Path(folder, CONFIG), folder)
+    else:
+        ref, marker = hub_refs(spec)[0], read_marker(bundle / MODEL_DIR)
+        fetched = marker and CONFIG in marker.files and marker.files[CONFIG].hub
+        if fetched and fetched.repo == ref.repo:
+            config = read_model_json(bundle / MODEL_DIR / CONFIG, bundle)
+        elif ask_hub or not is_commit(ref.revision):
+            repo_info(ref, retry=False)  # With no network, the download would be slow to give up.
+            config = read_hub_json(ref, CONFIG)
+    return config
