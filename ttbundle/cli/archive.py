@@ -69,9 +69,11 @@ def pack_bundle(
 @json_option
 def unpack_bundle(archive: Path, output: Path | None, as_json: bool) -> None:
     """Check and extract ARCHIVE (- for standard input). Over an older version, it keeps the state."""
+    from ttbundle.operate.names import remember
     from ttbundle.ship.archive.unpack import unpack
 
     result = unpack(archive, output, os.environ)
+    remember(result.bundle, os.environ)
     if as_json:
         echo_json(vars(result))
         return

@@ -65,6 +65,7 @@ def build(
     spec: str, output: Path | None, wheels: Sequence[str], then_install: bool, upgrade: bool, as_json: bool
 ) -> None:
     """Write a bundle from a spec, or bring one up to date."""
+    from ttbundle.operate.names import remember
     from ttbundle.recipe.build import build
     from ttbundle.runtime.packages.store import open_store
     from ttbundle.spec.load import load_spec
@@ -72,6 +73,7 @@ def build(
     built = build(
         load_spec(spec), output, open_store(os.environ), wheels, upgrade=upgrade, online=then_install
     )
+    remember(built.folder, os.environ)
     if then_install:
         from ttbundle.runtime.install import install
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,7 +18,8 @@ from ttbundle.runtime.base.console import VERBOSE
 def cli() -> None:
     """Turn a model spec into a folder that serves vLLM's OpenAI API on Tenstorrent cards.
 
-    SPEC is a catalog name (see `ttbundle list`) or a TOML file. BUNDLE is a folder made by `build`.
+    SPEC is a catalog name (see `ttbundle list`) or a TOML file.
+    BUNDLE is a folder made by `build`, or a name that `ps --all` shows.
     """
 
 
@@ -27,7 +30,25 @@ target_option = click.option(
 mesh_option = click.option(
     "--mesh", help="Draft for this Tenstorrent mesh, such as N300. [default: this host's]"
 )
-bundle_argument = click.argument("bundle", type=click.Path(file_okay=False, path_type=Path))
+
+
+class BundleType(click.Path):
+    """A bundle's folder, or a name that `ps` shows. A name also selects the state that it was served with."""
+
+    def __init__(self) -> None:
+        super().__init__(file_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Return the folder."""
+        if not os.path.lexists(value):
+            from ttbundle.operate.names import locate
+
+            value, variables = locate(os.fspath(value), os.environ)
+            os.environ.update(variables)
+        return super().convert(value, param, ctx)
+
+
+bundle_argument = click.argument("bundle", type=BundleType())
 
 
 def complete_spec(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -48,6 +69,14 @@ def echo_json(value: object) -> None:
     import json
 
     click.echo(json.dumps(value, indent=2, default=str))
+
+
+def echo_table(rows: Sequence[Sequence[str]]) -> None:
+    """Print rows in aligned columns. Text that a terminal would obey is shown escaped."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def add_verbose_option(command: click.Command) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
+from ttbundle.cli.common import BundleType, bundle_argument, cli, echo_json, json_option
 
 
 class _WithTargetOptions(click.Command):
@@ -25,7 +25,7 @@ class _WithTargetOptions(click.Command):
 
 
 @cli.command(cls=_WithTargetOptions)
-@click.argument("bundle", required=False, type=click.Path(file_okay=False, path_type=Path))
+@click.argument("bundle", required=False, type=BundleType())
 @click.option("--profile", help="Check for this profile.")
 @json_option
 def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target: str | bool | None) -> int:

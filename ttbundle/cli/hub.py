@@ -43,11 +43,13 @@ def push_bundle(bundle: Path, repo: str, private: bool | None, as_json: bool) ->
 @json_option
 def pull_bundle(repo: str, output: Path | None, as_json: bool) -> None:
     """Fetch the bundle in REPO (org/name[@commit, branch or tag]), or update it in place."""
+    from ttbundle.operate.names import remember
     from ttbundle.runtime.packages.store import open_store
     from ttbundle.ship.hub.listing import repo_ref
     from ttbundle.ship.hub.pull import pull
 
     result = pull(repo_ref(repo), output, open_store(os.environ))
+    remember(result.bundle, os.environ)
     if as_json:
         echo_json(vars(result))
         return

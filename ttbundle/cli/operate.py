@@ -1,15 +1,54 @@
-"""status, logs and stop."""
+"""ps, status, logs and stop."""
 
 from __future__ import annotations
 
 import os
+import time
+from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from ttbundle.cli.common import bundle_argument, cli, json_option
+from ttbundle.cli.common import bundle_argument, cli, echo_json, echo_table, json_option
+from ttbundle.runtime.base.console import size
+
+if TYPE_CHECKING:
+    from ttbundle.operate.ps import Row
 
 port_option = click.option("--port", type=click.IntRange(1, 65535), help="Which of the folder's servers.")
+
+
+@cli.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Add the bundles that are stopped, and sizes.")
+@json_option
+def ps(everything: bool, as_json: bool) -> None:
+    """List your servers on this host. Each name works as a BUNDLE, from any directory."""
+    from ttbundle.operate.ps import list_rows
+
+    rows = list_rows(os.environ, everything=everything)
+    if as_json:
+        echo_json([row._asdict() for row in rows])
+    elif rows:
+        columns = ["NAME", "STATE", "URL", "DEVICES", "UP", *["SIZE"] * everything, "FOLDER"]
+        echo_table([columns, *([_cells(row)[column] or "-" for column in columns] for row in rows)])
+    else:
+        others = "no bundle is known" if everything else "`ttbundle ps --all` lists the stopped bundles"
+        click.echo(f"No server of yours is running, and {others}.")
+
+
+def _cells(row: Row) -> dict[str, str]:
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home() raises for a user with none
+    at_home = home.name and row.folder.is_relative_to(home)
+    return {
+        "NAME": row.name,
+        "STATE": row.state,
+        "URL": row.url,
+        "DEVICES": str(len(row.devices)) if row.devices else "",
+        "UP": str(timedelta(seconds=int(time.time() - row.started_at))) if row.started_at else "",
+        "SIZE": size(row.bytes) if row.bytes else "",
+        "FOLDER": f"~/{row.folder.relative_to(home)}" if at_home else str(row.folder),
+    }
 
 
 @cli.command()

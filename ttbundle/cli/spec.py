@@ -8,7 +8,15 @@ from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import cli, echo_json, json_option, mesh_option, spec_argument, target_option
+from ttbundle.cli.common import (
+    cli,
+    echo_json,
+    echo_table,
+    json_option,
+    mesh_option,
+    spec_argument,
+    target_option,
+)
 from ttbundle.runtime.base.errors import BadUsage
 
 
@@ -33,9 +41,7 @@ def list_catalog(supported: bool, as_json: bool) -> None:
     else:
         rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
         rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in found]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    echo_table(rows)
 
 
 @cli.command()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 
+from ttbundle.operate.names import locate, remember, state_of
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import is_bundle
@@ -14,6 +15,7 @@ from ttbundle.runtime.control import with_own_python
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
+from ttbundle.spec.catalog import catalog
 
 
 def serve(
@@ -30,12 +32,35 @@ def serve(
         raise BadUsage(
             "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
         )
-    folder = Path(source)
     serves = parse_options(args, environ).action in ("serve", "detach")
+    # A name in the catalog always means the spec, as it does for `build`.
+    folder, variables = (Path(source), {}) if source in catalog() else locate(source, environ)
+    environ = {**environ, **variables}
+    folder = bundle_from(source, folder, environ, output, wheels, target, mesh, serves=serves)
+    if serves:
+        remember(folder, environ, state_of(folder, environ))
+    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+
+
+def bundle_from(
+    source: str,
+    folder: Path,
+    environ: Mapping[str, str],
+    output: Path | None = None,
+    wheels: Sequence[str] = (),
+    target: str | None = None,
+    mesh: str | None = None,
+    *,
+    serves: bool = True,
+) -> Path:
+    """Return the bundle for a model, a spec or a bundle, drafted and built as needed.
+
+    `source` is the word that was typed, and `folder` is where that leads if it names a bundle.
+    """
     as_built = is_bundle(folder) and not (output or wheels or target or mesh)
-    if serves and as_built and (spec := _newer_spec(source, environ)):
-        source, output = str(spec), folder
-    if not is_bundle(Path(source)):
+    if serves and as_built and (spec := _newer_spec(source, folder, environ)):
+        source, folder, output = str(spec), spec, folder
+    if not is_bundle(folder):
         from ttbundle.recipe.build import build
         from ttbundle.spec.draft import Choice, spec_to_serve
         from ttbundle.spec.model import require_access
@@ -53,12 +78,12 @@ def serve(
             f"{source} is a bundle already, so --wheel, --output, --target and --mesh have nothing to build",
             "Give them with its spec or its model, or leave them out.",
         )
-    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+    return folder
 
 
-def _newer_spec(source: str, environ: Mapping[str, str]) -> Path | None:
-    """Return the changed spec to rebuild a bundle from, if `source` is both its name and the folder's."""
-    root = Path(source).resolve()
+def _newer_spec(source: str, folder: Path, environ: Mapping[str, str]) -> Path | None:
+    """Return the changed spec to rebuild a bundle from, if `source` is both its name and the bundle's."""
+    root = folder.resolve()
     refuse_edited_spec(root)
     origin, namesake = origin_of(open_store(environ), root), Path(f"{source}.toml")
     if origin and origin.changed:

@@ -1,0 +1,154 @@
+"""Finding this user's servers and bundles on the host, so that a name can stand for a folder.
+
+Running servers are found through /proc, whoever started them. Other bundles are known by notes in the store.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.bundle import PLAN, is_bundle
+from ttbundle.runtime.bundle import plan as plan_file
+from ttbundle.runtime.supervise.status import RUN, Status, read_status
+
+STATE_DIR = "TTBUNDLE_STATE_DIR"
+_FORMAT = 1
+_LAUNCHER = b"/.ttbundle/main.py"
+_RECORD = re.compile(rf"(.*)/{re.escape(RUN)}/(\d+)( \(deleted\))?", re.DOTALL)
+
+
+class Place(NamedTuple):
+    """A bundle's name, its folder, and the folder that its servers write to."""
+
+    name: str
+    root: Path
+    state: Path
+
+    def __str__(self) -> str:
+        return quote(str(self.root)) + f" with {STATE_DIR}={quote(str(self.state))}" * (
+            self.state != self.root
+        )
+
+
+class Server(NamedTuple):
+    """A launcher that is running."""
+
+    place: Place
+    port: int
+    pid: int
+    status: Status | None
+    """None if its record was deleted under it."""
+
+
+def running_servers() -> list[Server]:
+    """Find this user's servers, by the record that each launcher keeps open."""
+    found: dict[tuple[Place, int], Server] = {}
+    for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):  # noqa: PTH208
+        with suppress(
+            OSError, Failure
+        ):  # It has ended meanwhile, or is in a container or of a newer version.
+            for server in _servers_of(pid):
+                found.setdefault((server.place, server.port), server)
+    return [found[key] for key in sorted(found)]
+
+
+def _servers_of(pid: int) -> Iterator[Server]:
+    process = f"/proc/{pid}"  # A host has thousands, and Path is slow.
+    if os.stat(process).st_uid != os.getuid():  # noqa: PTH116
+        return
+    with open(f"{process}/cmdline", "rb") as file:  # noqa: PTH123
+        launchers = [word for word in file.read().split(b"\0") if word.endswith(_LAUNCHER)]
+    for link in Path(process, "fd").iterdir() if launchers else ():
+        with suppress(FileNotFoundError):
+            if not (record := _RECORD.fullmatch(str(link.readlink()))):
+                continue
+            state, port, deleted = Path(record[1]), int(record[2]), record[3]
+            status = None if deleted else read_status(state, port)
+            if deleted or (status and status.running):
+                # A record of format 1 names no bundle.
+                root = (status and status.bundle) or os.fsdecode(launchers[0].removesuffix(_LAUNCHER))
+                yield Server(_place(Path(root).resolve(), state), port, pid, status)
+
+
+def _place(root: Path, state: Path) -> Place:
+    try:
+        return Place(str(read_versioned(root / PLAN, plan_file.FORMAT, "")["name"]), root, state)
+    except (OSError, Failure, KeyError):
+        return Place(root.name, root, state)
+
+
+def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) -> None:
+    """Note a bundle, so that its name works while it is stopped, and the `state` that it was served with."""
+    root = root.resolve()
+    note = _notes(environ) / f"{digest_of(str(root))[:32]}.json"
+    with suppress(OSError, UnicodeError):  # No command fails for want of a note.
+        if state or not note.exists():
+            write_atomic(
+                note, json_bytes({"format": _FORMAT, "bundle": str(root), "state": str(state or root)})
+            )
+
+
+def state_of(root: Path, environ: Mapping[str, str]) -> Path:
+    """Return the folder that a server started with these variables writes to."""
+    return Path(environ.get(STATE_DIR) or root).resolve()
+
+
+def known_bundles(environ: Mapping[str, str]) -> list[Place]:
+    """List the noted bundles that are still there."""
+    found = []
+    for note in _notes(environ).glob("*.json"):
+        with suppress(OSError, Failure, KeyError, TypeError):
+            noted = read_versioned(note, _FORMAT, "")
+            root, state = Path(noted["bundle"]), Path(noted["state"])
+            if is_bundle(root):
+                found.append(_place(root, state if state.is_dir() else root))
+    return sorted(found)
+
+
+def _notes(environ: Mapping[str, str]) -> Path:
+    from ttbundle.runtime.packages.store import open_store
+
+    return open_store(environ).root / "known"
+
+
+def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
+    """Return the folder that a BUNDLE argument means, and the variables with which to open it.
+
+    A path that exists is itself. A name means the bundle that is running, or else the one that is noted.
+    """
+    if "/" in word or os.path.lexists(word):
+        return Path(word), {}
+    given = Path(environ[STATE_DIR]).resolve() if environ.get(STATE_DIR) else None
+    running = [server for server in running_servers() if server.place.name == word]
+    running = [server for server in running if server.place.state == given] or running
+    noted = [place for place in known_bundles(environ) if place.name == word]
+    usable = [server.place for server in running if server.status and is_bundle(server.place.root)]
+    places = sorted({*usable} or {place._replace(state=given or place.state) for place in noted})
+    if len(places) > 1:
+        raise BadUsage(
+            f"{len(places)} bundles are called {word}:" + "".join(f"\n  {place}" for place in places),
+            "Give the folder of the one that you mean.",
+        )
+    if running and not usable:
+        raise Failure(
+            f"{word} is running from {running[0].place.root}, which has been moved or deleted",
+            f"`kill {running[0].pid}` stops it gently.",
+        )
+    if not places:
+        return Path(word), {}
+    place = places[0]
+    if any(other.root != place.root for other in noted):
+        say(f"Taking {word} to mean the one that is running, {place}")
+    if usable and place not in noted:
+        remember(place.root, environ, place.state)  # Its log is then found by name after a stop.
+    return place.root, {STATE_DIR: str(place.state)} if given or place.state != place.root else {}
