@@ -127,3 +127,15 @@ def test_it_never_runs_as_root_unasked(qwen36, tmp_path):
     assert settings_of(unit(replace(qwen36, root=Path("/usr")), []).text)["User"] == "ttbundle"
     os.chown(tmp_path, 54321, -1)
     assert settings_of(unit(replace(qwen36, root=tmp_path), []).text)["User"] == "54321"
+
+
+@needs_systemd
+def test_a_rootless_unit_asks_for_nothing_that_needs_root(qwen36, tmp_path):
+    file = tmp_path / "model.service"
+    done = succeeds(ttbundle("export", "systemd", qwen36.root, "--rootless", "--host", "0.0.0.0", "-o", file))
+    assert "~/.config/ttbundle/qwen36.env" in done.stderr
+    env = clean_env(XDG_RUNTIME_DIR=tmp_path)
+    assert "model.service" not in succeeds(run("systemd-analyze", "--user", "verify", file, env=env)).stderr
+    found = settings_of(file.read_text())
+    assert not [key for key in found if re.match("User|Protect|Private|Capability|Device|.*Paths", key)]
+    assert (found["WantedBy"], found["Type"], found["KillMode"]) == ("default.target", "notify", "mixed")

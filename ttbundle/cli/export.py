@@ -1,65 +1,67 @@
-"""export systemd, container, kubernetes and sbom."""
+"""export systemd, container, kubernetes, llama-swap and sbom."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ttbundle.cli.common import bundle_argument, cli
+from ttbundle.cli.common import BundleType, bundle_argument, cli
+from ttbundle.runtime.base.console import say
 
 if TYPE_CHECKING:
     from ttbundle.runtime.bundle import Bundle
     from ttbundle.ship.export.service import Export
 
 
+_output = click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, readable=False), default="-", help="Default: stdout."
+)
+
+
 @cli.group()
 def export() -> None:
-    """Write a systemd unit, a Containerfile, Kubernetes manifests or an SBOM."""
+    """Write files for systemd, containers, Kubernetes or llama-swap, or an SBOM."""
+
+
+def _write(made: Export, output: str, bundle: Bundle) -> None:
+    from ttbundle.runtime.base.files import write_atomic
+    from ttbundle.runtime.base.ownership import save_aside
+
+    data, path = made.text.encode(), Path(output).resolve()
+    if output not in ("-", "/dev/stdout") and path.is_file() and path.read_bytes() not in (b"", data):
+        # People edit their units and Containerfiles.
+        save_aside(path.parent, [path.name], bundle.root, was=bundle.root)
+        write_atomic(path, data, path.stat().st_mode & 0o777)
+    else:
+        with click.open_file(output, "wb") as file:
+            file.write(data)
+    for note in made.notes:
+        say(note)
 
 
 def exporter(make: Callable[..., Export]) -> click.Command:
+    """Make a command that opens one bundle, and writes what `make` returns for it."""
+
     @export.command()
     @bundle_argument
-    @click.option(
-        "-o",
-        "--output",
-        type=click.Path(dir_okay=False, readable=False),
-        default="-",
-        help="Default: stdout.",
-    )
+    @_output
     @wraps(make)
     def command(bundle: Path, output: str, **options: Any) -> None:
-        from ttbundle.runtime.base.console import say
-        from ttbundle.runtime.base.files import write_atomic
-        from ttbundle.runtime.base.ownership import save_aside
         from ttbundle.runtime.bundle import open_bundle
 
         opened = open_bundle(bundle, {})
-        text, notes = make(opened, **options)
-        path = Path(output).resolve()
-        if (
-            output not in ("-", "/dev/stdout")
-            and path.is_file()
-            and path.read_bytes() not in (b"", text.encode())
-        ):
-            # People edit their units and Containerfiles.
-            save_aside(path.parent, [path.name], opened.root, was=opened.root)
-            write_atomic(path, text.encode(), path.stat().st_mode & 0o777)
-        else:
-            with click.open_file(output, "wb") as file:
-                file.write(text.encode())
-        for note in notes:
-            say(note)
+        _write(make(opened, **options), output, opened)
 
     return command
 
 
 def serving(make: Callable[..., Export]) -> Callable[..., Export]:
-    """run.sh's arguments: the usual ones as options, and any other after `--`."""
+    """Give a command run.sh's arguments: the usual ones as options, and any other after `--`."""
 
     @click.option("--profile", metavar="NAME", help="One of the spec's profiles.")
     @click.option("--port", metavar="N", help="Default: the spec's, else 8000.")
@@ -80,11 +82,14 @@ def serving(make: Callable[..., Export]) -> Callable[..., Export]:
 @click.option(
     "--state", type=click.Path(file_okay=False, path_type=Path), help="Default: /var/lib/ttbundle/<unit>."
 )
-def systemd(bundle: Bundle, args: list[str], user: str | None, state: Path | None) -> Export:
+@click.option("--rootless", is_flag=True, help="For `systemctl --user`. The state is then the bundle itself.")
+def systemd(bundle: Bundle, args: list[str], user: str | None, state: Path | None, rootless: bool) -> Export:
     """A hardened unit that serves BUNDLE where it lies."""
-    from ttbundle.ship.export.systemd import unit
+    from ttbundle.ship.export.systemd import unit, user_unit
 
-    return unit(bundle, args, user, state)
+    if rootless and user:
+        raise click.UsageError("A --rootless unit runs as you, so it takes no --user.")
+    return user_unit(bundle, args, state) if rootless else unit(bundle, args, user, state)
 
 
 @exporter
@@ -111,6 +116,21 @@ def kubernetes(bundle: Bundle, args: list[str], **pods: Any) -> Export:
     from ttbundle.ship.export.kubernetes import Pods, manifests
 
     return manifests(bundle, args, Pods(**pods))
+
+
+@export.command("llama-swap")
+@click.argument("words", nargs=-1, required=True, metavar="BUNDLE... [-- RUN.SH ARGUMENTS]")
+@_output
+def llama_swap(words: tuple[str, ...], output: str) -> None:
+    """Several bundles behind one URL, each started on demand."""
+    from ttbundle.runtime.bundle import open_bundle
+    from ttbundle.ship.export.llama_swap import configuration
+
+    names = list(takewhile(lambda word: not word.startswith("-"), words))
+    if not names:
+        raise click.UsageError("Name at least one BUNDLE.")
+    bundles = [open_bundle(BundleType().convert(name, None, None), {}) for name in names]
+    _write(configuration(bundles, words[len(names) :]), output, bundles[0])
 
 
 @exporter

@@ -11,7 +11,7 @@ from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.runtime.targets import target_for
-from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, service_of
+from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, require_utf8, service_of
 
 ROOT = "/opt/bundle"
 RUN_SH = f"{ROOT}/run.sh"
@@ -34,9 +34,7 @@ def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
             f"nothing outside a container can reach its {service.exposure.host}",
             "Leave --host out. To keep it local, publish the port as 127.0.0.1:PORT:PORT.",
         )
-    for word in service.args:
-        if re.search("[\ud800-\udfff]", word):
-            raise BadUsage(f"{word!r} is not UTF-8, as a container's arguments must be", "Rename that file.")
+    require_utf8(service.args)
     return service
 
 

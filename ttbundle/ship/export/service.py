@@ -18,7 +18,7 @@ from ttbundle.runtime.engine import BOOT_SECONDS
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_in, is_loopback
 from ttbundle.runtime.launch.options import parse_options
-from ttbundle.runtime.launch.plan import launch_of, plan_launch
+from ttbundle.runtime.launch.plan import launch_of, plan_launch, served_name
 from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
@@ -45,6 +45,8 @@ class Service:
     bundle: Bundle
     name: str
     """Fit for a unit, an image and a Kubernetes object."""
+    model: str
+    """The id that requests name."""
     args: Sequence[str]
     """run.sh's."""
     exposure: Exposure
@@ -86,12 +88,20 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
     return Service(
         bundle=bundle,
         name=_label(bundle.plan.name + profile),
+        model=served_name(launch),
         args=options.words,
         exposure=exposure,
         stop_timeout=stop_seconds(launch.vllm_args) + 3 * BRIEF_GRACE,
         needs_key=not (options.no_auth or is_loopback(exposure.host)),
         needs=target_for(bundle.plan.kind).deploy_requirements(launch),
     )
+
+
+def require_utf8(words: Sequence[str]) -> None:
+    """Refuse a path or an argument that JSON and YAML cannot hold."""
+    for word in words:
+        if re.search("[\ud800-\udfff]", word):
+            raise BadUsage(f"{word!r} is not UTF-8, as all in this file must be", "Rename that file.")
 
 
 def _label(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A systemd unit that serves a bundle where it lies, read-only."""
+"""A systemd unit that serves a bundle where it lies."""
 
 from __future__ import annotations
 
@@ -17,17 +17,20 @@ from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, service
 _OWN_USER = "ttbundle"
 _STARTS = 5
 _PAUSE = 30
-_HARDENING = """\
+_LOCKED_MEMORY = "LimitMEMLOCK=infinity"
+_SANDBOX = """\
 ProtectSystem=strict
 ProtectHome=read-only
-NoNewPrivileges=yes
 CapabilityBoundingSet=
 ProtectClock=yes
 ProtectControlGroups=yes
 ProtectHostname=yes
 ProtectKernelLogs=yes
 ProtectKernelModules=yes
-ProtectKernelTunables=yes
+ProtectKernelTunables=yes"""
+"""Only root's systemd can set these up."""
+_FILTERS = """\
+NoNewPrivileges=yes
 LockPersonality=yes
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
 RestrictNamespaces=yes
@@ -39,18 +42,54 @@ SystemCallErrorNumber=EPERM"""
 
 
 def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Path | None = None) -> Export:
+    """Return a unit for the host's systemd, which serves the bundle read-only as `user`."""
     service = service_of(bundle, args)
     user, state = _checked(user or _default_user(bundle.root)), state and state.resolve()
+    ordering = [
+        "Wants=network-online.target",
+        "After=network-online.target remote-fs.target",
+        *_ordering(service.needs),
+    ]
+    settings = [
+        "# Not a DynamicUser: the kernel cache records a path with the user's id in it.",
+        f"User={user}",
+        *_state(state),
+        _SANDBOX,
+        _tmp(service, state),
+        *_devices(service.needs),
+    ]
+    text = _text(service, "/etc/systemd/system", "/etc", "multi-user.target", ordering, settings)
+    return Export(text, _notes(service, user, state))
+
+
+def user_unit(bundle: Bundle, args: Sequence[str], state: Path | None = None) -> Export:
+    """Return a unit for `systemctl --user`. Its state is the bundle, as for a server started by hand."""
+    service = service_of(bundle, args)
+    settings = [_state_variable(state.resolve())] if state else []
+    if service.needs:
+        settings.append(_LOCKED_MEMORY)
+    notes = [*service.not_installed, "`loginctl enable-linger` keeps it running while you are logged out."]
+    text = _text(service, "~/.config/systemd/user", "%E", "default.target", (), settings)
+    return Export(text, [*notes, *_key_note(service, "~/.config")])
+
+
+def _text(
+    service: Service,
+    folder: str,
+    config: str,
+    wanted_by: str,
+    ordering: Sequence[str],
+    settings: Sequence[str],
+) -> str:
     # Through bash, as systemd refuses many characters in a program's own path. ":" leaves each $ alone.
-    command = " ".join(map(_word, [str(bundle.root / "run.sh"), *service.args]))
+    command = " ".join(map(_word, [str(service.bundle.root / "run.sh"), *service.args]))
     lines = [
-        f"# Made by `ttbundle export systemd`. Save it as /etc/systemd/system/{service.name}.service.",
+        f"# Made by `ttbundle export systemd`. Save it as {folder}/{service.name}.service.",
         "[Unit]",
         f"Description={service.name}, served by vLLM",
-        "Wants=network-online.target",
+        *ordering,
         "# After the target that wants it, so that the host's boot does not wait for the model's.",
-        "After=network-online.target remote-fs.target multi-user.target",
-        *_ordering(service.needs),
+        f"After={wanted_by}",
         "# It gives up after so many starts, however slowly each fails, until `systemctl reset-failed`.",
         f"StartLimitBurst={_STARTS}",
         f"StartLimitIntervalSec={(_STARTS + 1) * (START_TIMEOUT + service.stop_timeout + _PAUSE)}",
@@ -61,11 +100,8 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         "NotifyAccess=all",
         f"ExecStart=:/bin/bash {command}",
         f"SyslogIdentifier={service.name}",
-        "# Not a DynamicUser: the kernel cache records a path with the user's id in it.",
-        f"User={user}",
         f"# For {KEY} and HF_TOKEN.",
-        "EnvironmentFile=-/etc/ttbundle/%N.env",
-        *_state(state),
+        f"EnvironmentFile=-{config}/ttbundle/%N.env",
         f"TimeoutStartSec={START_TIMEOUT}",
         "# Only the launcher gets SIGTERM. It ends the rest in order, so that the engine closes its chips.",
         "KillMode=mixed",
@@ -76,14 +112,13 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         f"RestartPreventExitStatus={BadUsage.exit_code}",
         "LimitNOFILE=65536",
         "",
-        _HARDENING,
-        _tmp(service, state),
-        *_devices(service.needs),
+        *settings,
+        _FILTERS,
         "",
         "[Install]",
-        "WantedBy=multi-user.target",
+        f"WantedBy={wanted_by}",
     ]
-    return Export("\n".join(lines) + "\n", _notes(service, user, state))
+    return "\n".join(lines) + "\n"
 
 
 def _word(text: str) -> str:
@@ -105,7 +140,11 @@ def _state(folder: Path | None) -> list[str]:
         raise BadUsage(f"systemd cannot name the folder {str(folder)!r}", "Give --state a plainer path.")
     # A list of paths knows quotes and backslashes, and no \x.
     path = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("%", "%%")
-    return [f'ReadWritePaths="{path}"', f"Environment={_word(f'TTBUNDLE_STATE_DIR={folder}')}"]
+    return [f'ReadWritePaths="{path}"', _state_variable(folder)]
+
+
+def _state_variable(folder: Path) -> str:
+    return f"Environment={_word(f'TTBUNDLE_STATE_DIR={folder}')}"
 
 
 def _tmp(service: Service, state: Path | None) -> str:
@@ -130,7 +169,7 @@ def _devices(needs: DeployRequirements | None) -> list[str]:
         "# /sys, /proc and /dev/shm stay the host's: there the servers of a host see who holds which chip.",
         "DevicePolicy=closed",
         *(f"DeviceAllow=char-{name} rw" for name in needs.device_classes),
-        "LimitMEMLOCK=infinity",
+        _LOCKED_MEMORY,
     ]
 
 
@@ -161,6 +200,8 @@ def _notes(service: Service, user: str, state: Path | None) -> list[str]:
         notes.append(f"Create the user: useradd --system --no-create-home {user}")
     if state and not state.is_dir():
         notes.append(f"Create {state}, and give it to {user}.")
-    if service.needs_key:
-        notes.append(f"Put {KEY}=... into /etc/ttbundle/{service.name}.env, with mode 600.")
-    return notes
+    return [*notes, *_key_note(service, "/etc")]
+
+
+def _key_note(service: Service, config: str) -> list[str]:
+    return [f"Put {KEY}=... into {config}/ttbundle/{service.name}.env, with mode 600."] * service.needs_key
