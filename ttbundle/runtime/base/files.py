@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,17 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder that only this user can write to. Code is loaded through it, and its name is known."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise Failure(
+            f"{folder} is not a folder that only you can write to",
+            "Remove it, or set TTBUNDLE_RUNTIME_DIR to another place for it.",
+        )
 
 
 def json_bytes(value: object) -> bytes:

@@ -39,11 +39,16 @@ def _stat(pid: int | str) -> list[bytes]:
         return []
 
 
+def boot_id() -> str:
+    """Return a name that changes whenever the host boots."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def identity(pid: int) -> str | None:
     """A text that tells a process from any other that has had, or will have, its pid."""
     if not (fields := _stat(pid)):
         return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(fields[19])}"
+    return f"{boot_id()}/{int(fields[19])}"
 
 
 def descendants(*roots: int) -> list[int]:

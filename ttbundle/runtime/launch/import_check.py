@@ -14,7 +14,7 @@ from pathlib import Path
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say, say_verbose
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.files import make_private, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
@@ -23,7 +23,7 @@ from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
 from ttbundle.runtime.engine.import_check import Model, find_problems
 from ttbundle.runtime.launch.environment import private_dir
-from ttbundle.runtime.launch.layout import lay_out, make_private
+from ttbundle.runtime.launch.layout import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
 from ttbundle.runtime.targets import target_for

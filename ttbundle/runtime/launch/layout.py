@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import os
-import stat
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import remove_tree, write_atomic
+from ttbundle.runtime.base.files import make_private, remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.plan import LaunchPlan
 
 _SEEDS = (".cache/vllm", ".cache/triton", ".cache/inductor")
-
-
-def make_private(folder: Path) -> None:
-    """Make a folder that only this user can write to. Code is loaded through it, and its name is known."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
-        raise Failure(
-            f"{folder} is not a folder that only you can write to",
-            "Remove it, or set TTBUNDLE_RUNTIME_DIR to another place for it.",
-        )
 
 
 def lay_out(plan: LaunchPlan) -> None:

@@ -20,6 +20,7 @@ from ttbundle.runtime.base.files import free_space, remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SCRATCH, remove_files
+from ttbundle.runtime.base.processes import boot_id
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch
@@ -38,7 +39,6 @@ _TEMPORARY = re.compile(r"\.\d{6,}(_\d+)?(\.|$)")
 """ttnn writes each file under a name with a random number in it, and then renames it."""
 _KNOWN = "kernel-caches"
 """In the user's private directory and in the store: a link to each folder of caches that has been seen."""
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def cache_of(launch: Launch, *, remember: bool = False) -> Cache:
@@ -57,7 +57,7 @@ def use(launch: Launch) -> Iterator[Cache]:
     """Take a kernel cache for a server's life."""
     key = kernel_key(launch, remember=True)
     # A crash of the host can leave empty files, so a new boot of the host counts as a change too.
-    sources = key_of([kernel_sources_digest(launch.bundle, remember=True), _BOOT_ID.read_text()])
+    sources = key_of([kernel_sources_digest(launch.bundle, remember=True), boot_id()])
     for cache in _candidates(launch, key):
         with cache.open_lock("use") as using:
             with locked(cache.lock_path("boot")):
