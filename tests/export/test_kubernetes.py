@@ -50,7 +50,7 @@ def test_the_manifests_pass_the_strict_schemas(qwen36, tiny, on_mesh):
     ("mesh", "arch", "cards", "hugepages"),
     [
         ("P150x2", BLACKHOLE, {"p300": 2, "p150": 2}, 2),
-        ("P150", BLACKHOLE, {"p150": 1}, 1),
+        ("P150", BLACKHOLE, {"p150": 1, "p300": 1}, 1),
         ("P300x2", BLACKHOLE, {"p300": 4}, 4),
         ("N300", WORMHOLE, {"n300": 1}, 2),
         ("T3K", WORMHOLE, {"n300": 4}, 8),

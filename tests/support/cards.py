@@ -63,6 +63,11 @@ class Cards:
     def opened_by(self, position, *pids):
         put(self.pids_file(position), "".join(f"{pid}\n" for pid in pids))
 
+    def started(self, position, owner):
+        """Write UMD's mutex for a chip that a thread is running on. The owner 0 is nobody."""
+        mutex = put(self.root / f"dev/shm/TT_UMD_LOCK.CHIP_IN_USE_{self.number(position)}_PCIe", "")
+        mutex.write_bytes(owner.to_bytes(4, "little") + bytes(52))
+
     def with_hugepages(self, count):
         put(self.root / "proc/mounts", "hugetlbfs /dev/hugepages-1G hugetlbfs rw,pagesize=1024M 0 0\n")
         put(self.root / "sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages", f"{count}\n")

@@ -1,9 +1,12 @@
 import itertools
+import os
+import shutil
 import sys
 import tempfile
 from dataclasses import replace
 
 import pytest
+from support.bundles import run, succeeds, ttbundle
 from support.cards import Cards, put
 
 from ttbundle.recipe.render import launcher_files
@@ -27,6 +30,23 @@ def environ(tmp_path):
 def cards(tmp_path):
     """Gives that host two P300 boards."""
     return Cards(tmp_path / "host", "p300c", "p300c").with_sfpi("7.89.0")
+
+
+@pytest.fixture(scope="session")
+def moved(tmp_path_factory, plugin_wheel):
+    """smollm2-tt with the plugin and its weights, moved to a path with a space."""
+    folder = tmp_path_factory.mktemp("smollm2-tt")
+    built = ttbundle("build", "smollm2-tt", "--wheel", plugin_wheel, "--install", "-o", folder / "built")
+    assert built.returncode == 0, built.stderr
+    succeeds(run(folder / "built/prepare_model_dir.py"))
+    yield (folder / "built").rename(folder / "my model")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def installed(request):
+    """One install serves all these tests: the one with the plugin, where its wheel is at hand."""
+    return request.getfixturevalue("moved" if os.environ.get("TTBUNDLE_TEST_PLUGIN_WHEEL") else "tt_bundle")
 
 
 @pytest.fixture

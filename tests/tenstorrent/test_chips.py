@@ -1,4 +1,6 @@
+import fcntl
 import os
+import struct
 import subprocess
 import sys
 import threading
@@ -9,10 +11,11 @@ from hypothesis import strategies as st
 from support.cards import Cards, put
 
 from ttbundle.runtime.base.errors import BadUsage, NoDevices
+from ttbundle.runtime.base.locks import try_lock
 from ttbundle.runtime.targets.tenstorrent import boards, chips
 from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
 
-TWO = parse_mesh("P150x2")
+ONE, TWO = parse_mesh("P150"), parse_mesh("P150x2")
 
 
 def visible(cards, mesh, grant=None):
@@ -121,11 +124,66 @@ def test_an_n300_is_known_without_its_firmwares_attributes(tmp_path):
     assert visible(cards, "N300") == cards.addresses(0, 0)
 
 
-def test_holding_one_chip_holds_its_board_until_the_end(tmp_path):
+def test_one_chip_meshes_share_a_p300_and_leave_whole_boards_free(tmp_path):
+    cards = Cards(tmp_path, "p300c", "p300c")
+    with boards.lock(cards.host, ONE, cards.host.devices()[2:], 0, print):
+        with pytest.raises(NoDevices, match=f"pid {os.getpid()}"):
+            visible(cards, "P150x2", "1,3")
+        with hold(cards, ONE) as second:
+            assert second[0].address == cards.address(3)
+            assert visible(cards, "P150x2") == cards.addresses(0, 1)
+    assert visible(cards, "P150", "2") == cards.address(2)
+
+
+def test_a_mesh_of_several_chips_locks_its_whole_boards(tmp_path):
+    cards = Cards(tmp_path, "p300c", "p300c")
+    with boards.lock(cards.host, TWO, cards.host.devices()[1:3], 0, print), pytest.raises(NoDevices):
+        visible(cards, "P150")
+
+
+def test_a_monitor_outside_the_container_is_told_from_a_ttnn_there(tmp_path):
     cards = Cards(tmp_path, "p300c")
-    with hold(cards, parse_mesh("P150")), pytest.raises(NoDevices, match=f"pid {os.getpid()}"):
-        visible(cards, "P150", "1")
-    assert visible(cards, "P150", "1") == cards.address(1)
+    for position in (0, 1):
+        cards.opened_by(position, 0)
+    assert visible(cards, "P150x2") == cards.addresses(0, 1)
+    cards.started(0, 4242)
+    assert visible(cards, "P150") == cards.address(1)
+    cards.started(0, 0x40000000)  # The kernel's mark on the mutex of an owner that has died.
+    assert visible(cards, "P150x2") == cards.addresses(0, 1)
+
+
+def test_a_container_that_cannot_see_umds_locks_takes_no_chip_that_is_open_outside(tmp_path):
+    cards = Cards(tmp_path, "p150a")
+    cards.opened_by(0, 0)
+    (tmp_path / "proc/self/ns").mkdir(parents=True)
+    (tmp_path / "proc/self/ns/ipc").symlink_to("ipc:[4026532999]")
+    with pytest.raises(NoDevices, match="--ipc host"):
+        visible(cards, "P150")
+
+
+def drivers_lock(descriptor, request, argument):
+    """tt-kmd's LOCK_CTL on a plain file: one open file has the lock, until it is closed."""
+    size, action, index = struct.unpack_from("<IIB", argument)
+    assert (request, size, len(argument), 16 <= index < 64) == (0xFA08, 4, 16, True)
+    won = try_lock(descriptor)
+    if action == 2:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return argument[:12] + struct.pack("<I", {0: won, 2: 2 * (not won)}[action])
+
+
+def test_servers_in_two_containers_never_share_a_chip(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "ioctl", drivers_lock)
+    mine, other = (Cards(tmp_path / name, "p150a", "p150a") for name in ("mine", "other"))
+    (other.root / "dev").rename(other.root / "unused")
+    (other.root / "dev").symlink_to(mine.root / "dev")
+    with hold(other, ONE):
+        # Both have looked at the same moment, and seen no opener.
+        with pytest.raises(NoDevices, match="another container"), hold(mine, ONE):
+            pass
+        mine.opened_by(0, 0)
+        with hold(mine, ONE) as chosen:
+            assert chosen[0].address == mine.address(1)
+    assert visible(mine, "P150") == mine.address(0)
 
 
 def test_a_galaxy_is_shared_chip_by_chip(tmp_path):
@@ -142,6 +200,7 @@ def test_a_process_that_takes_no_lock_is_named_but_not_its_arguments(tmp_path):
         cards.opened_by(1, other.pid)
         assert visible(cards, "P150x2") == cards.addresses(2, 3)
         cards.opened_by(2, 0)
+        cards.started(2, 4242)
         with pytest.raises(NoDevices) as refusal:
             visible(cards, "P150x2")
         other.communicate(b"\n")

@@ -10,8 +10,8 @@ from support.plans import prepare_launch
 
 from ttbundle.cli.doctor import doctor
 from ttbundle.operate.doctor import examine_bundle, examine_host
+from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.engine.diagnosis import diagnose
-from ttbundle.runtime.launch.layout import make_private
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
@@ -69,6 +69,17 @@ def test_hugepages_stand_in_for_the_iommu(tmp_path, cheap_failures):
     assert cheap_failures() == {}
 
 
+def test_an_n300_needs_a_hugepage_for_each_of_its_chips(tmp_path, environ):
+    cards = Cards(tmp_path / "host", "n300", iommu="identity")
+    cards.with_hugepages(1)
+    assert "needs 2 hugepages" in failures(examine_host(environ))["hugepages"]
+
+
+def test_a_start_that_waits_needs_hugepages_only_for_its_own_mesh(tmp_path, cheap_failures):
+    Cards(tmp_path / "host", "p300c", "p300c", iommu="identity").with_sfpi("7.89.0").with_hugepages(2)
+    assert cheap_failures("--wait", "5") == {}
+
+
 @pytest.mark.parametrize("installed", [False, True])
 def test_a_bundle_with_no_plugin_is_refused_naming_wheel(cheap_failures, installed):
     assert "--wheel" in cheap_failures("--mock-mesh", plugin=False, installed=installed)["plugin"]
@@ -84,6 +95,7 @@ def test_busy_chips_fail_at_once_unless_the_start_may_wait(cards, cheap_failures
 def test_an_operator_names_the_monitors_that_cannot_be_recognised(cards, environ, cheap_failures):
     for position in range(4):
         cards.opened_by(position, 0, os.getpid())
+        cards.started(position, 4242)
     assert "TTBUNDLE_MONITORS" in cheap_failures()["chips"]
     environ["TTBUNDLE_MONITORS"] = "0"
     assert "container" not in cheap_failures()["chips"]
@@ -135,6 +147,8 @@ def test_doctor_reports_as_json_and_exits_with_3_for_no_card(make_bundle, enviro
     [
         ("Out of Memory: Not enough space to allocate 9 B DRAM buffer across 8 banks", "--max-model-len"),
         ("sfpi not found at /a/runtime/sfpi or /opt/tenstorrent/sfpi", "install.sh"),
+        ("TIMEOUT: device timeout, potential hang detected, the device is unrecoverable", "tt-smi -r"),
+        ("libttsim.so exposes 1 PCI endpoint(s), so chip 1 has none of its own.", "bh_x2"),
         ("open_hugepage_file failed", "tenstorrent-tools"),
         ("Graph specified in MGD could not fit in the discovered physical topology.", "cables"),
         ('  File "/v/vllm_tt_plugin/worker.py", line 9, in f\n    a.b\nAttributeError: b', "packages.vllm"),

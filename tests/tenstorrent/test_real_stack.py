@@ -91,23 +91,6 @@ def in_plan(bundle, environ, *args, argv=("--mock-mesh",), prefix=()):
     return subprocess.run(command, env=plan.env, cwd=plan.cwd, capture_output=True, text=True, timeout=300)
 
 
-@pytest.fixture(scope="module")
-def moved(tmp_path_factory, plugin_wheel):
-    """smollm2-tt with the plugin and its weights, moved to a path with a space."""
-    folder = tmp_path_factory.mktemp("smollm2-tt")
-    built = ttbundle("build", "smollm2-tt", "--wheel", plugin_wheel, "--install", "-o", folder / "built")
-    assert built.returncode == 0, built.stderr
-    succeeds(run(folder / "built/prepare_model_dir.py"))
-    yield (folder / "built").rename(folder / "my model")
-    shutil.rmtree(folder)
-
-
-@pytest.fixture(scope="module")
-def installed(request):
-    """One install serves all these tests: the one with the plugin, where its wheel is at hand."""
-    return request.getfixturevalue("moved" if os.environ.get("TTBUNDLE_TEST_PLUGIN_WHEEL") else "tt_bundle")
-
-
 def test_ttnn_and_vllm_import_with_the_discovered_preload(installed, environ, state):
     code = "early = '_ttnncpp' in open('/proc/self/maps').read(); import ttnn, vllm; print('SEEN', early)"
     assert seen(in_plan(installed, environ, code, argv=())) == "True"

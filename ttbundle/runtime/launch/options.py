@@ -97,7 +97,7 @@ class Options(NamedTuple):
     cpus: frozenset[int] = frozenset()
     nice: int | None = None
     wait: float = 0
-    hang_timeout: int = 600
+    hang_timeout: int | None = None
     restart_on_failure: bool = False
     no_auth: bool = False
     force_greedy: bool = False
@@ -107,6 +107,10 @@ class Options(NamedTuple):
     force: bool = False
     json: bool = False
     verbose: bool = False
+
+    def hang_seconds(self, step_seconds: int = 60) -> int:
+        """Return the hang timeout, which unless given is ten times as long as a step may take. 0 is never."""
+        return 10 * step_seconds if self.hang_timeout is None else self.hang_timeout
 
 
 def profile_in(environ: Mapping[str, str]) -> str:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, chown_hint, exit_code_of, shell_code
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.files import make_private, remove_tree
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
 from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.bundle import Bundle, compiling_meanwhile, ensure_installed
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
-from ttbundle.runtime.launch.layout import lay_out, make_private, seed_caches
+from ttbundle.runtime.launch.layout import lay_out, seed_caches
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import exposure_for, launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.packages.store import open_store
@@ -214,7 +214,8 @@ class _Server(NamedTuple):
                 return Engine(plan, self.listener, self.exposure, target.known_failures, output, self.tree)
 
             with closing(output):
-                return Supervisor(self.options, self.record, output).run(start_engine, claim.confirm)
+                supervisor = Supervisor(self.options, self.record, output, claim.step_seconds)
+                return supervisor.run(start_engine, claim.confirm)
 
     def _install(self) -> Bundle:
         launch, bundle, environ = self.launch, self.launch.bundle, self.launch.environ

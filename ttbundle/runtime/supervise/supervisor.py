@@ -20,7 +20,6 @@ from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Output
 
 _DRAIN_SECONDS = 10
-_UNRESPONSIVE_SECONDS = 60
 _SHORTEST_STALL = 1.5
 """A healthy engine can seem stalled for a pulse or two."""
 _FAILED_BOOTS = 3
@@ -39,8 +38,9 @@ def stop_seconds(vllm_args: Sequence[str]) -> int:
 class Supervisor:
     """Runs engines until it is stopped or gives up. The socket and the devices stay the launcher's."""
 
-    def __init__(self, options: Options, record: status.Record, output: Output) -> None:
+    def __init__(self, options: Options, record: status.Record, output: Output, step_seconds: int) -> None:
         self._options, self._record, self._output = options, record, output
+        self._step_seconds = step_seconds
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stopped_by: int | None = None
         self._ready_at: float | None = None
@@ -104,8 +104,8 @@ class Supervisor:
             _notify_systemd(path)
 
     def _check_progress(self, engine: Engine) -> None:
-        timeout = self._options.hang_timeout or float("inf")
-        limit = max(_SHORTEST_STALL, min(_UNRESPONSIVE_SECONDS, timeout / 2))
+        timeout = self._options.hang_seconds(self._step_seconds) or float("inf")
+        limit = max(_SHORTEST_STALL, min(self._step_seconds, timeout / 2))
         stalled, state = engine.stalled >= limit, self._record.status.state
         engine.guards.order(pulse.UNHEALTHY if stalled else pulse.SERVE)
         cause = f"the engine has had work and made no progress for {engine.stalled:.0f} s"

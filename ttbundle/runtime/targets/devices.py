@@ -24,6 +24,10 @@ _POLL_SECONDS = 0.25
 _SHIM = "/.ttbundle/main.py"
 
 
+class Unusable(NoDevices):
+    """The devices are free and will not do, so there is no point in waiting."""
+
+
 def host_root(environ: Mapping[str, str]) -> Path:
     """Return the folder that holds the host's /sys, /proc and /dev. Tests lay out one of their own."""
     return Path(environ.get("TTBUNDLE_HOST_ROOT") or "/").absolute()
@@ -82,7 +86,7 @@ def lock_devices(
                         locks.enter_context(locked(folder, folder=True))
                 break
             except NoDevices as error:
-                if time.monotonic() >= deadline:
+                if isinstance(error, Unusable) or time.monotonic() >= deadline:
                     raise
                 if error.message != told:
                     waiting(told := error.message)

@@ -124,6 +124,8 @@ class Claim(NamedTuple):
     """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
     recover: Callable[[], None] = lambda: None
     """Called before each engine starts, to clear up after the last one."""
+    step_seconds: int = 60
+    """How long an engine with work may take over one step before it counts as unresponsive."""
 
 
 class ImportCheck(NamedTuple):

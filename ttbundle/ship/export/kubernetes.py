@@ -137,9 +137,9 @@ def _server(service: Service, pods: Pods) -> Object:
 def _liveness(service: Service, health: Object) -> Object:
     """The launcher ends a dead or hung engine itself, so this probe only acts if the launcher has not."""
     options = parse_options(service.args, {})
-    if options.restart_on_failure or not options.hang_timeout:
+    if options.restart_on_failure or not options.hang_seconds():
         return {}
-    return {"livenessProbe": _probe({"httpGet": health}, options.hang_timeout + service.stop_timeout)}
+    return {"livenessProbe": _probe({"httpGet": health}, options.hang_seconds() + service.stop_timeout)}
 
 
 def _probe(action: Object, patience: int) -> Object:

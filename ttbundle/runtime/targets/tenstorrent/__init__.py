@@ -56,6 +56,7 @@ _OWNED_VARIABLES = {
     "ARCH_NAME": "set target.arch",
     "MESH_DEVICE": "set target.mesh",
     "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {settings.MOCK_MESH}",
+    "TT_METAL_SIMULATOR": f"start with {settings.SIMULATOR} FILE",
     "TT_METAL_LOGS_PATH": "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes",
     "EXTRA_MODELS_DIR": "set adapter.code, or target.extra_models",
     "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
@@ -65,7 +66,7 @@ _OWNED_VARIABLES = {
 
 
 class Tenstorrent(Target):
-    """Serves on a mesh of Tenstorrent chips, or on a mock of one."""
+    """Serves on a mesh of Tenstorrent chips, or on a mock or a simulation of one."""
 
     kind = "tenstorrent"
     suffix = "tt"
@@ -88,6 +89,7 @@ class Tenstorrent(Target):
     spec_tables = ("adapter", "drafter")
     options = (
         TargetOption(settings.MOCK_MESH, "run a Tenstorrent bundle with no card"),
+        TargetOption(settings.SIMULATOR, "run its real kernels with no card, on a ttsim library", True),
         TargetOption(
             settings.KEEP_TENSORS, "for development: keep the tensor cache across edits of the code"
         ),

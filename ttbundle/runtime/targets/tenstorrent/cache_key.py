@@ -113,7 +113,7 @@ def remember_digests(bundle: Bundle) -> None:
 
 def _hardware(settings: Settings) -> list[object]:
     """Tell apart the kinds of hardware that may share neither cache."""
-    return [settings.arch, settings.mock]
+    return [settings.arch, "simulator" if settings.simulator else settings.mock]
 
 
 def _switches(env: Mapping[str, str], prefix: str = "") -> dict[str, str]:

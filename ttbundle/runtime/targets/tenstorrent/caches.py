@@ -21,13 +21,14 @@ from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch, StoredCache
-from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS
+from ttbundle.runtime.targets.tenstorrent.settings import CACHE_PATHS, MOCK_MESH, SIMULATOR
 
 FORMAT = 1
 RECORD = "cache.json"
 """docs/caches.md lists its fields."""
 OWN = ".tt_cache"
 MOCK = ".cache/mock-mesh"
+SIMULATED = ".cache/simulator"
 KERNEL_CACHE = "TTBUNDLE_KERNEL_CACHE"
 """Names the kernels' folder in a launch plan. ttnn itself gets an alias of it."""
 _KEY = "[0-9a-f]" * 16
@@ -105,9 +106,9 @@ class Pair(NamedTuple):
 
 
 def base_of(launch: Launch) -> Path:
-    """Return the folder of caches. A mock has its own, where no real run looks."""
-    if launch.settings.mock:
-        return launch.bundle.state / MOCK
+    """Return the folder of caches. A mock and a simulator each have their own, where no real run looks."""
+    if not launch.settings.uses_cards:
+        return launch.bundle.state / (MOCK if launch.settings.mock else SIMULATED)
     return shared_base(launch.environ) or launch.bundle.state / OWN
 
 
@@ -119,7 +120,9 @@ def shared_base(environ: Mapping[str, str]) -> Path | None:
 
 def describe(launch: Launch) -> str:
     """Say what a launch serves, for a cache's record."""
-    return f"{launch.bundle.plan.name}, profile {launch.profile.name}, {launch.settings.mesh.name}"
+    return f"{launch.bundle.plan.name}, profile {launch.profile.name}, {launch.settings.mesh.name}" + (
+        " (simulator)" if launch.settings.simulator else ""
+    )
 
 
 def files_in(folder: Path, prefix: str = "") -> dict[str, os.stat_result]:
@@ -142,11 +145,11 @@ def caches_in(base: Path) -> list[Cache]:
     return [cache for record in records if (cache := Cache(record.parent)).record()["about"]]
 
 
-def caches_in_use(bundle: Bundle, environ: Mapping[str, str], *, mock: bool = False) -> dict[str, Pair]:
+def caches_in_use(bundle: Bundle, environ: Mapping[str, str], *options: str) -> dict[str, Pair]:
     """Find each profile's caches by asking the bundle's own launcher, whose keys may not be this one's."""
     from ttbundle.runtime.base.programs import run
 
-    found, command = {}, ["bash", str(bundle.root / "run.sh"), "--print-json", *(["--mock-mesh"] * mock)]
+    found, command = {}, ["bash", str(bundle.root / "run.sh"), "--print-json", *options]
     for profile in bundle.plan.profiles:
         env = json.loads(run([*command, "--profile", profile], env=environ).stdout)["env"]
         tensors = Path(env["TT_CACHE_PATH"].rpartition("/tensors")[0])
@@ -155,12 +158,17 @@ def caches_in_use(bundle: Bundle, environ: Mapping[str, str], *, mock: bool = Fa
 
 
 def list_caches(launches: Sequence[Launch], *, prune: bool) -> list[StoredCache]:
-    """List the caches on disk, those of the mock mesh too. `launches` has one for each profile."""
+    """List the caches on disk, the mock's and simulator's too. `launches` has one for each profile."""
     found = []
-    for mock in (False, True):
-        launch = launches[0]._replace(settings=launches[0].settings._replace(mock=mock))
+    # The simulator's caches are the same whichever library is named.
+    for options, changes in (
+        ((), {}),
+        ((MOCK_MESH,), {"mock": True}),
+        ((SIMULATOR, os.devnull), {"simulator": Path(os.devnull)}),
+    ):
+        launch = launches[0]._replace(settings=launches[0].settings._replace(**changes))
         stored = caches_in(base_of(launch))
-        used = caches_in_use(launch.bundle, launch.environ, mock=mock) if stored else {}
+        used = caches_in_use(launch.bundle, launch.environ, *options) if stored else {}
         found += [_inspect(cache, launch, used, prune) for cache in stored]
     return found
 

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NoDevices
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.targets.devices import Unusable
 from ttbundle.runtime.targets.interface import Finding, Launch
-from ttbundle.runtime.targets.tenstorrent import boards, chips, sfpi, tensors
+from ttbundle.runtime.targets.tenstorrent import boards, cabling, chips, sfpi, simulator, tensors
 from ttbundle.runtime.targets.tenstorrent.failures import (
     DRIVER_HINT,
     HUGEPAGES_HINT,
@@ -42,9 +43,11 @@ def for_launch(launch: Launch) -> list[Finding]:
     host = settings.host
     if settings.mock:
         return [plugin(launch.bundle)]
+    if settings.simulator:
+        return [simulator.check(settings.simulator), plugin(launch.bundle), *_sfpi(launch.bundle, host)]
     if not (devices := host.devices()):
         return [Finding.failed("cards", chips.no_cards(host)), plugin(launch.bundle)]
-    finding, chosen = _chips(host, settings, devices, launch.wait)
+    finding, chosen = _chips(launch, devices)
     return [finding, *_health(host, chosen), plugin(launch.bundle), *_sfpi(launch.bundle, host)]
 
 
@@ -75,16 +78,17 @@ def _opens(host: Host, device: Device) -> Finding:
     return Finding("open", f"{host.node(device)} opens; `ttbundle doctor BUNDLE` also starts the chips")
 
 
-def _chips(
-    host: Host, settings: Settings, devices: Sequence[Device], wait: float
-) -> tuple[Finding, list[Device]]:
+def _chips(launch: Launch, devices: Sequence[Device]) -> tuple[Finding, list[Device]]:
+    settings: Settings = launch.settings
+    candidates = []
     try:
         candidates = chips.candidates(settings, devices)
-        if wait:
-            return Finding("chips", f"{chips.count(candidates)} to wait for"), candidates
-        chosen = boards.pick(host, settings.mesh, candidates)
+        chosen = boards.pick(settings.host, settings.mesh, candidates, cabling.Cabling(launch))
     except NoDevices as failure:
-        return Finding.failed("chips", failure), list(devices)
+        likely = chips.choose(settings.mesh, candidates) or list(devices)
+        if launch.wait and candidates and not isinstance(failure, Unusable):
+            return Finding("chips", f"{chips.count(candidates)} to wait for"), likely
+        return Finding.failed("chips", failure), likely
     return Finding("chips", f"{settings.mesh.name} on {', '.join(map(str, chosen))}, free"), chosen
 
 
@@ -122,7 +126,8 @@ def _older(version: str, oldest: str) -> bool:
 
 
 def _host_memory(host: Host, devices: Sequence[Device]) -> Finding:
-    needed, pages = sum(not host.has_iommu(device) for device in devices), host.hugepages()
+    needed = chips.count([device for device in devices if not host.has_iommu(device)])
+    pages = host.hugepages()
     if pages < needed:
         message = f"with no IOMMU, {HUGEPAGES} needs {needed} hugepages of 1 GiB, and it has {pages}"
         return Finding.failed("hugepages", NoDevices(message, HUGEPAGES_HINT))
@@ -168,7 +173,7 @@ def _sfpi(bundle: Bundle, host: Host) -> list[Finding]:
 def cache_state(launch: Launch) -> Finding:
     """Say whether the next boot is warm, and fail if a cold one may fill the disk."""
     cache = tensors.cache_of(launch)
-    if tensors.is_warm(cache, tensors.card_of(likely_chips(launch.settings))):
+    if tensors.is_warm(cache, tensors.card_of(likely_chips(launch))):
         return Finding("caches", f"warm, in {cache.folder}")
     failure = tensors.shortage(cache, launch)
     return Finding.failed("caches", failure) if failure else Finding("caches", tensors.COLD)
@@ -181,11 +186,12 @@ def open_mesh(launch: Launch, env: Mapping[str, str]) -> Finding:
     from ttbundle.runtime.base.programs import ProgramTimedOut, run
 
     settings: Settings = launch.settings._replace(grant=env["TT_VISIBLE_DEVICES"])
+    launch = launch._replace(settings=settings)
     mesh = settings.mesh
     say(f"Opening the mesh {mesh.name}")
     command = [str(launch.bundle.python), "-I", "-c", _OPEN_MESH, str(mesh.rows), str(mesh.columns)]
     # With a kernel cache of its own, this also checks the compiler, and disturbs no boot.
-    with lock_chips(settings, launch.wait, say), TemporaryDirectory(dir=launch.private_dir) as scratch:
+    with lock_chips(launch, say), TemporaryDirectory(dir=launch.private_dir) as scratch:
         own = dict.fromkeys(("TT_METAL_CACHE", "TT_METAL_LOGS_PATH", "TMPDIR"), scratch)
         try:
             done = run(command, env={**env, **own}, cwd=scratch, timeout=_OPEN_SECONDS, check=False)
@@ -193,8 +199,9 @@ def open_mesh(launch: Launch, env: Mapping[str, str]) -> Finding:
             message = f"the mesh did not open in {_OPEN_SECONDS} s"
             return Finding.failed("open", NoDevices(message, RESET_HINT))
     if done.returncode:
+        cabling.forget(launch)
         return Finding.failed("open", _open_failure(done.stdout + done.stderr, done.returncode))
-    kind = "mock mesh" if settings.mock else "mesh"
+    kind = "mock mesh" if settings.mock else "simulated mesh" if settings.simulator else "mesh"
     return Finding("open", f"ttnn opened and closed the {kind} {mesh.name} on {settings.grant}")
 
 

@@ -81,7 +81,8 @@ def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
 
 def _fill(mesh: Mesh, boards: list[list[Device]]) -> list[list[Device]]:
     taken: list[list[Device]] = []
-    for board in sorted(boards, key=lambda board: -min(count(board), mesh.chips)):
+    # One chip comes from a half-used board if there is one, which leaves whole boards for larger meshes.
+    for board in sorted(boards, key=lambda board: (-min(count(board), mesh.chips), count(board))):
         taken.append(board)
         if sum(map(count, taken)) >= mesh.chips:
             return taken

@@ -34,13 +34,14 @@ _CARDS = (
     # Before the P150, as its two chips are linked whatever is cabled.
     _Card("p300", BLACKHOLE, 2, 2, ("P300", "P150x2", "P150x4", "P300x2")),
     _Card("p150", BLACKHOLE, 1, 1, ("P150", "P150x2", "P150x4", "P150x8")),
+    _Card("p300", BLACKHOLE, 1, 1, ("P150",)),  # One of its two chips.
     _Card("galaxy-blackhole", BLACKHOLE, 1, 1, ("BH-Galaxy",)),
 )
 
 
 def requirements(settings: Settings) -> DeployRequirements | None:
-    """Return what a mesh needs on any host. A mock needs nothing."""
-    if settings.mock:
+    """Return what a mesh needs on any host. A mock or a simulator needs nothing."""
+    if not settings.uses_cards:
         return None
     mesh, cards = settings.mesh, _cards(settings.mesh, settings.arch)
     return DeployRequirements(
@@ -66,7 +67,7 @@ def _cards(mesh: Mesh, arch: str) -> list[_Card]:
 
 
 def _claim(mesh: Mesh, cards: list[_Card]) -> dict[str, object]:
-    """Whole boards only: the launcher locks a board, so its other half would be of no use to another pod."""
+    """A mesh of several chips claims whole boards, as the launcher locks them."""
     wanted = {
         card: {
             "deviceClassName": _CLASS,

@@ -18,6 +18,8 @@ from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 _MESH_GRAPH = "TT_MESH_GRAPH_DESC_PATH"
 _ONE_CHIP_GRAPH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
+_DEVICE_SECONDS = 300
+"""Without a limit, ttnn waits for a hung chip for ever. Limits of seconds have ended healthy servers."""
 _CONTAINED = {
     # Open MPI would listen on every interface, and leave a file in /dev/shm.
     "OMPI_MCA_btl": "self",
@@ -51,6 +53,12 @@ def target_plan(
     ]
     if not kernels.is_inherited(caches.kernels):
         parts.append(aliases.common_path(alias))
+    if settings.simulator:
+        from ttbundle.runtime.targets.tenstorrent import simulator
+
+        parts.append(
+            simulator.plan(settings.simulator, settings.mesh, chosen, ttnn, caches.kernels.folder.parent)
+        )
     if settings.mock:
         parts.append(_mock(settings, chosen, ttnn, caches.kernels.folder.parent, alias))
     elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
@@ -71,6 +79,20 @@ def target_plan(
     )
 
 
+def bare_ttnn(launch: Launch, ttnn: Path, devices: Sequence[Device], scratch: str) -> dict[str, str]:
+    """Return an environment in which ttnn can look at any set of devices, and writes only to `scratch`."""
+    return {
+        **_CONTAINED,
+        **dict.fromkeys(("HOME", "TMPDIR", "TT_METAL_CACHE", "TT_METAL_LOGS_PATH"), scratch),
+        "LD_LIBRARY_PATH": str(launch.bundle.venv / "lib"),
+        "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192",  # This does the preload's job.
+        "TT_METAL_RUNTIME_ROOT": str(ttnn),
+        "TT_VISIBLE_DEVICES": ",".join(device.address for device in devices),
+        # Without some graph, ttnn refuses a number of cards that Tenstorrent does not sell.
+        _MESH_GRAPH: str(ttnn / _ONE_CHIP_GRAPH),
+    }
+
+
 def _defaults(
     launch: Launch, settings: Settings, chosen: Sequence[Device], converted: Path, alias: Path
 ) -> TargetPlan:
@@ -79,6 +101,8 @@ def _defaults(
     # ttnn's own cache of converted weights goes by the model's name alone.
     paths = {"cache_path": scratch, "model_cache_path": converted / "ttnn", "tmp_dir": scratch / "tmp"}
     env = _CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
+    if settings.uses_cards:
+        env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] = str(_DEVICE_SECONDS)
     if settings.mesh.chips == 1 and chosen and chosen[0].family == "p300":
         # ttnn knows a P300 only as a whole.
         env[_MESH_GRAPH] = str(alias / "root" / _ONE_CHIP_GRAPH)

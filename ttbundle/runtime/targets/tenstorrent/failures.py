@@ -42,6 +42,17 @@ KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
         NoDevices("the chips do not answer; a server that was killed can leave them so", RESET_HINT),
     ),
     (
+        r"device timeout.* potential hang detected",
+        NoDevices(
+            "a chip hung in one of the model's operations",
+            f"{RESET_HINT} If it only needs longer, raise TT_METAL_OPERATION_TIMEOUT_SECONDS with --env.",
+        ),
+    ),
+    (
+        r"PCI endpoint\(s\), so chip \d+ has none",
+        NoDevices("the simulator has fewer chips than the mesh", "Give --simulator the library for `bh_x2`."),
+    ),
+    (
         r"no huge page mount found|open_hugepage_file failed",
         NoDevices("ttnn could not get its hugepages", HUGEPAGES_HINT),
     ),

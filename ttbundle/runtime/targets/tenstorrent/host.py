@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
-from collections.abc import Collection, Mapping
+import struct
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.targets.devices import host_root, read_attribute
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 
@@ -17,6 +21,15 @@ _CARDS = {"0x0014": "n300", "0x0018": "n150", "0x0044": "p300b", "0x0045": "p300
 """By PCI subsystem id, for firmware that does not report its card."""
 HUGEPAGES = "/dev/hugepages-1G"
 MONITORS = "TTBUNDLE_MONITORS"
+_LOCK_CTL, _ACQUIRE, _TEST = 0xFA08, 0, 2
+_LOCK_CALL = struct.Struct("<IIB3xB3x")
+"""tt-kmd's tenstorrent_lock_ctl: the answer's size, the action, the lock's number, and the answer."""
+_OUR_LOCK = 63
+"""The driver has 64 locks for each device, and keeps the first 16 for its Ethernet cores."""
+_HOST_IPC = "ipc:[4026531839]"
+"""Linux gives its first namespace this fixed number."""
+_OWNER_BITS = 0x3FFFFFFF
+"""In the first word of a robust mutex. The kernel clears them when the owner dies."""
 
 
 class Device(NamedTuple):
@@ -91,6 +104,43 @@ class Host(NamedTuple):
         """Return the processes that have a device open (0 for one in another container), if listed."""
         path = self.root / f"proc/driver/tenstorrent/{device.number}/pids"
         return set(map(int, read_attribute(path).split())) if path.exists() else None
+
+    @contextmanager
+    def lock(self, devices: Iterable[Device]) -> Iterator[None]:
+        """Take a lock in the driver for each device. Unlike one in sysfs, it counts in every container."""
+        with ExitStack() as files:
+            for device in devices:
+                if self._call_lock(device, _ACQUIRE, files) == 0:
+                    hint = "Stop it, or queue for the chips with --wait SECONDS."
+                    raise NoDevices(f"{device} is held by a server in another container", hint)
+            yield
+
+    def is_locked(self, device: Device) -> bool:
+        """Whether any process has the lock that `lock` takes."""
+        with ExitStack() as files:
+            return bool(self._call_lock(device, _TEST, files))
+
+    def _call_lock(self, device: Device, action: int, files: ExitStack) -> int | None:
+        """Return the driver's answer, or None if the device gives none. ttnn cannot open that one either."""
+        with suppress(OSError):
+            descriptor = os.open(self.node(device), os.O_RDWR | os.O_NONBLOCK)
+            files.callback(os.close, descriptor)
+            answer = fcntl.ioctl(descriptor, _LOCK_CTL, _LOCK_CALL.pack(4, action, _OUR_LOCK, 0))
+            return int(_LOCK_CALL.unpack(answer)[-1])
+        return None
+
+    def shares_ipc(self) -> bool:
+        """Whether this process has the host's /dev/shm, where UMD keeps its locks."""
+        link = self.root / "proc/self/ns/ipc"
+        return not link.is_symlink() or str(link.readlink()) == _HOST_IPC
+
+    def is_started(self, device: Device) -> bool:
+        """Whether some ttnn is running on a device, by the mutex that UMD keeps for as long as it does."""
+        try:
+            mutex = (self.root / f"dev/shm/TT_UMD_LOCK.CHIP_IN_USE_{device.number}_PCIe").read_bytes()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return bool(int.from_bytes(mutex[:4], "little") & _OWNER_BITS)
 
     def has_iommu(self, device: Device) -> bool:
         """Whether an IOMMU translates for a device, as UMD needs. Passthrough does not count."""

@@ -18,6 +18,7 @@ WARNING = (
 )
 _LINKS = 2
 """Ethernet links between neighbours."""
+Cable = list[dict[str, int]]
 
 
 def devices(arch: str) -> list[Device]:
@@ -29,8 +30,8 @@ def devices(arch: str) -> list[Device]:
     ]
 
 
-def cluster_descriptor(arch: str, mesh: Mesh, chosen: Sequence[Device]) -> str:
-    """Describe the host up to the last chosen card, with the chosen ones cabled as the mesh, in YAML."""
+def cluster_descriptor(arch: str, mesh: Mesh, chosen: Sequence[Device], cables: Sequence[Cable] = ()) -> str:
+    """Describe the host up to the last chosen card, in YAML. By default, the cables make those the mesh."""
     host = devices(arch)[: max(device.number for device in chosen) + 1]
     harvesting = {"noc_translation": True, "harvest_mask": 64}
     if arch == BLACKHOLE:
@@ -47,12 +48,18 @@ def cluster_descriptor(arch: str, mesh: Mesh, chosen: Sequence[Device]) -> str:
                 [{"board_id": int(each.board, 16)}, {"board_type": each.family}, {"chips": [each.number]}]
                 for each in host
             ],
-            "ethernet_connections": list(_cables(mesh, sorted(device.number for device in chosen))),
+            "ethernet_connections": list(cables or _cables(mesh, chosen)),
         }
     )
 
 
-def _cables(mesh: Mesh, chips: Sequence[int]) -> Iterator[list[dict[str, int]]]:
+def cable(chip: int, channel: int, other_chip: int, other_channel: int) -> Cable:
+    """Return one Ethernet link as a cluster descriptor has it."""
+    return [{"chip": chip, "chan": channel}, {"chip": other_chip, "chan": other_channel}]
+
+
+def _cables(mesh: Mesh, chosen: Sequence[Device]) -> Iterator[Cable]:
+    chips = sorted(device.number for device in chosen)
     east, west, south, north = (4 + side * _LINKS for side in range(4))
     for place, chip in enumerate(chips):
         row, column = divmod(place, mesh.columns)
@@ -61,7 +68,7 @@ def _cables(mesh: Mesh, chips: Sequence[int]) -> Iterator[list[dict[str, int]]]:
             (row + 1 < mesh.rows, mesh.columns, south, north),
         ):
             for link in range(_LINKS if inside else 0):
-                yield [{"chip": chip, "chan": out + link}, {"chip": chips[place + step], "chan": back + link}]
+                yield cable(chip, out + link, chips[place + step], back + link)
 
 
 def mesh_graph(arch: str, mesh: Mesh) -> str:

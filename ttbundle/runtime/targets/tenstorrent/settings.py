@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
@@ -14,9 +15,10 @@ from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_conf
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import dflash
 from ttbundle.runtime.targets.tenstorrent.host import Host
-from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, Mesh, parse_mesh
+from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, BLACKHOLE, Mesh, parse_mesh
 
 MOCK_MESH = "--mock-mesh"
+SIMULATOR = "--simulator"
 KEEP_TENSORS = "--keep-tensors"
 CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
@@ -39,6 +41,8 @@ class Settings(NamedTuple):
     arch: str
     host: Host
     mock: bool
+    simulator: Path | None
+    """The library of ttsim to run on."""
     grant: str | None
     config_args: Sequence[str]
     """The spec's [target.config] as arguments. The launcher merges the operator's own over it."""
@@ -46,6 +50,11 @@ class Settings(NamedTuple):
     """The arguments that can change how weights are converted."""
     replicas: int
     keep_tensors: bool
+
+    @property
+    def uses_cards(self) -> bool:
+        """Whether the chips are real ones, and neither a mock nor simulated."""
+        return not (self.mock or self.simulator)
 
 
 def problems(profile: Profile) -> Iterator[tuple[str, str]]:
@@ -85,12 +94,20 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
             "these settings cannot work:" + "".join(f"\n  {key}: {problem}" for key, problem in found),
             "They are the spec's, as MESH_DEVICE, --env and your arguments change them.",
         )
+    if SIMULATOR in options and MOCK_MESH in options:
+        raise BadUsage(f"{SIMULATOR} runs the kernels, and {MOCK_MESH} skips them", "Give one of the two.")
+    if SIMULATOR in options and (arch != BLACKHOLE or mesh.chips > 2):
+        raise BadUsage(
+            f"{SIMULATOR} runs one or two {BLACKHOLE} chips, but {mesh.name} has {mesh.chips} of {arch}",
+            f"Set MESH_DEVICE to a smaller mesh if the model runs on one, or try it with {MOCK_MESH}.",
+        )
     return Settings(
         profile=profile,
         mesh=mesh,
         arch=arch,
         host=Host.of(launch.environ),
         mock=MOCK_MESH in options,
+        simulator=Path(options[SIMULATOR]) if SIMULATOR in options else None,
         grant=next((launch.environ[name] for name in GRANTS if name in launch.environ), None),
         config_args=config_args,
         shaping=[
