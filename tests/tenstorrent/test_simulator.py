@@ -56,6 +56,18 @@ def test_a_simulated_step_may_take_an_hour_unless_the_operator_says_otherwise(ma
         assert parse_options(["--hang-timeout", "5"], {}).hang_seconds(claim.step_seconds) == 5
 
 
+def test_its_caches_are_listed_and_pruned_like_a_cards(make_bundle, environ):
+    bundle = make_bundle(launcher=True)
+    for extra in ((), ("--env", "OLD=1")):
+        launch = prepare_launch(bundle, environ, [*SIMULATOR, *extra])[0]
+        make_private(launch.private_dir)
+        with Tenstorrent().claim(launch, print):
+            pass
+    found = Tenstorrent().list_caches([prepare_launch(bundle, environ)[0]], prune=True)
+    assert sorted(cache.pruned for cache in found) == [False, False, True]
+    assert all("(simulator)" in cache.about for cache in found)
+
+
 def test_it_needs_a_library_and_the_real_sfpi_but_no_card(make_bundle, environ, tmp_path):
     bundle = make_bundle()
     assert list(failures(prepare_launch(bundle, environ, SIMULATOR)[0])) == ["SFPI"]

@@ -120,9 +120,8 @@ def shared_base(environ: Mapping[str, str]) -> Path | None:
 
 def describe(launch: Launch) -> str:
     """Say what a launch serves, for a cache's record."""
-    return f"{launch.bundle.plan.name}, profile {launch.profile.name}, {launch.settings.mesh.name}" + (
-        " (simulator)" if launch.settings.simulator else ""
-    )
+    mesh = launch.settings.mesh.name + " (simulator)" * bool(launch.settings.simulator)
+    return f"{launch.bundle.plan.name}, profile {launch.profile.name}, {mesh}"
 
 
 def files_in(folder: Path, prefix: str = "") -> dict[str, os.stat_result]:

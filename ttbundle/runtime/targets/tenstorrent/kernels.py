@@ -126,7 +126,7 @@ def _fill(cache: Cache, launch: Launch, key: str, sources: str) -> None:
             with suppress(OSError):  # What is missing is compiled.
                 _copy_missing(other, cache)
                 versions[name] = version
-    about = f"kernels for {launch.settings.arch}"
+    about = f"kernels for {launch.settings.arch}" + " (simulator)" * bool(launch.settings.simulator)
     fields = {"kernels": key, "sources": sources, "copied": versions, "version": os.urandom(8).hex()}
     cache.add_user(launch, about=about, booted=True, **fields)
     announce(launch.private_dir, base_of(launch))
