@@ -104,7 +104,7 @@ def test_a_bad_entry_is_refused_before_anything_is_written(refusal, rows, cause)
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (start(BUNDLE, format=2), "Upgrade ttbundle"),
+        (start(BUNDLE, format=3), "Upgrade ttbundle"),
         (start(BUNDLE, name="../top"), "damaged"),
         (start(BUNDLE, entries=MAX_ENTRIES + 1), "at most 500,000"),
         (tar.header("top", Member(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),

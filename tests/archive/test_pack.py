@@ -160,10 +160,11 @@ def test_a_folder_that_fails_verify_is_refused_unless_the_edits_are_to_be_kept(b
     assert there["problems"] == here["problems"] and there["digest"] == here["digest"] == result.digest
 
 
-def test_an_edit_of_the_recipe_that_holds_a_token_is_not_kept(bundle, packed):
-    put(bundle / "README.md", MADE_UP_TOKEN)
+@pytest.mark.parametrize("name", ["README.md", MODULE, "model-dir/config.json"])
+def test_an_edit_that_holds_a_token_is_not_kept(bundle, packed, name):
+    put(bundle / name, MADE_UP_TOKEN)
     with pytest.raises(BadUsage, match="looks like a secret"):
-        packed(bundle, keep_edits=True)
+        packed(bundle, weights=True, keep_edits=True)
 
 
 def test_a_link_out_of_the_folder_is_not_an_edit_that_can_be_kept(bundle, packed, tmp_path):
@@ -237,3 +238,28 @@ def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_ag
     succeeds(run(there.root / "prepare_model_dir.py", env=offline_env()))
     assert locate(there, there.plan.profile("default"), {}).ready
     assert there.plan == open_bundle(folder, {}).plan
+
+
+@pytest.mark.parametrize("closed", ["*/*.safetensors", "weights"])
+def test_private_weights_stay_private_in_an_archive_and_out_of_it(local, packed, tmp_path, closed):
+    def first_line(archive):
+        return json.loads(plain(archive)[tar.BLOCK :].partition(b"\n")[0])
+
+    archive = packed(local, weights=True)
+    assert (archive.stat().st_mode, first_line(archive)["format"]) == (
+        put(tmp_path / "new").stat().st_mode,
+        1,
+    )
+    for path in local.glob(closed):
+        path.chmod(path.stat().st_mode & 0o700)
+    archive = packed(local, weights=True)
+    assert (archive.stat().st_mode & 0o777, first_line(archive)["format"]) == (0o600, 2)
+    for folder in (extracted(archive, tmp_path / "x"), unpack(archive, tmp_path / "y", {}).bundle):
+        succeeds(run(folder / "prepare_model_dir.py", env=offline_env()))
+        assert [path.stat().st_mode & 0o777 for path in folder.glob("*/*.safetensors")] == [0o600] * 4
+        assert verify(folder, {}, repair=False).exit_code == 0
+
+
+def test_the_archive_of_a_private_folder_is_private(bundle, packed):
+    bundle.chmod(0o700)
+    assert packed(bundle).stat().st_mode & 0o777 == 0o600

@@ -65,3 +65,15 @@ def test_an_engine_that_is_started_again_meets_no_half_written_tensor(scene):
     os.kill(seen["engine"], signal.SIGKILL)
     eventually(lambda: not half.exists())
     assert half.with_name("w.tensorbin").exists()
+
+
+def test_the_tensors_of_private_weights_are_private_also_in_an_archive(scene):
+    scene.cards("p150a")
+    scene.model("model").chmod(0o700)
+    bundle = scene.tt_bundle()
+    scene.serve("tt")
+    assert [folder.stat().st_mode & 0o077 for folder in bundle.glob(".tt_cache/*/tensors")] == [0]
+    scene.must("pack", "tt", "--warm")
+    scene.must("unpack", "tt.tar.zst", "-o", "there")
+    (tensor,) = (scene / "there").rglob("w.tensorbin")
+    assert [path.stat().st_mode & 0o077 for path in (scene / "tt.tar.zst", tensor)] == [0, 0]

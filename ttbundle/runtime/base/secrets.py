@@ -8,11 +8,15 @@ from pathlib import Path
 MASK = "********"
 SECRET_FILE_NAME = r"(.*[_-])?token(\.txt)?|.*\.(pem|key|env)|\.netrc|id_(rsa|ecdsa|ed25519)"
 """An extended regular expression for a whole name, so that `find` can use it too."""
-_TOKEN = r"\bhf_[A-Za-z0-9]{30,}|-----BEGIN [A-Z ]*PRIVATE KEY-----"
+_TOKEN = (
+    r"\b(hf_|gh[opsu]_|github_pat_\w{22}_)[A-Za-z0-9]{30,}"  # The Hub and GitHub.
+    r"|\bAKIA(?!\w*EXAMPLE)[A-Z2-7]{16}\b|\bsk-(proj|ant)-[\w-]{40,}"  # AWS, OpenAI and Anthropic.
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----"
+)
 _LOGIN = r"(?<=://)(?!git@)[^/\s@]+(?=@)"  # Everyone logs in to a git host as `git`.
 _TEXT = rf"{_TOKEN}|{_LOGIN}|(?<=[?&])(\w{{0,16}}token|api_?key|sig|signature)=[^&\s]*"
 _VARIABLE = r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY|SECRET_KEY)$"
-_SEARCHED_BYTES = 1 << 20
+_SEARCHED_BYTES = 16 << 20
 
 
 def has_secret(text: str) -> bool:
@@ -37,8 +41,11 @@ def may_be_secret_variable(name: str, value: str) -> bool:
 
 
 def is_secret_file(path: Path) -> bool:
-    """Whether a file is named like a key, or starts with a megabyte that holds a token or a private key."""
-    if re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE):
-        return True
+    """Whether a file is named like a key, or `holds_secret`."""
+    return bool(re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE)) or holds_secret(path)
+
+
+def holds_secret(path: Path) -> bool:
+    """Whether there is a token or a private key in a file's first 16 MiB, which covers a notebook."""
     with path.open("rb") as file:
         return bool(re.search(_TOKEN.encode(), file.read(_SEARCHED_BYTES)))

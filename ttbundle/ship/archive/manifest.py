@@ -17,7 +17,8 @@ from ttbundle.runtime.base.ownership import SAVED
 from ttbundle.runtime.bundle.recipe_files import PENDING, STAGING
 from ttbundle.runtime.supervise.status import RUN
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds PRIVATE members. An archive with none is written as format 1."""
 MANIFEST = ".ttbundle-archive.jsonl"
 MAX_ENTRIES = 500_000
 MAX_BYTES = 128 << 20
@@ -27,7 +28,8 @@ MAX_DEPTH = 64
 MAX_NAME = 100 - len(f"/{MANIFEST}")
 """So that the first member needs only one header."""
 
-FOLDER, FILE, PROGRAM, LINK, SHARED = "folder", "file", "program", "link", "shared"
+FOLDER, FILE, PROGRAM, PRIVATE, LINK, SHARED = "folder", "file", "program", "private", "link", "shared"
+WITH_CONTENT = (FILE, PROGRAM, PRIVATE)
 
 _PART = r"(?!\.\.?(?:/|\Z))[^/\0]{1,255}"
 _PATH = re.compile(rf"{_PART}(?:/{_PART}){{0,{MAX_DEPTH - 1}}}")
@@ -64,7 +66,7 @@ class Manifest:
         """The sha256 of each file, by its path."""
         found: dict[str, str] = {}
         for kind, path, _size, value in self.members:
-            if kind in (FILE, PROGRAM, SHARED):
+            if kind in (*WITH_CONTENT, SHARED):
                 found[path] = found[value] if kind == SHARED else value
         return found
 
@@ -74,9 +76,15 @@ class Manifest:
         sizes = {member.path: member.size for member in self.members}
         return sum(sizes[member.value] if member.kind == SHARED else member.size for member in self.members)
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it holds a file that only its owner may read."""
+        return any(member.kind == PRIVATE for member in self.members)
+
     def to_bytes(self) -> bytes:
         """Write the archive's first member."""
-        head = {"format": FORMAT, "name": self.name, "digest": self.digest, "entries": len(self.members)}
+        version = FORMAT if self.is_private else 1
+        head = {"format": version, "name": self.name, "digest": self.digest, "entries": len(self.members)}
         return "\n".join(map(json.dumps, (head, *self.members))).encode() + b"\n"
 
 
@@ -134,7 +142,7 @@ def _fault(member: Member, kinds: dict[str, str]) -> str | None:
         return "is a name that is taken"
     if kinds.get(path.rpartition("/")[0]) != FOLDER:
         return "lies behind a link, or in no folder of the archive"
-    if kind in (FILE, PROGRAM):
+    if kind in WITH_CONTENT:
         return (
             None if type(size) is int and 0 <= size < 1 << 60 and _SHA256.fullmatch(value) else "is damaged"
         )

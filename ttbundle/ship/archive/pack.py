@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,6 +68,10 @@ def pack(
         digest = findings.digest_with(chosen.edits)
         manifest = Manifest(bundle.plan.name, digest, list(checked(chosen.in_order())))
         written, sha256 = write_archive(manifest, chosen.sources, checked_at, target)
+    if not is_standard_output(output) and output.is_file() and not manifest.is_private:
+        os.umask(umask := os.umask(0o077))
+        # It is as open as a new file, unless the bundle's own folder keeps others out.
+        output.chmod(0o666 & ~umask if root.stat().st_mode & stat.S_IXOTH else 0o600)
     edits = [each.shown(root) for each in chosen.edits]
     return Packed(output, sha256, digest, len(manifest.members), manifest.size, written, edits)
 
@@ -98,7 +103,7 @@ def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
 
 @contextmanager
 def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
-    """Open the pipe, or a file that appears under its name only once it is whole."""
+    """Open the pipe, or a private file that appears under its name only once it is whole."""
     piped = is_standard_output(output)
     if piped or (output.exists() and not output.is_file()):
         with os.fdopen(os.dup(sys.stdout.fileno()), "wb") if piped else output.open("wb") as stream:
@@ -120,6 +125,7 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
     busy = Failure(f"another pack is writing {output}", "Wait for it, or name another file.")
     with locked(partial, busy) as descriptor:
         try:
+            os.fchmod(descriptor, 0o600)
             with os.fdopen(descriptor, "wb", closefd=False) as file:
                 file.truncate(0)
                 yield file

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import os
+import re
+import stat
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ttbundle.recipe.render import is_litter
 from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.secrets import is_secret_file
+from ttbundle.runtime.base.secrets import holds_secret, is_secret_file
 from ttbundle.runtime.base.tree import File, Tree
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.code import is_litter
 from ttbundle.runtime.bundle.parts import Listing
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
-from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Member, is_shared_shard
+from ttbundle.ship.archive.manifest import (
+    FILE,
+    FOLDER,
+    LINK,
+    PRIVATE,
+    PROGRAM,
+    SHARED,
+    Member,
+    is_shared_shard,
+)
 from ttbundle.verify.check import RECIPE, Findings, Problem
+
+_WEIGHTS = re.compile(r"(?:weights|(?:model-dir|drafter-dir|lora)[^/]*|\.tt_cache/[^/]+/tensors)/(.+)")
+"""Where weights lie in an archive, as they are or converted. The group is a file's name in their folder."""
 
 
 @dataclass
@@ -36,8 +50,9 @@ class Selection:
         prefix, folder = listing.path and f"{listing.path}/", str(listing.folder)
         for name, file in sorted(listing.tree.files.items()):
             path = prefix + name
-            self.members[path] = Member(PROGRAM if file.executable else FILE, path, file.size, file.sha256)
-            self.sources[path] = f"{folder}/{name}"
+            source = self.sources[path] = f"{folder}/{name}"
+            kind = PRIVATE if _is_private(path, source) else PROGRAM if file.executable else FILE
+            self.members[path] = Member(kind, path, file.size, file.sha256)
         for name, target in sorted(listing.tree.links.items()):
             self.members[prefix + name] = Member(LINK, prefix + name, 0, target)
 
@@ -46,12 +61,11 @@ class Selection:
         file, path = problem.file, str(Path(listing.path, problem.file.name))
         self.members.pop(path, None)
         is_plain = file.path.is_file() and not file.path.is_symlink()
-        is_secret = is_plain and is_secret_file(file.path)
         names = file.name.removeprefix(".ttbundle/").split("/")
-        if file.kind == "extra" and (is_secret or any(map(is_litter, names))):
+        if file.kind == "extra" and ((is_plain and is_secret_file(file.path)) or any(map(is_litter, names))):
             say(f"Leaving out {path}, which may be a secret or a log")
             return
-        if is_secret and problem.part == RECIPE:
+        if is_plain and holds_secret(file.path):
             raise BadUsage(f"{file.path} holds what looks like a secret", "Take it out, and pack again.")
         self.edits.append(problem)
         if is_plain:
@@ -84,6 +98,14 @@ class Selection:
                 first = shards.setdefault((path.partition("/")[2], member.value, inode), path)
                 member = member if first == path else Member(SHARED, path, 0, first)
             yield member
+
+
+def _is_private(path: str, source: str) -> bool:
+    """Whether a file is of weights that other users cannot read, by its own mode or by its folder's."""
+    if not (match := _WEIGHTS.match(path)):
+        return False
+    folder = Path(source.removesuffix(match[1]))
+    return not (Path(source).stat().st_mode & stat.S_IROTH and folder.stat().st_mode & stat.S_IXOTH)
 
 
 def select(

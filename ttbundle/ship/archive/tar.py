@@ -6,13 +6,13 @@ and cannot be shown one thing while `tar` is shown another. `tarfile` takes ten 
 
 from __future__ import annotations
 
-from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PROGRAM, SHARED, Member, encoded
+from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PRIVATE, PROGRAM, SHARED, Member, encoded
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
 
-_TYPES = {FOLDER: b"5", FILE: b"0", PROGRAM: b"0", LINK: b"2", SHARED: b"1"}
-MODES = {FOLDER: 0o755, FILE: 0o644, PROGRAM: 0o755, LINK: 0o777, SHARED: 0o644}
+_TYPES = {FOLDER: b"5", FILE: b"0", PROGRAM: b"0", PRIVATE: b"0", LINK: b"2", SHARED: b"1"}
+MODES = {FOLDER: 0o755, FILE: 0o644, PROGRAM: 0o755, PRIVATE: 0o600, LINK: 0o777, SHARED: 0o644}
 _FIELD = 100
 _OWNER = b"0000000\0" * 2
 _TIME = b"%011o\0" % 1_577_836_800

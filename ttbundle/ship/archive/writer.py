@@ -12,7 +12,7 @@ import zstandard
 from ttbundle.runtime.base.console import Progress, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, PROGRAM, Manifest, Member
+from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, WITH_CONTENT, Manifest, Member
 
 _CHUNK = 1 << 20
 _LEVEL = 1
@@ -65,7 +65,7 @@ def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> 
     yield tar.padding(len(listing)) + tar.header(top, Member(FOLDER, ""))
     for member in manifest.members:
         yield tar.header(top, member)
-        if member.kind in (FILE, PROGRAM):
+        if member.kind in WITH_CONTENT:
             yield from _content(member, sources[member.path], checked_at)
             yield tar.padding(member.size)
     yield tar.END

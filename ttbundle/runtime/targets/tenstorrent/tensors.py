@@ -80,6 +80,7 @@ def use(cache: Cache, launch: Launch, card: str, waiting: Callable[[str], None])
         if not try_lock(booting.fileno()):
             waiting(f"another boot is writing the cache {cache.folder}")
             try_lock(booting.fileno(), wait=True)
+        _keep_private(cache, launch)
         _drop_unvouched(cache)
         about = describe(launch) + " (--keep-tensors)" * launch.settings.keep_tensors
         cache.add_user(launch, about=about, started=time.time() - _CLOCK_SLACK_SECONDS)
@@ -91,6 +92,15 @@ def use(cache: Cache, launch: Launch, card: str, waiting: Callable[[str], None])
         finally:
             if not booting.closed:
                 _keep_finished(cache)
+
+
+def _keep_private(cache: Cache, launch: Launch) -> None:
+    """The tensors are the weights in another form, so whoever cannot read those stays out of their folder."""
+    modes = [shard.stat().st_mode for shard in launch.weights.model_dir.glob("*.safetensors")]
+    closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
+    cache.tensors.mkdir(parents=True, exist_ok=True)
+    if (mode := cache.tensors.stat().st_mode) & closed:
+        cache.tensors.chmod(mode & ~closed)
 
 
 def shortage(cache: Cache, launch: Launch) -> Failure | None:
