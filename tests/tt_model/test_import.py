@@ -1,10 +1,11 @@
 import json
+import sys
 
 import pytest
 import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.bundles import clean_env, ttbundle
+from support.bundles import clean_env, run, succeeds, ttbundle
 from support.hub import LocalHub
 
 from ttbundle.runtime.base.errors import BadUsage
@@ -215,3 +216,17 @@ def test_any_text_in_a_variable_arrives_unchanged(value):
     content = files({"env": {"ANY": value}})
     draft = translate(content, lambda name: content.get(name, b""), None)
     assert tomli.loads(dump_toml(draft.data))["env"] == {"ANY": value}
+
+
+def test_an_import_clears_up_after_one_that_was_killed(imported, tmp_path):
+    dying = """if True:
+        import os, sys, ttbundle.cli
+        sys.addaudithook(lambda event, _: event == "os.rename" and os._exit(9))
+        ttbundle.cli.main()
+    """
+    imported()
+    before = set(tmp_path.iterdir())
+    arguments = ("import", tmp_path / "theirs", "-o", tmp_path / "second")
+    assert run(sys.executable, "-B", "-c", dying, *arguments).returncode == 9
+    succeeds(ttbundle(*arguments))
+    assert set(tmp_path.iterdir()) == before | {tmp_path / "second"}

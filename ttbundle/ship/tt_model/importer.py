@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from posixpath import basename, normpath
 
 from ttbundle.recipe.tt_model import MANIFEST
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.tables import Table, without
 from ttbundle.runtime.bundle import PLAN, WHEELS
 from ttbundle.runtime.bundle.plan import UNNAMED
@@ -72,10 +76,7 @@ def import_bundle(where: str, output: Path | None) -> Imported:
     if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
         raise BadUsage(f"{output} already exists", "Choose another folder with -o.")
     target = output.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".import-", dir=target.parent) as scratch:
-        staged = Path(scratch, "spec")
-        staged.mkdir()
+    with _staging(target) as staged:
         for path, original in draft.copies.items():
             (staged / path).parent.mkdir(parents=True, exist_ok=True)
             source.copy(original, staged / path)
@@ -89,6 +90,19 @@ def import_bundle(where: str, output: Path | None) -> Imported:
         else:
             staged.rename(target)
     return Imported(output / f"{name}.toml", left, [str(problem) for problem in checked(draft.data)[1]])
+
+
+@contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    """Lend an empty folder beside `target`. Its name is fixed, so a run clears up after a killed one."""
+    scratch = target.with_name(f".{SCRATCH}{target.name}")
+    with locked(scratch, Failure(f"another import is writing {target}", "Wait for it."), folder=True):
+        try:
+            remove_tree(scratch / "spec")
+            (scratch / "spec").mkdir()
+            yield scratch / "spec"
+        finally:
+            remove_tree(scratch)
 
 
 def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef | None) -> Draft:
@@ -120,7 +134,7 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     data = _filled(data | {"name": safe_name(manifest.name.rpartition("/")[2]), "packages": packages})
     if "weights" in data:  # Its code has run with the weights under this name.
         data["weights"]["model_name"] = UNNAMED
-    # A variable or a setting that a spec may not hold is left out. Anything else stays, to be mended.
+    # A variable or a setting that a spec may not hold is left out. Anything else stays, to be fixed.
     refused = {problem.key: problem for problem in checked(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}
     left += map(str, refused.values())
