@@ -17,6 +17,7 @@ from ttbundle.runtime.packages.names import name_in_wheel, name_of, provided_by
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import choose, describe
 from ttbundle.runtime.targets import target_for
+from ttbundle.spec.adapter import MAX_PARSED
 from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.host_config import config_path, host_wheels
 from ttbundle.spec.resolve import model_name
@@ -162,7 +163,6 @@ def _adapter_imports(spec: Spec) -> set[str] | None:
         return imports
     code = Path(spec.adapter.code)
     for file in filter(Path.is_file, code.glob("*.py")):
-        imports.update(
-            re.findall(r"^(?:from|import) (\w+)", file.read_text("utf-8", "replace"), re.MULTILINE)
-        )
+        with file.open(encoding="utf-8", errors="replace") as text:
+            imports.update(re.findall(r"^(?:from|import) (\w+)", text.read(MAX_PARSED), re.MULTILINE))
     return imports - {path.stem for path in code.iterdir()}

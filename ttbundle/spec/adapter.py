@@ -9,9 +9,12 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from ttbundle.runtime.bundle.code import code_in
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.schema import Spec
 
+MAX_PARSED = 500_000
+"""A larger file is left to the install, since parsing takes hundreds of times its size in memory."""
 _NEW_IN_312 = r"""\b(r?f|fr)["']|^\s*type \w|\b(def|class) \w+\["""
 """The bundle's Python may take such a line though an older one does not, so the install must judge it."""
 
@@ -21,9 +24,13 @@ def syntax_problems(spec: Spec) -> Iterator[Problem]:
     if not (spec.adapter and spec.adapter.code):
         return
     folder, modules = Path(spec.adapter.code), [spec.adapter.main_class.partition(":")[0]]
+    if folder.is_dir():
+        code_in(folder)  # It refuses a folder that no build would take.
     for module in modules:
         stem = folder / module.replace(".", "/")
         if not (file := next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)):
+            continue
+        if file.stat().st_size > MAX_PARSED:
             continue
         try:
             with warnings.catch_warnings():

@@ -19,6 +19,10 @@ _NEWEST_GLIBC = 40
 """The last manylinux_2_N that uv can install for."""
 
 
+_HEADERS_BYTES = 4 << 20
+"""How much of a wheel's METADATA is read. Its requirements come before its description."""
+
+
 def requirements_in(metadata: bytes) -> list[str]:
     """The requirements that a METADATA file lists."""
     texts = BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
@@ -35,7 +39,8 @@ def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Re
         name, version, _, _ = parse_wheel_filename(path.name)
         with zipfile.ZipFile(path) as archive:
             (member,) = (each for each in archive.namelist() if re.fullmatch(r"[^/]+-info/METADATA", each))
-            requires = requirements_in(archive.read(member))
+            with archive.open(member) as metadata:
+                requires = requirements_in(metadata.read(_HEADERS_BYTES))
         addresses = [text for text in requires if Requirement(text).url and "extra ==" not in text]
     except (ValueError, zipfile.BadZipFile) as error:
         raise BadUsage(
