@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import sys
+import tempfile
 import threading
 
+import pytest
 from support.bundles import succeeds
 from support.scene import PLUGIN, SHARD
-from support.small import put, saved_in, snapshot
+from support.small import flip, put, saved_in, snapshot
 
+from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.smoke.folder import emptied
 
 
@@ -160,3 +163,38 @@ def test_a_cached_tensor_that_is_cut_short_is_named_and_removed_and_no_file_outs
     ]
     scene.must("verify", "tt", "--repair")
     assert (cut.exists(), whole.exists(), notes.exists()) == (False, True, True)
+
+
+def test_a_large_save_says_how_much_is_kept_and_how_to_free_it(tmp_path, capsys):
+    for number in (1, 2):
+        os.truncate(put(tmp_path / f"checkpoint-{number}"), 80_000_000)
+        save_aside(tmp_path, [f"checkpoint-{number}"], tmp_path)
+    (said,) = (line for line in capsys.readouterr().err.splitlines() if "so far" in line)
+    assert said.startswith("160 MB") and said.endswith(f"rm -r {tmp_path}/.saved")
+
+
+def test_damage_to_local_weights_is_not_taken_in_by_a_build_in_place(scene):
+    bundle = scene.cpu_bundle("a")
+    flip(bundle / "weights" / SHARD)
+    before = snapshot(bundle)
+    refused = scene.ttbundle("build", "./a")
+    assert (refused.returncode, SHARD in refused.stderr, snapshot(bundle)) == (1, True, before)
+    scene.must("build", "./a", "--upgrade")
+    scene.must("verify", "a")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_a_build_over_what_root_left_names_the_way_to_take_it_back(scene):
+    as_user = """if True:
+        import os, pathlib, sys
+        from ttbundle.recipe.build import build
+        from ttbundle.spec.load import load_spec
+        spec = load_spec("smollm2")
+        os.setuid(4242)
+        build(spec, pathlib.Path(sys.argv[1]), None)
+    """
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        os.chown(home, 4242, 0)
+        scene.must("build", "smollm2", "-o", f"{home}/a")
+        said = scene.run(sys.executable, "-c", as_user, f"{home}/a").stderr
+    assert f"sudo chown -R 4242:{os.getegid()} {home}/a" in said

@@ -21,7 +21,7 @@ from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.supervise.origin import note_origin
 from ttbundle.runtime.weights.local import Staged, local_files, stage_local
 from ttbundle.runtime.weights.marker import MARKER, read_marker
-from ttbundle.runtime.weights.selection import require_config
+from ttbundle.runtime.weights.selection import is_shard, require_config
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import pinned, to_plan
 from ttbundle.spec.schema import Spec
@@ -66,6 +66,8 @@ def build(
         plan = to_plan(spec, weights.digests)
         if other:
             _require_same_bundle(folder, other, plan)
+        if loaded.bundle and not upgrade:
+            _require_same_shards(loaded.bundle, spec, weights.digests)
         saved: list[Path] = []
 
         def commit_weights() -> None:
@@ -95,6 +97,20 @@ def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
             f"{folder} holds {old.name}, and this spec is {new.name}",
             "Name another folder with -o. To rename the bundle, build once with only its name changed.",
         )
+
+
+def _require_same_shards(bundle: Path, spec: Spec, digests: Mapping[str, str]) -> None:
+    """Refuse to take a changed shard of a bundle's own weights for the model, as it may be damage."""
+    own, plan = bundle / LOCAL_WEIGHTS, _plan_in(bundle)
+    if not (plan and spec.weights.path and Path(spec.weights.path).resolve() == own.resolve()):
+        return
+    for name, sha256 in plan.weights.files.items():
+        if is_shard(name) and digests.get(name, sha256) != sha256:
+            raise Failure(
+                f"{own / name} has changed since the bundle was built, and may be damaged",
+                "Restore it with `ttbundle verify --repair`, or build from the original spec. "
+                "If you meant the change, add --upgrade.",
+            )
 
 
 def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:

@@ -7,18 +7,21 @@ Bytecode is nobody's work. All else is the user's, and is kept, saved aside or r
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.tree import walk
 
 SAVED = ".saved"
 SCRATCH = "ttbundle-scratch-"
 """Starts the name of each folder that we fill and discard inside a folder that may hold other things."""
 _NAMED = 20
+_LARGE = 100_000_000
 
 
 def not_ours(
@@ -85,4 +88,21 @@ def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None 
         saved.append(aside / shown)
     if len(saved) > _NAMED:
         say(f"Saved {len(saved) - _NAMED} more of your files in {aside}")
+    total = sum(each.stat(follow_symlinks=False).st_size for _, each in walk(home / SAVED)) if saved else 0
+    if total > _LARGE:
+        say(f"{size(total)} is saved there so far. To free it: rm -r {shlex.quote(str(home / SAVED))}")
     return saved
+
+
+def save_latecomers(old: Path, since: int, was: Path, home: Path) -> list[Path]:
+    """Save what was put into a folder between the search for the user's files and its move to `old`.
+
+    `since` is when that search began, in nanoseconds by the disk's clock.
+    """
+    late = []
+    for name, entry in walk(old) if old.is_dir() and not old.is_symlink() else ():
+        status = entry.stat(follow_symlinks=False)
+        # Saving a file aside, or carrying it over, gives it a second link, and that changes its ctime.
+        if since <= (status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns):
+            late.append(name)
+    return save_aside(old, not_ours(old, late), home, was)

@@ -17,8 +17,7 @@ from ttbundle.runtime.base.errors import Damaged, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
-from ttbundle.runtime.base.ownership import not_ours, remove_files, save_aside
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.ownership import not_ours, remove_files, save_aside, save_latecomers
 
 FORMAT = 1
 RECIPE_FILES = ".ttbundle/files.json"
@@ -100,19 +99,10 @@ def apply_pending(root: Path) -> list[Path]:
         inside(root, source).replace(root / name)
     for number, name in enumerate(swaps):
         old = pending / f"old-{number}"
-        saved += save_aside(old, not_ours(old, _touched(old, surveyed)), root, was=inside(root, name))
+        saved += save_latecomers(old, surveyed, inside(root, name), root)
         remove_tree(old)
     remove_tree(pending)
     return saved
-
-
-def _touched(folder: Path, since: int) -> Iterator[str]:
-    """Name the files that were written or moved into a folder after that moment."""
-    for name, entry in walk(folder) if folder.is_dir() and not folder.is_symlink() else ():
-        status = entry.stat(follow_symlinks=False)
-        # Saving a file aside gives it a second link, and that changes its ctime.
-        if since <= (status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns):
-            yield name
 
 
 def is_inside(root: Path, name: str) -> bool:
