@@ -21,20 +21,21 @@ from ttbundle.runtime.targets.devices import host_root
 from ttbundle.runtime.targets.interface import Finding
 from ttbundle.spec.catalog import CATALOG
 
-_INSTALL_BYTES = 3 * 10**9
 _SERVER_BYTES = 2 * 10**9
 """What vLLM's processes take before any weights."""
 _STATE_BYTES = 10**8
 
 
 def examine_host(environ: Mapping[str, str]) -> list[Finding]:
-    """Check that this host could serve a bundle of the catalog."""
+    """Check that this host could serve a bundle of the catalog on the devices that it has."""
+    # On a host with no devices at all, each target may say what it misses.
+    targets = [target for target in TARGETS.values() if target.is_present(environ)] or [*TARGETS.values()]
     locks = map(read_lock, CATALOG.glob("*.lock"))
     return [
         _platform(max(locks, key=lambda lock: lock.request.glibc)),
         _memory(host_root(environ), 0),
-        _disk(Path.cwd(), _INSTALL_BYTES),
-        *(finding for target in TARGETS.values() for finding in target.check_host(environ)),
+        _disk(Path.cwd(), min(target.stack.installed_bytes for target in targets)),
+        *(finding for target in targets for finding in target.check_host(environ)),
     ]
 
 
@@ -47,7 +48,9 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], options: Options)
     findings = [
         _platform(bundle.lock),
         _memory(host_root(environ), weights),
-        _disk(bundle.state, _STATE_BYTES) if bundle.installed else _disk(bundle.root, _INSTALL_BYTES),
+        _disk(bundle.state, _STATE_BYTES)
+        if bundle.installed
+        else _disk(bundle.root, target.stack.installed_bytes),
         Finding("installed", str(bundle.venv) if bundle.installed else f"{later}, and no device was opened"),
         Finding("weights", f"{size(weights)} in {model_dir}" if fetched else later),
         *target.check(launch),

@@ -82,7 +82,7 @@ def _run(bundle: Bundle, check: ImportCheck, scratch: Path) -> bool:
     }
     launch, plan = next(iter(trials.values()))
     lay_out(plan)
-    by_architecture = bool(check.check) and not (check.blocker or bundle.plan.adapter)
+    by_architecture = check.by_architecture and not bundle.plan.adapter
     architectures = _architectures(launch, scratch) if by_architecture else ()
     model = Model(bundle.plan.adapter, architectures, launch.profile.config)
     profiles = {} if check.blocker else {name: arguments_in(each.argv) for name, (_, each) in trials.items()}

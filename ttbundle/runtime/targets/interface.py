@@ -137,6 +137,8 @@ class ImportCheck(NamedTuple):
     """`module:function`, which is given a `Model` inside the installed environment, and yields Failures."""
     blocker: Failure | None = None
     """Why the bundle cannot serve, though its install is whole."""
+    by_architecture: bool = False
+    """Whether `check` needs the architectures of a model that has no adapter. Its config is then fetched."""
 
 
 class StoredCache(NamedTuple):
@@ -277,6 +279,10 @@ class Target:
         return nullcontext(Claim(self.plan(launch)))
 
     # Other commands
+
+    def is_present(self, environ: Mapping[str, str]) -> bool:
+        """Whether the host is meant to serve on this target's devices, working or not."""
+        return False
 
     def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
         """Return what `doctor` can say of a host with no bundle."""

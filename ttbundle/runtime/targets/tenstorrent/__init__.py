@@ -149,7 +149,8 @@ class Tenstorrent(Target):
 
         blocker = checks.plugin(bundle).failure
         function = "ttnn_alone" if blocker else "whole_stack"
-        return ImportCheck({settings.MOCK_MESH: ""}, f"{__name__}.import_check:{function}", blocker)
+        check = f"{__name__}.import_check:{function}"
+        return ImportCheck({settings.MOCK_MESH: ""}, check, blocker, by_architecture=not blocker)
 
     def resolve(self, launch: Launch, options: Mapping[str, str]) -> settings.Settings:
         return settings.resolve_settings(launch, options)
@@ -168,6 +169,9 @@ class Tenstorrent(Target):
         from ttbundle.runtime.targets.tenstorrent import start
 
         return start.claim(launch, waiting)
+
+    def is_present(self, environ: Mapping[str, str]) -> bool:
+        return Host.of(environ).has_card()
 
     def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
         from ttbundle.runtime.targets.tenstorrent import checks
