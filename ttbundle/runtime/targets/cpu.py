@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ from ttbundle.runtime.targets.drafting import (
     Unsuitable,
     Wish,
     context_of,
+    memory_of,
     model_size,
 )
 from ttbundle.runtime.targets.interface import Hardware, Launch, Target, TargetPlan
@@ -82,11 +82,7 @@ class Cpu(Target):
 
 def _require_memory(model: Model) -> None:
     """Refuse, before its download, a model whose weights alone are more than this host's memory."""
-    stored = sum(
-        length for name, length in model.files.items() if re.fullmatch(r"model.*\.safetensors", name)
-    )
-    # vLLM loads 32-bit weights as 16-bit ones.
-    needed = stored // (2 if "float32" in map(model.config().get, ("dtype", "torch_dtype")) else 1)
+    needed = memory_of(model)
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise Unsuitable(
             f"on the CPU {model.name} needs {size(needed)} of memory, and this host has {size(memory)}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -75,3 +76,12 @@ def model_size(config: Config, *keys: str) -> int:
 def context_of(config: Config) -> int:
     """Return the longest context that a model was trained for."""
     return model_size(config, "max_position_embeddings", "n_positions", "seq_length") or UNSURE_CONTEXT
+
+
+def memory_of(model: Model) -> int:
+    """Return how many bytes a model's weights take once they are loaded."""
+    stored = sum(
+        length for name, length in model.files.items() if re.fullmatch(r"model.*\.safetensors", name)
+    )
+    # vLLM loads 32-bit weights as 16-bit ones.
+    return stored // (2 if "float32" in map(model.config().get, ("dtype", "torch_dtype")) else 1)
