@@ -104,7 +104,7 @@ def state_of(root: Path, environ: Mapping[str, str]) -> Path:
 
 
 def known_bundles(environ: Mapping[str, str]) -> list[Place]:
-    """List the noted bundles that are still there."""
+    """List the noted bundles that are still there, and forget the others."""
     found = []
     for note in _notes(environ).glob("*.json"):
         with suppress(OSError, Failure, KeyError, TypeError):
@@ -112,6 +112,8 @@ def known_bundles(environ: Mapping[str, str]) -> list[Place]:
             root, state = Path(noted["bundle"]), Path(noted["state"])
             if is_bundle(root):
                 found.append(_place(root, state if state.is_dir() else root))
+            else:
+                note.unlink()
     return sorted(found)
 
 

@@ -68,6 +68,8 @@ class Launch(NamedTuple):
     wait: float
     settings: Any = None
     """What `Target.resolve` made of the rest. Only that target reads it."""
+    serves: bool = True
+    """False under `--exec`. No server may trust what such a command writes to a cache of tensors."""
 
 
 class TargetPlan(NamedTuple):
@@ -154,6 +156,21 @@ class StoredCache(NamedTuple):
     kept_for: str
     """Why pruning leaves it; empty if nothing needs it."""
     pruned: bool = False
+
+
+class Load(NamedTuple):
+    """What a benchmark asks of a server."""
+
+    users: int
+    input_tokens: int
+    output_tokens: int
+
+
+class Speed(NamedTuple):
+    """What a hardware's makers aim for under some load."""
+
+    first_token_ms: float | None
+    tokens_per_second_per_user: float | None
 
 
 class DeployRequirements(NamedTuple):
@@ -295,6 +312,10 @@ class Target:
     def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
         """List a bundle's caches, given a launch of each profile. `prune` removes those that nothing uses."""
         return ()
+
+    def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:
+        """Return the makers' targets for this model, on the `mesh` that its server reports."""
+        return {}
 
     def deploy_requirements(self, launch: Launch) -> DeployRequirements | None:
         """Return what `export` must arrange on any host, or None if the server opens no device."""

@@ -19,7 +19,9 @@ from ttbundle.runtime.targets.interface import (
     Hardware,
     ImportCheck,
     Launch,
+    Load,
     SpecKey,
+    Speed,
     StoredCache,
     Target,
     TargetOption,
@@ -187,6 +189,11 @@ class Tenstorrent(Target):
         from ttbundle.runtime.targets.tenstorrent import caches
 
         return caches.list_caches(launches, prune=prune)
+
+    def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:
+        from ttbundle.runtime.targets.tenstorrent import supported
+
+        return supported.published_speeds(launch, mesh)
 
     def deploy_requirements(self, launch: Launch) -> DeployRequirements | None:
         from ttbundle.runtime.targets.tenstorrent import deploy

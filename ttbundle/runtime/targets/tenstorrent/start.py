@@ -34,9 +34,12 @@ def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
     with ExitStack() as locks:
         chosen = locks.enter_context(lock_chips(launch, waiting))
         # The key comes after the wait, during which someone may have edited the installed code.
-        cache = tensors.cache_of(launch, remember=True)
-        converted = locks.enter_context(tensors.use(cache, launch, tensors.card_of(chosen), waiting))
-        caches = Pair(cache, locks.enter_context(kernels.use(launch)))
+        cache, card = tensors.cache_of(launch, remember=True), tensors.card_of(chosen)
+        if launch.serves:
+            converted = locks.enter_context(tensors.use(cache, launch, card, waiting))
+        else:
+            converted = locks.enter_context(tensors.use_for_command(cache, launch, card))
+        caches = Pair(converted.cache, locks.enter_context(kernels.use(launch)))
         folders = [locks.enter_context(aliases.reserve(launch, each)) for each in caches]
 
         until_first_answer = locks.enter_context(ExitStack())

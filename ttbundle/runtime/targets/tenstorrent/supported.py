@@ -11,6 +11,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.store import Store, open_store
+from ttbundle.runtime.targets.interface import Launch, Load, Speed
 from ttbundle.runtime.targets.tenstorrent import chips
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
@@ -110,6 +111,26 @@ def supported_rows(environ: Mapping[str, str]) -> Iterator[Row]:
                 device = support.get("serve_as", machine.device).upper()
                 data = rows[model["hf_repo"]][device][_ENGINE][support["impl_id"]]
                 yield Row(model["hf_repo"], machine, data, support)
+
+
+def published_speeds(launch: Launch, mesh: str | None) -> dict[Load, Speed]:
+    """Return the targets in the row for this model, or for the one that it is named after, on this mesh."""
+    weights = launch.bundle.plan.weights
+    names = {(weights.hub.repo if weights.hub else "").lower(), weights.model_name.lower()}
+    try:
+        rows = [
+            row for row in supported_rows(launch.environ) if row.machine.name == mesh and not row.fallback
+        ]
+    except Failure as failure:
+        say(f"Going on without Tenstorrent's targets: {failure.message}")
+        return {}
+    return {
+        Load(each["max_concurrency"], each["isl"], each["osl"]): Speed(target["ttft_ms"], target["tput_user"])
+        for row in rows
+        if names & {row.repo.lower(), row.data["model_name"].lower()}
+        for each in row.data["device_model_spec"].get("perf_reference") or ()
+        if each["task_type"] == "text" and (target := each["targets"].get("target"))
+    }
 
 
 def host_chips(environ: Mapping[str, str]) -> dict[str, int]:

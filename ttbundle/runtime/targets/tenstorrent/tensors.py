@@ -10,18 +10,19 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import free_space
+from ttbundle.runtime.base.files import free_space, remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import remove_files, save_aside
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent.cache_key import tensor_key
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, files_in
+from ttbundle.runtime.targets.tenstorrent.cache_key import key_of, tensor_key
+from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, files_in, owner_of
 from ttbundle.runtime.targets.tenstorrent.host import Device
 
 COLD = "cold: a boot must convert the weights, and compile the kernels that are not in their own cache."
@@ -101,6 +102,25 @@ def _keep_private(cache: Cache, launch: Launch) -> None:
     cache.tensors.mkdir(parents=True, exist_ok=True)
     if (mode := cache.tensors.stat().st_mode) & closed:
         cache.tensors.chmod(mode & ~closed)
+
+
+@contextmanager
+def use_for_command(servers: Cache, launch: Launch, card: str) -> Iterator[InUse]:
+    """Lock a cache for one command of `--exec`, in place of the `servers` one, which no command may touch.
+
+    It starts empty, as nobody knows what the last command wrote there, unless --keep-tensors is given.
+    """
+    kept = launch.settings.keep_tensors
+    name = servers.folder.name if kept else owner_of(launch)
+    for number in count():
+        cache = Cache(servers.folder.with_name(key_of(["exec", name, number])))
+        with cache.open_lock("use") as using:
+            if try_lock(using.fileno()):
+                if not kept:
+                    remove_tree(cache.tensors)
+                cache.add_user(launch, about=f"{describe(launch)} (exec)")
+                yield InUse(cache, card, using)
+                return
 
 
 def shortage(cache: Cache, launch: Launch) -> Failure | None:
