@@ -140,7 +140,7 @@ def test_a_cpu_drafts_context_fits_the_model_and_a_1_gib_cache(config, context):
 
 def test_init_says_that_a_peft_folder_is_a_lora_adapter_and_what_to_do(model):
     (model / "config.json").rename(model / "adapter_config.json")
-    with pytest.raises(BadUsage, match=r"is a LoRA adapter.*\n.*merge_and_unload"):
+    with pytest.raises(BadUsage, match=r"is a LoRA adapter(?s:.*)\[lora\]\n.*/tuned\"\n.*merge_and_unload"):
         init("tuned")
 
 

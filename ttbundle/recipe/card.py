@@ -39,6 +39,7 @@ def model_card(plan: Plan, lock: Lock) -> str:
     facts = {
         "Weights": _link(weights.hub) if weights.hub else "in `weights/`",
         "Config from": weights.config_from and _link(weights.config_from),
+        "LoRA adapters": ", ".join(f"`{name}`" for name in plan.lora),
         "Licence of the weights": weights.license or "not stated",
         "Python": lock.request.python,
         "vLLM": f"`{vllm.name}=={vllm.version}`" if (vllm := lock.find("vllm")) else "not pinned yet",

@@ -12,7 +12,7 @@ from ttbundle.recipe.tt_model import tt_model_files
 from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import is_secret_file
-from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.spec.resolve import to_toml
@@ -44,6 +44,8 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
                 "Move it out of that folder, or start its name with a dot.",
             )
         files |= {f"vllm_models/{spec.name}/{name}": path for name, path in code.items()}
+    for name, adapter in plan.lora.items():
+        files |= {f"{LOCAL_LORA}/{name}/{file}": Path(spec.lora[name], file) for file in adapter.files}
     files |= {f"{WHEELS}/{name}": path for name, path in wheels.items()}
     local = {
         each.distribution or "": f"{WHEELS}/{each.file}" for each in lock.packages if each.origin == "local"

@@ -15,7 +15,7 @@ from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree,
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import LOCK, PLAN, WHEELS, is_bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS, is_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import (
@@ -30,6 +30,7 @@ from ttbundle.runtime.bundle.recipe_files import (
     read_recipe_files,
     recipe_files_bytes,
 )
+from ttbundle.runtime.weights.local import modes_allowed_in
 
 Files = Mapping[str, bytes | Path]
 PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
@@ -37,6 +38,7 @@ ADOPTED = ".ttbundle/adopted.json"
 """Names the user's edits that a build took into the recipe. They are listed, but still not ours."""
 _ADOPTED_FORMAT = 1
 _OURS = ".ttbundle/"
+_LORA = f"{LOCAL_LORA}/"
 
 
 @dataclass(frozen=True)
@@ -145,11 +147,12 @@ def change(
 
     adopted, gone = _adopted_in(folder), {*written, *removed}
     only_copies = adopted | _irreplaceable_wheels(folder, save_wheels)
+    only_copies |= {name for name in names if name.startswith(_LORA)}  # Training overwrites their source.
     ours = {name: sha256 for name, sha256 in recorded_in(folder).items() if name not in only_copies}
     theirs = [name for name in not_ours(folder, names, ours, known=present) if name != RECIPE_FILES]
 
     changed = {name: files[name] for name in written}
-    staying = {name for name in theirs if not name.startswith((_OURS, f"{WHEELS}/"))} | adopted
+    staying = {name for name in theirs if not name.startswith((_OURS, _LORA, f"{WHEELS}/"))} | adopted
     if staying - gone != adopted:
         changed[ADOPTED] = json_bytes({"format": _ADOPTED_FORMAT, "names": sorted(staying - gone)})
     if differs := changed or removed or swaps.folders:
@@ -206,11 +209,14 @@ def _stage(
     places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
     for name, content in {**changed, f"{PENDING}/{CHANGES}": changes.to_bytes()}.items():
         path = _make_parents(staging, places.get(name, name))
+        mode = 0o755 if name in PROGRAMS else 0o644
         if isinstance(content, Path):
-            copy_hashed(content, path)
+            if name.startswith(_LORA):  # Private weights stay private.
+                mode &= content.stat().st_mode & modes_allowed_in(content.parent) | 0o600
+            copy_hashed(content, path, mode)
         else:
             path.write_bytes(content)
-        path.chmod(0o755 if name in PROGRAMS else 0o644)
+        path.chmod(mode)
     for number, staged in enumerate(swaps.folders.values()):
         staged.rename(staging / PENDING / f"new-{number}")
 

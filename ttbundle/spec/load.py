@@ -12,13 +12,14 @@ from pathlib import Path
 
 import tomli
 
-from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, without
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
+from ttbundle.runtime.weights.lora import local_adapter_files
 from ttbundle.spec.adapter import syntax_problems
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.host_files import with_files
@@ -26,13 +27,13 @@ from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
-from ttbundle.spec.values import NAME, WrittenFloat, is_remote
+from ttbundle.spec.values import NAME, WrittenFloat, is_lora_path, is_remote
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
 MAX_LINEAGE = 8
 _BUNDLE_SPEC = "bundle.toml"
-_OF_THE_WEIGHTS = ("name", "description", "task", "weights", "serve.served_model_name")
+_OF_THE_WEIGHTS = ("name", "description", "task", "weights", "lora", "serve.served_model_name")
 _OF_THE_TARGET = ("target", "packages", "adapter", "drafter", "profiles")
 
 
@@ -81,6 +82,7 @@ def load_spec(ref: str) -> LoadedSpec:
     spec, faults = checked(data)
     faults += unshipped
     faults += _missing_paths(data, {fault.key for fault in faults})
+    faults += _unusable_lora(data, {fault.key for fault in faults})
     faults += syntax_problems(spec) if spec else ()
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
@@ -201,6 +203,9 @@ def _normalise(layer: Table, folder: Path) -> None:
             layer["target"][name] = text.lower()
     for key, text in _local_paths(layer):
         at(layer, key[:-1])[key[-1]] = absolute_source(text, folder)
+    for name, text in _lora_entries(layer):
+        if is_lora_path(text) or os.path.isdir(folder / text):  # noqa: PTH112
+            layer["lora"][name] = absolute_source(text, folder)
     if isinstance(text := at(layer, ("weights", "repo")), str) and not has_secret(text):
         # What is not a repo stays as it is, for the schema to report.
         with suppress(ValueError):
@@ -215,6 +220,21 @@ def _local_paths(data: Table) -> Iterator[tuple[Key, str]]:
         is_path = is_wheel or key in (("weights", "path"), ("adapter", "code"))
         if is_path and isinstance(value, str) and value and not is_remote(value):
             yield key, value
+
+
+def _lora_entries(data: Table) -> list[tuple[str, str]]:
+    entries = data["lora"].items() if isinstance(data.get("lora"), dict) else ()
+    return [(name, text) for name, text in entries if isinstance(text, str) and text]
+
+
+def _unusable_lora(data: Table, reported: set[Key]) -> Iterator[Problem]:
+    for name, text in _lora_entries(data):
+        if is_lora_path(text) and ("lora", name) not in reported:
+            try:
+                local_adapter_files(Path(text))
+            except (Failure, OSError) as error:
+                failure = as_failure(error)
+                yield Problem(("lora", name), f"is wrong: {failure.message}. {failure.hint}".strip())
 
 
 def _missing_paths(data: Table, reported: set[Key]) -> Iterator[Problem]:

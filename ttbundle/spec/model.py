@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -18,6 +19,7 @@ from ttbundle.runtime.base.hub import HubRef, split_hub
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tables import Table, at
 from ttbundle.runtime.targets.drafting import Config, Model, model_size
+from ttbundle.runtime.weights import lora
 from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
 from ttbundle.runtime.weights.selection import CONFIG, is_shard
 from ttbundle.spec.values import folder_name
@@ -105,11 +107,12 @@ def _from_hub(asked: HubRef) -> tuple[Model, Table]:
 def _require_whole_model(where: str, files: Collection[str]) -> None:
     if CONFIG in files:
         return
-    if "adapter_config.json" in files:
+    if lora.CONFIG in files:
         raise BadUsage(
             f"{where} is a LoRA adapter, not a whole model",
-            "Merge it into the base model that its adapter_config.json names, with PEFT's merge_and_unload() "
-            "and save_pretrained(), and name the folder that this writes.",
+            f"Draft a spec for the base model that its {lora.CONFIG} names, with `ttbundle init`, and add:\n"
+            f"  [lora]\n  tuned = {json.dumps(where, ensure_ascii=False)}\n"
+            f"For Tenstorrent cards, {lora.MERGE}.",
         )
     if any(name.endswith(".gguf") for name in files):
         raise BadUsage(f"{where} holds GGUF files, which a bundle cannot serve", "Name the original model.")

@@ -5,26 +5,29 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import tomli_w
 
+from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.tables import Table, merged, split, without
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, plan
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, plan
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, UNNAMED, Plan, Profile
 from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.weights.lora import local_adapter_files
 from ttbundle.spec.schema import FORMAT, Drafter, Hardware, Override, Spec, Target
-from ttbundle.spec.values import folder_name, hub_ref
+from ttbundle.spec.values import folder_name, hub_ref, is_lora_path
 
 SHARED_TARGET_KEYS = frozenset(Target.model_fields) - frozenset(Hardware.model_fields)
 """The keys under [target] that no profile may change."""
 
 
 def hub_refs(spec: Spec) -> list[HubRef]:
-    """List the Hub repos of the weights, their config and every profile's drafter."""
+    """List the Hub repos of the weights, their config, every profile's drafter and the LoRA adapters."""
     drafters = [spec.drafter, *(override.drafter for override in spec.profiles.values())]
     texts = [_weights_ref(spec), spec.weights.config_from, *(each.weights for each in drafters if each)]
+    texts += [text for text in spec.lora.values() if not is_lora_path(text)]
     return list(dict.fromkeys(hub_ref(text) for text in texts if text))
 
 
@@ -40,6 +43,8 @@ def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
         data["weights"]["revision"] = pin(weights).revision
     if spec.weights.config_from:
         data["weights"]["config_from"] = str(pin(spec.weights.config_from))
+    for name, text in spec.lora.items():
+        data["lora"][name] = text if is_lora_path(text) else str(pin(text))
     for table in (data, *data.get("profiles", {}).values()):
         if (drafter := table.get("drafter")) and "weights" in drafter:
             drafter["weights"] = str(pin(drafter["weights"]))
@@ -74,6 +79,15 @@ def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
         adapter=plan.Adapter(spec.adapter.arch, spec.adapter.main_class) if spec.adapter else None,
         smoke=[entry.model_dump(exclude_none=True) for entry in spec.smoke],
         task=spec.task,
+        lora={name: _lora(text) for name, text in spec.lora.items()},
+    )
+
+
+def _lora(source: str) -> plan.Weights:
+    if not is_lora_path(source):
+        return plan.Weights(hub_ref(source))
+    return plan.Weights(
+        None, {name: sha256_file(Path(source, name)) for name in local_adapter_files(Path(source))}
     )
 
 
@@ -85,6 +99,8 @@ def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
         data = Spec.model_validate(data).written()  # This puts the keys in the order of the next build.
     if spec.adapter and spec.adapter.code:
         data["adapter"]["code"] = f"vllm_models/{spec.name}"
+    for name, source in spec.lora.items():
+        data["lora"][name] = f"./{LOCAL_LORA}/{name}" if is_lora_path(source) else source
     if wheels:
         data = merged(data, {"packages": {"wheels": dict(sorted(wheels.items()))}})
     return dump_toml(data).encode()

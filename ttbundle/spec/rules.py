@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date, time
 from os.path import normpath
 from pathlib import PurePath
@@ -18,6 +18,7 @@ from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.owned import owned_argument
 from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.runtime.targets import kinds_taking, target_for
+from ttbundle.runtime.weights.lora import MERGE
 from ttbundle.spec.problems import Problem, from_validation, near_miss
 from ttbundle.spec.resolve import SHARED_TARGET_KEYS, profile_settings, target_keys, to_profile
 from ttbundle.spec.schema import Override, Serve, Spec
@@ -113,11 +114,20 @@ def _rule_problems(spec: Spec) -> Iterator[Problem]:
     yield from _profiles_problems(spec, settings)
     names = Counter(entry.name for entry in spec.smoke)
     parses_tools = any(each.serve.tool_call_parser for each in settings.values())
+    yield from _lora_problems(spec, settings.values())
     for index, entry in enumerate(spec.smoke):
         if names[entry.name] > 1:
             yield Problem(("smoke", index, "name"), "is also the name of another test")
         if entry.tool and not parses_tools:
             yield Problem(("smoke", index, "tool"), "needs serve.tool_call_parser")
+
+
+def _lora_problems(spec: Spec, profiles: Collection[Override]) -> Iterator[Problem]:
+    # vLLM applies LoRA to its own layers, and a target that takes [adapter] runs other code in their place.
+    if spec.lora and target_for(spec.target.kind).takes("adapter"):
+        yield Problem(("lora",), f"cannot be served on the target {spec.target.kind}; {MERGE}")
+    for name in spec.lora.keys() & {each.serve.served_model_name or spec.name for each in profiles}:
+        yield Problem(("lora", name), "is also the id of the model itself; choose another name")
 
 
 def _profiles_problems(spec: Spec, profiles: Mapping[str, Override]) -> Iterator[Problem]:

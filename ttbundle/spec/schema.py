@@ -218,6 +218,10 @@ class Spec(Section):
     target: Target = Field(default_factory=Target)
     packages: Packages = Field(default_factory=Packages)
     adapter: Adapter | None = None
+    lora: dict[v.Name, v.LoraSource] = Field(
+        default={},
+        description="LoRA adapters: the model id to serve each as, to org/name[@revision] or a folder.",
+    )
     serve: Serve = Field(default_factory=Serve)
     drafter: DrafterOrOff = None
     env: dict[v.Variable, v.Text] = Field(default={}, description="The model's own switches.")

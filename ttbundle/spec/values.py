@@ -62,6 +62,15 @@ def _hub_model(text: str) -> str:
     return f"{repo}@{revision}" if revision else repo
 
 
+def is_lora_path(text: str) -> bool:
+    """Whether an entry of [lora] is written as a path. Loading a spec makes any folder's so."""
+    return text.startswith(("/", ".", "~")) or "/" not in text
+
+
+def _lora_source(text: str) -> str:
+    return text if is_lora_path(text) else _hub_model(text)
+
+
 def wheel_source(text: str) -> str:
     """Check a package's source, and put a Hub address in its one form."""
     if not is_remote(text):
@@ -134,6 +143,7 @@ ClassName = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a class")]
 ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written as module:Class")]
 Revision = Annotated[str, _matching(r"\w[\w.+-]*(/\w[\w.+-]*)*", "a commit, a tag or a branch")]
 HubModel = Annotated[str, AfterValidator(_hub_model)]
+LoraSource = Annotated[Filled, AfterValidator(_lora_source)]
 WheelSource = Annotated[Filled, AfterValidator(wheel_source)]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable")]
 Argument = Annotated[Text, AfterValidator(_argument)]

@@ -14,7 +14,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, PLAN, WHEELS
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Difference, Report
 from ttbundle.runtime.bundle.plan import read_plan
@@ -24,7 +24,7 @@ from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import pinned, to_plan
 
-_FOLDERS = (".ttbundle", "vllm_models", WHEELS)
+_FOLDERS = (".ttbundle", "vllm_models", LOCAL_LORA, WHEELS)
 _IMPORTABLE = (".py", ".pyc", ".so")
 
 

@@ -18,6 +18,8 @@ from ttbundle.runtime.bundle.recipe_files import finish_update
 PLAN = ".ttbundle/plan.json"
 LOCK = "bundle.lock"
 LOCAL_WEIGHTS = "weights"
+LOCAL_LORA = "lora"
+"""Part of the recipe: a folder for each LoRA adapter that is not on the Hub."""
 WHEELS = "wheels"
 STAMP = ".ttbundle/installed.json"
 """Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""

@@ -11,7 +11,8 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned
 from ttbundle.runtime.base.hub import HubRef
 
-FORMAT = 1
+FORMAT = 2
+"""Only a plan with LoRA adapters has this format, as a reader of format 1 would leave them out."""
 DEFAULT_PROFILE = "default"
 UNNAMED = "model-dir"
 """The model name that leaves the weights under their folder's own path."""
@@ -88,6 +89,8 @@ class Plan:
     smoke: Sequence[Mapping[str, Any]] = ()
     task: str | None = None
     """The task that the spec names. A ready server's status has the one that it does serve."""
+    lora: Mapping[str, Weights] = field(default_factory=dict)
+    """The LoRA adapters, each by the model id that clients ask for."""
 
     def profile(self, name: str) -> Profile:
         """Return the profile of that name, or refuse with the names that there are."""
@@ -103,9 +106,10 @@ class Plan:
         for profile in data["profiles"].values():
             if not profile["hardware"]:  # The first release would call the key damage.
                 del profile["hardware"]
-        if not self.task:
-            del data["task"]
-        return json_bytes({"format": FORMAT, **data})
+        for key in ("task", "lora"):
+            if not data[key]:
+                del data[key]
+        return json_bytes({"format": FORMAT if self.lora else 1, **data})
 
 
 def read_plan(path: Path) -> Plan:
@@ -120,6 +124,7 @@ def read_plan(path: Path) -> Plan:
             adapter=data["adapter"] and Adapter(**data["adapter"]),
             smoke=data["smoke"],
             task=data.get("task"),
+            lora={name: _weights(each) for name, each in data.get("lora", {}).items()},
         )
     except (KeyError, TypeError, AttributeError):
         raise Failure(f"{path} is damaged", _REMEDY) from None

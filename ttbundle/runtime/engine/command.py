@@ -42,6 +42,16 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     ]
 
 
+def lora_args(folders: Mapping[str, Path], rank: int | None) -> list[str]:
+    """Return the arguments that serve each LoRA adapter under its name, all in one batch."""
+    if not folders:
+        return []
+    # vLLM's other form, name=path, cannot have a comma in the path.
+    modules = (json.dumps({"name": name, "path": str(folder)}) for name, folder in folders.items())
+    sizes = ["--max-loras", str(len(folders)), *(["--max-lora-rank", str(rank)] if rank else [])]
+    return ["--enable-lora", "--lora-modules", *modules, *sizes]
+
+
 def arguments_in(command: Sequence[str]) -> Sequence[str]:
     """Return the part of a `server_command` that vLLM parses."""
     return command[command.index(_SERVER) + 1 :]

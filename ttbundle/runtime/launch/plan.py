@@ -12,7 +12,13 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.arguments import profile_args
-from ttbundle.runtime.engine.command import guard_settings, model_id, server_command, server_variables
+from ttbundle.runtime.engine.command import (
+    guard_settings,
+    lora_args,
+    model_id,
+    server_command,
+    server_variables,
+)
 from ttbundle.runtime.engine.exposure import Exposure, exposure_of
 from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
@@ -20,7 +26,7 @@ from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
-from ttbundle.runtime.weights import Located, locate
+from ttbundle.runtime.weights import Located, locate, lora
 
 _LONGEST_PRIVATE_DIR = 56
 """A socket's whole path has 107 characters at most."""
@@ -121,12 +127,16 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     )
     env |= server_variables(exposure, guard, target_plan.engine_modules, plain=options.plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
+    adapters = launch.weights.lora_dirs
+    rank = max(
+        (lora.room_for(each) for each in adapters.values() if (each / lora.CONFIG).is_file()), default=None
+    )
     return LaunchPlan(
         env=env,
         argv=server_command(
             launch.bundle,
             target_plan.model_dir or launch.weights.model_dir,
-            [*target_plan.args, *launch.vllm_args],
+            [*target_plan.args, *lora_args(adapters, rank), *launch.vllm_args],
             exposure,
         ),
         cwd=home,

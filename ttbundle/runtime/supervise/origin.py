@@ -15,11 +15,12 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.bundle import LOCAL_LORA
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.store import Store
 
 _FORMAT = 1
-_ADAPTERS = "vllm_models/"
+_ADAPTERS = ("vllm_models/", f"{LOCAL_LORA}/")
 _OWN_SPEC = "bundle.toml"
 
 
@@ -40,7 +41,7 @@ class Origin(NamedTuple):
 
 
 def note_origin(store: Store, root: Path, specs: Sequence[Path], recipe: Mapping[str, bytes | Path]) -> None:
-    """Remember what a bundle was just built from: its spec, those that it extends, and its adapter."""
+    """Remember what a bundle was just built from: its spec, those that it extends, and its adapters."""
     code = [file for name, file in recipe.items() if name.startswith(_ADAPTERS) and isinstance(file, Path)]
     with suppress(OSError):  # A build needs no store that it can write to.
         files = {str(path): sha256_file(path) for path in (*specs, *code)}
@@ -82,4 +83,4 @@ def _note_of(store: Store, root: Path) -> Path:
 
 def _recipe_digest(root: Path) -> str:
     files = read_recipe_files(root)
-    return digest_of({name: files[name] for name in files if name.startswith((_OWN_SPEC, _ADAPTERS))})
+    return digest_of({name: files[name] for name in files if name.startswith((_OWN_SPEC, *_ADAPTERS))})

@@ -13,7 +13,7 @@ from ttbundle.runtime.base.files import remove_tree, swap_in
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
 from ttbundle.runtime.weights.folders import (
@@ -27,6 +27,7 @@ from ttbundle.runtime.weights.folders import (
     staging_of,
 )
 from ttbundle.runtime.weights.gather import FileSources, Wanted, copy_file, gather, hard_link
+from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (
     Digests,
     Entry,
@@ -87,7 +88,8 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
     """Turn branches and tags into commits. An override follows its branch; the spec's are pinned once."""
     weights, override = bundle.plan.weights, override_of(bundle, environ)
     drafter = profile.drafter.weights if profile.drafter else None
-    for ref in (override or weights.hub, weights.config_from, drafter):
+    adapters = (each.hub for each in bundle.plan.lora.values())
+    for ref in (override or weights.hub, weights.config_from, drafter, *adapters):
         if ref is None or hub.is_commit(ref.revision):
             continue
         last = pinned(bundle, ref)
@@ -167,8 +169,10 @@ def _offered(bundle: Bundle, source: Source, listings: Mapping[HubRef, list[HubF
     else:
         offered = {}
         for name, sha256 in source.origin.items():
-            path = bundle.root / LOCAL_WEIGHTS / name
+            path = bundle.root / source.local_folder / name
             offered[name] = Wanted(HubFile(name, path.stat().st_size if path.exists() else 0, sha256), None)
+    if source.lora:
+        return {name: offered[name] for name in adapter_files(offered, source)}
     if base := source.config_from:
         configs = {file.path: Wanted(file, base) for file in listings[base] if file.path in OVERLAY}
         require_config(configs, base)
@@ -189,7 +193,7 @@ def _lay_out(
         index = checks.read_index(staging, source)
         if needs:  # Known before tens of gigabytes are fetched.
             checks.require_tensors(needs, index, source)
-    names = serving_files(offered, index, source)
+    names = list(offered) if source.lora else serving_files(offered, index, source)
 
     old = read_marker(folder)
     known = Digests.of(bundle.state, folder, old).remember() if old else {}

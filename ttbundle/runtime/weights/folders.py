@@ -10,14 +10,15 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hub import HubRef, is_commit
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.marker import Digests, Marker, read_marker, read_note
 from ttbundle.runtime.weights.selection import is_document
 
 MODEL_DIR = "model-dir"
 DRAFTER_DIR = "drafter-dir"
-FOLDERS = (MODEL_DIR, f"{MODEL_DIR}-{'[0-9a-f]' * 12}", f"{DRAFTER_DIR}-{'[0-9a-f]' * 12}")
+LORA_DIR = "lora-dir"
+FOLDERS = (MODEL_DIR, *(f"{name}-{'[0-9a-f]' * 12}" for name in (MODEL_DIR, DRAFTER_DIR, LORA_DIR)))
 """The names that we give to folders of weights. A user's `model-dir.bak` is not among them."""
 OVERRIDE = "TT_MODEL_WEIGHTS_REVISION"
 COMMITS = "commits"
@@ -28,8 +29,15 @@ class Source(NamedTuple):
     """All that decides a prepared folder's content. Every revision is a commit."""
 
     origin: HubRef | Mapping[str, str]
-    """A Hub repo, or the sha256 of each file in the bundle's own `weights/`."""
+    """A Hub repo, or the sha256 of each file in the bundle's own `local_folder`."""
     config_from: HubRef | None = None
+    lora: str = ""
+    """The name of the LoRA adapter that this is, if it is one."""
+
+    @property
+    def local_folder(self) -> str:
+        """Where the bundle keeps a source that is not on the Hub."""
+        return f"{LOCAL_LORA}/{self.lora}" if self.lora else LOCAL_WEIGHTS
 
     @property
     def identity(self) -> str:
@@ -38,7 +46,7 @@ class Source(NamedTuple):
         return digest_of([origin, str(self.config_from or "")])
 
     def __str__(self) -> str:
-        return str(self.origin) if isinstance(self.origin, HubRef) else "the bundle's weights/"
+        return str(self.origin) if isinstance(self.origin, HubRef) else f"the bundle's {self.local_folder}/"
 
 
 class Located(NamedTuple):
@@ -46,7 +54,7 @@ class Located(NamedTuple):
 
     model_dir: Path
     weights_id: str
-    """Identifies the content of `model_dir`, the user's edits included. It is final once `ready`."""
+    """Identifies the content of `model_dir` and `lora_dirs`, edits included. It is final once `ready`."""
     drafter_dir: Path | None
     ready: bool
     """Everything is there, and checked."""
@@ -55,6 +63,8 @@ class Located(NamedTuple):
     """Everything is there. After a copy this holds before `ready` does."""
     revision: str | None = None
     """The commit that is served, or the branch until that is resolved. None for local weights."""
+    lora_dirs: Mapping[str, Path] = {}
+    """Each LoRA adapter's folder, by its name."""
 
 
 class Place(NamedTuple):
@@ -124,7 +134,7 @@ def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
 
 
 def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list[Place]:
-    """Return the model's place, then the drafter's if there is one."""
+    """Return the model's place, then the drafter's if there is one, then each LoRA adapter's."""
     weights = bundle.plan.weights
     base = weights.config_from and pinned(bundle, weights.config_from)
     own = Source(pinned(bundle, weights.hub) if weights.hub else weights.files, base)
@@ -135,18 +145,23 @@ def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list
     if profile.drafter:
         drafter = Source(pinned(bundle, profile.drafter.weights))
         found.append(_place(bundle, drafter, [f"{DRAFTER_DIR}-{drafter.identity[:12]}"]))
+    for name, adapter in bundle.plan.lora.items():
+        source = Source(pinned(bundle, adapter.hub) if adapter.hub else adapter.files, lora=name)
+        found.append(_place(bundle, source, [f"{LORA_DIR}-{source.identity[:12]}"]))
     return found
 
 
 def locate(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Located:
     """Say where a profile's weights are or will be, without hashing any large file."""
-    model, *drafter = found = places(bundle, profile, environ)
+    model, *others = found = places(bundle, profile, environ)
     ids, fetched, ready = zip(*(_inspect(bundle.state, place) for place in found), strict=True)
+    lora_ids = {place.source.lora: id_ for place, id_ in zip(found, ids, strict=True) if place.source.lora}
     return Located(
         model_dir=model.folder,
-        weights_id=ids[0],
-        drafter_dir=drafter[0].folder if drafter else None,
-        drafter_id=ids[1] if drafter else None,
+        weights_id=digest_of([ids[0], lora_ids]) if lora_ids else ids[0],
+        drafter_dir=others[0].folder if profile.drafter else None,
+        drafter_id=ids[1] if profile.drafter else None,
+        lora_dirs={place.source.lora: place.folder for place in others if place.source.lora},
         fetched=all(fetched),
         ready=all(ready),
         revision=model.source.origin.revision if isinstance(model.source.origin, HubRef) else None,

@@ -18,8 +18,8 @@ from ttbundle.runtime.base.files import remove_tree, require_space, stays_inside
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.ownership import SCRATCH
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
-from ttbundle.runtime.weights.folders import MODEL_DIR, prepared_folders
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.weights.folders import LORA_DIR, MODEL_DIR, prepared_folders
 from ttbundle.runtime.weights.marker import Entry, files_in, read_marker
 from ttbundle.runtime.weights.selection import is_shard, is_unneeded
 
@@ -48,7 +48,8 @@ class FileSources:
         # `tt-model pull` fills the bundle's own cache, or in some versions its weights/.
         self._caches = dict.fromkeys((bundle.state / ".hf/hub", bundle.root / ".hf/hub", expanded))
         self._plain = bundle.root / LOCAL_WEIGHTS
-        folders = (bundle.state / MODEL_DIR, self._plain, *prepared_folders(bundle))
+        adapters = (bundle.root / LOCAL_LORA / name for name in bundle.plan.lora)
+        folders = (bundle.state / MODEL_DIR, self._plain, *adapters, *prepared_folders(bundle))
         self._folders = {folder: read_marker(folder) for folder in folders}
         self._has_client = has_client
         self._listings: dict[HubRef, list[HubFile]] = {}
@@ -157,9 +158,11 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
             if sha256:
                 found[staging / each.file.path] = sha256
             elif each.ref is None:
+                lora = staging.name.startswith(f".{LORA_DIR}")
+                folder, key = (LOCAL_LORA + "/*", "[lora]") if lora else (LOCAL_WEIGHTS, "weights.path")
                 raise Failure(
-                    f"weights/{each.file.path} is missing or has changed, and this bundle has no other copy",
-                    "Move that file away and run `ttbundle build` again, to copy it from weights.path.",
+                    f"{folder}/{each.file.path} is missing or has changed, and this bundle has no other copy",
+                    f"Move that file away and run `ttbundle build` again, to copy it from {key}.",
                 )
     rest = {
         staging / file.path: (ref, file) for file, ref in files if ref and staging / file.path not in found

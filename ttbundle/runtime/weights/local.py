@@ -97,8 +97,6 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
         return
 
     staging, digests, progress = staging_of(target), dict(kept), Progress()
-    # A folder that others cannot enter keeps its files private, whatever their own modes.
-    allowed = 0o600 | sum(0o6 << shift for shift in (0, 3) if source.stat().st_mode >> shift & 1)
     with not_in_use(target):
         remove_tree(staging)
         staging.mkdir(parents=True)
@@ -108,7 +106,7 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
             require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
             for count, name in enumerate(fresh, 1):
                 progress.show(f"Copying the weights: file {count} of {len(fresh)}")
-                digests[name] = copy_file(source / name, staging / name, allowed)
+                digests[name] = copy_file(source / name, staging / name, modes_allowed_in(source))
             marker = _marker(source, digests)
 
             def replace_target() -> None:
@@ -118,6 +116,11 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
             yield Staged(marker.digests, replace_target)
         finally:
             remove_tree(staging)
+
+
+def modes_allowed_in(folder: Path) -> int:
+    """Return the widest mode for a copy of a folder's file. A folder that others cannot enter hides it."""
+    return 0o600 | sum(0o6 << shift for shift in (0, 3) if folder.stat().st_mode >> shift & 1)
 
 
 def _marker(folder: Path, digests: dict[str, str]) -> Marker:

@@ -1,4 +1,4 @@
-"""The weights as a part of the bundle: the local copy, and each folder laid out for a model or a drafter."""
+"""The weights as a part of the bundle: the local copy, and each folder laid out from a source."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, LOCK, Bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.runtime.targets import target_for
 from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, require_utf8, service_of
@@ -55,7 +55,7 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
     service = contained_service(bundle, args)
     folders = target_for(bundle.plan.kind).installed_folders if service.needs else ()
     installed = ["venv", *(name for name in folders if (bundle.root / name).is_dir())]
-    code = [".ttbundle", *([_ADAPTERS] if (bundle.root / _ADAPTERS).is_dir() else [])]
+    code = [".ttbundle", *(name for name in (_ADAPTERS, LOCAL_LORA) if (bundle.root / name).is_dir())]
     lines = [
         "# Made by `ttbundle export container`. Build it with the installed bundle as its context:",
         f"#   docker build -f Containerfile -t {service.name} BUNDLE",

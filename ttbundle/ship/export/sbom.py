@@ -14,7 +14,7 @@ from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.files import json_bytes
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hub import HubRef
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
@@ -35,6 +35,7 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
         licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
     components = [
         *_local_weights(plan),
+        *_local_lora(plan),
         *(_model(ref, roles[ref], licences[ref]) for ref in roles),
         *_adapter(plan, read_recipe_files(bundle.root)),
         *(_unpinned(name, source) for name, source in sorted(lock.unpinned.items())),
@@ -70,6 +71,7 @@ def _roles(plan: Plan) -> dict[HubRef, list[str]]:
         (plan.weights.hub, "weights"),
         (plan.weights.config_from, "config"),
         *((each.drafter.weights, "drafter") for each in plan.profiles.values() if each.drafter),
+        *((adapter.hub, "lora") for adapter in plan.lora.values()),
     ]
     return {ref: sorted({role for other, role in uses if other == ref}) for ref, _ in uses if ref}
 
@@ -139,6 +141,18 @@ def _local_weights(plan: Plan) -> Iterator[Component]:
             licence=weights.license,
             properties={"role": "weights", "licence": "" if weights.license else _NOT_STATED},
         )
+
+
+def _local_lora(plan: Plan) -> Iterator[Component]:
+    for name, adapter in plan.lora.items():
+        if files := {f"{LOCAL_LORA}/{name}/{file}": sha256 for file, sha256 in adapter.files.items()}:
+            yield _component(
+                "machine-learning-model",
+                f"lora:{name}",
+                name,
+                components=_files(files),
+                properties={"role": "lora"},
+            )
 
 
 def _adapter(plan: Plan, recipe: Mapping[str, str]) -> Iterator[Component]:

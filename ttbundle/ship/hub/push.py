@@ -115,8 +115,13 @@ def _require_portable(bundle: Bundle) -> None:
             f"{plan.name} has local weights, and a push carries only the recipe",
             "Upload them with `hf upload` and set weights.repo, or ship the folder with `ttbundle pack`.",
         )
+    if local := [name for name, adapter in plan.lora.items() if not adapter.hub]:
+        raise BadUsage(
+            f"the LoRA adapter {local[0]} is local, and a push publishes no weights",
+            "Upload it with `hf upload` and name that repo under [lora], or ship it with `ttbundle pack`.",
+        )
     drafters = (profile.drafter.weights for profile in plan.profiles.values() if profile.drafter)
-    refs = (weights.hub, weights.config_from, *drafters)
+    refs = (weights.hub, weights.config_from, *drafters, *(adapter.hub for adapter in plan.lora.values()))
     floating = {str(ref) for ref in refs if ref and not hub.is_commit(ref.revision)}
     if unpinned := sorted({*floating, *bundle.lock.unpinned.values()}):
         raise BadUsage(
