@@ -13,7 +13,7 @@ from support.scene import PLUGIN, SHARD
 from support.small import flip, put, saved_in, snapshot
 
 from ttbundle.runtime.base.ownership import save_aside
-from ttbundle.smoke.folder import emptied
+from ttbundle.smoke.journal import emptied
 
 
 def test_an_edit_survives_a_build_in_place_and_then_a_pull(scene):

@@ -5,6 +5,8 @@ from support.bundles import free_port
 from support.scripted import Script
 
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.smoke import servers
 from ttbundle.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
@@ -61,15 +63,25 @@ def test_the_key_is_not_sent_to_the_other_server_unless_it_is_given_for_it(site,
     ours, theirs = serve(key="ours"), serve(key="theirs")
     args = ("--url", ours.url, "--against", theirs.url)
     assert site.smoke(*args, VLLM_API_KEY="ours") == 1
-    assert theirs.seen == [None] and "TTBUNDLE_AGAINST_KEY" in site.found["_against"]["detail"]
+    assert theirs.seen == [None] and "TTBUNDLE_AGAINST_KEY" in site.run["error"]
     assert site.smoke(*args, VLLM_API_KEY="ours", TTBUNDLE_AGAINST_KEY="theirs") == 0
     assert set(ours.seen) == {"Bearer ours"}
 
 
-def test_a_reference_out_of_reach_hides_no_other_result(site, serve):
+def test_a_reference_that_fails_ends_the_run_at_once(site):
     site.entries(GOOD)
-    assert site.smoke("--url", serve().url, "--against", f"127.0.0.1:{free_port()}") == 1
-    assert (site.states["_against"], site.states["good"]) == ("failed", "passed")
+    assert site.smoke("--against", f"127.0.0.1:{free_port()}") == 1
+    assert site.run["error"].startswith("the reference failed") and site.markers == ["FAILED"]
+    assert site.servers == []
+
+
+def test_the_reference_gets_the_mock_mesh_only_if_it_takes_it(scene, monkeypatch):
+    started = []
+    monkeypatch.setattr(servers, "bundle_server", lambda bundle, port, args, *_: started.append(args))
+    bundle = open_bundle(scene.tt_bundle(), {})
+    for other in (bundle.root, scene.cpu_bundle("cpu")):
+        servers.reference_server(str(other), bundle, ["--mock-mesh", "--dtype", "half"], scene.env, None)
+    assert started == [["--mock-mesh"], []]
 
 
 def test_a_server_is_never_compared_with_itself(site, serve):

@@ -8,6 +8,7 @@ import pytest
 from support.stand_in import eventually
 
 from ttbundle.runtime.bundle import PLAN
+from ttbundle.runtime.engine.tasks import TASKS
 
 CITY = {"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "parameters": CITY}
@@ -41,7 +42,7 @@ def test_each_kind_of_entry_is_judged_and_no_failure_hides_another(site, serve):
         "arguments": ({"prompt": "{}", "tool": TOOL}, "'city' is a required property"),
         "value": ({"prompt": '{"city": "Lyon"}', "tool": TOOL, "expect": "Rome"}, "does not match"),
         "exit": ({"command": python("raise SystemExit(3)")}, "exited with 3"),
-        "absent": ({"command": ["./no such program"]}, "cannot run ./no such program"),
+        "absent": ({"command": ["./no such program"]}, "`'./no such program'` could not start"),
         "json": ({"prompt": '{"city": "Rome"}', "json_schema": CITY, "expect": "Rome"}, ""),
         "tool": ({"prompt": '{"city": "Rome"}', "tool": TOOL, "expect": "Rome"}, ""),
         "command": ({"command": ["true"]}, ""),
@@ -67,6 +68,40 @@ def test_a_spec_with_no_entries_gets_the_built_in_ones_and_figures(site, serve):
 def test_a_model_with_no_chat_template_is_asked_to_continue_the_prompt(site, serve):
     site.entries({"name": "base", "prompt": "The capital is", "expect": "Paris"})
     assert site.smoke("--url", serve(chat_template=False).url) == 0
+
+
+def test_a_base_model_gets_series_to_continue(site, serve):
+    site.smoke("--url", serve(chat_template=False).url)
+    assert site.run["server"]["task"] == "completion" and [*site.found] == ["count", "months", "_speed"]
+
+
+def rows(key, field, *values):
+    return {key: [{"index": index, field: value} for index, value in enumerate(values)][::-1]}
+
+
+@pytest.mark.parametrize(
+    ("task", "right", "wrong"),
+    [
+        (
+            "embedding",
+            rows("data", "embedding", [1, 0], [0, 9], [1, 1]),
+            rows("data", "embedding", [1, 0], [1, 1], [2, 9]),
+        ),
+        ("reranking", rows("results", "relevance_score", -9, 3), rows("results", "relevance_score", 1, 1)),
+        ("transcription", {"text": " The capital is Paris."}, {"text": " Thank you."}),
+        ("pooling", rows("data", "data", [0.1, 0.9]), rows("data", "data", [0.1, None])),
+    ],
+)
+def test_a_model_that_generates_nothing_gets_a_test_of_its_task(site, serve, task, right, wrong):
+    for answer, state in ((right, "passed"), (wrong, "failed")):
+        code = site.smoke("--url", serve(only={TASKS[task].route: answer}).url)
+        assert site.states == {task: state} and code == (state == "failed")
+
+
+def test_a_long_test_shows_that_it_is_running(site, serve, capfd):
+    site.entries({"name": "long", "command": ["sleep", "5.5"]})
+    assert site.smoke("--url", serve().url) == 0
+    assert "] running the test long" in capfd.readouterr().err
 
 
 def test_every_bad_entry_of_any_tier_is_named_before_anything_runs(site, serve, tmp_path):
@@ -99,7 +134,7 @@ def test_min_chips_counts_the_servers_mesh_or_else_the_specs(site, serve):
     site.entries(GOOD | {"min_chips": 2}, GOOD | {"name": "four", "min_chips": 4})
     plan = json.loads((site.bundle / PLAN).read_text())
     plan["profiles"]["default"]["mesh"] = "N300"
-    (site.bundle / PLAN).write_text(json.dumps(plan))
+    (site.bundle / PLAN).write_text(json.dumps(plan | {"kind": "tenstorrent"}))
     for headers, four in (({}, "skipped"), ({"x-ttbundle-mesh": "P150x4"}, "passed")):
         assert site.smoke("--url", serve(headers=headers).url) == 0
         assert (site.states["good"], site.states["four"]) == ("passed", four)

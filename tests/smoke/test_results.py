@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from support.bundles import free_port
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.smoke import folder, results
-from ttbundle.smoke.journal import Journal
+from ttbundle.smoke import results
+from ttbundle.smoke.journal import Journal, emptied
 from ttbundle.smoke.watch import watch_page
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
@@ -86,6 +86,14 @@ def test_a_mistyped_command_leaves_no_old_marker(site, serve, tmp_path, mistake,
     assert site.markers == []
 
 
+def test_a_mistyped_option_leaves_the_results_of_the_bundle_that_it_names(site, other, serve):
+    other.entries(GOOD)
+    assert other.smoke("--url", serve().url) == 0
+    with pytest.raises(click.UsageError):
+        site.smoke("--agianst", other.bundle)
+    assert other.markers == ["PASSED"]
+
+
 def test_a_damaged_bundle_leaves_no_old_marker(site, serve):
     site.entries(GOOD)
     assert site.smoke("--url", serve().url) == 0
@@ -104,7 +112,7 @@ def test_a_users_own_files_are_never_replaced(site, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(site):
-    with folder.emptied(site.results), pytest.raises(Failure, match="another smoke run"):
+    with emptied(site.results), pytest.raises(Failure, match="another smoke run"):
         site.smoke()
 
 

@@ -62,7 +62,7 @@ def test_a_server_that_was_replaced_during_the_tests_fails_the_run(site):
 def test_a_signal_during_the_boot_stops_the_server(site, number):
     site.entries(GOOD)  # The built-in ones would have it import jsonschema, which takes seconds here.
     process = site.spawn("--", "--env", "STAND_IN=slow")
-    (status,) = eventually(lambda: site.servers)
+    (status,) = eventually(lambda: [each for each in site.servers if each.state == "loading"])
     os.killpg(process.pid, number)
     if number == signal.SIGKILL:
         process.wait()

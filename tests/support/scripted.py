@@ -22,6 +22,8 @@ class Script:
     key: str = ""
     headers: dict = field(default_factory=dict)
     chat_template: bool = True
+    only: dict = field(default_factory=dict)
+    """If set, its only routes for POST, each with its one answer."""
     redirect: str = ""
     url: str = ""
     seen: list = field(default_factory=list)
@@ -47,9 +49,13 @@ def handler(script):
                 self.answer(200, {"data": [{"id": script.name, "max_model_len": 4096}]})
 
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            body = self.rfile.read(int(self.headers["content-length"]))
             if not self.allowed():
                 return
+            if script.only:
+                self.answer(200 if self.path in script.only else 404, script.only.get(self.path))
+                return
+            request = json.loads(body)
             if "messages" in request:
                 self._chat(request, request["messages"][0]["content"])
             elif request.get("stream"):

@@ -1,4 +1,4 @@
-"""smoke."""
+"""The command that runs a bundle's smoke tests."""
 
 from __future__ import annotations
 
@@ -14,25 +14,17 @@ from ttbundle.cli.operate import port_option
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A mistyped option fails the run too, so the last run's marker must go."""
+        """Parse as click does. A mistyped option fails the run too, so the last run's marker must go."""
         try:
             return super().parse_args(ctx, list(args))
         except click.UsageError:
-            from ttbundle.smoke.folder import forget_verdict
+            from ttbundle.smoke.journal import forget_results
 
-            given = self._guess(args)
-            if not given["bundle"]:
-                # The last option may lack its value, which stops even a lenient parser.
-                given = self._guess(args[:-1])
-            # An unknown option and its value may stand where the bundle was looked for.
-            for word in filter(None, (given["bundle"], *(given["serve_args"] or ()))):
-                forget_verdict(Path(word), given["output"], os.environ)
+            lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+            super().parse_args(lenient, [*args, "-"])  # The last option may lack its value.
+            if bundle := lenient.params["bundle"]:
+                forget_results(bundle, lenient.params["output"], os.environ)
             raise
-
-    def _guess(self, args: list[str]) -> dict[str, Any]:
-        lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
-        super().parse_args(lenient, list(args))
-        return lenient.params
 
 
 @cli.command(cls=_Command)
@@ -54,7 +46,7 @@ class _Command(click.Command):
     type=click.FloatRange(0, 1, min_open=True),
     default=0.9,
     show_default=True,
-    help="The share of those tokens that must agree.",
+    help="The fraction of those tokens that must agree.",
 )
 @click.option(
     "-o",
@@ -69,16 +61,15 @@ class _Command(click.Command):
 @click.option("--no-auth", is_flag=True, help="Show that page to anyone who can reach it.")
 @json_option
 def smoke(as_json: bool, **request: Any) -> int:
-    """Run a bundle's smoke tests on its server, starting one for the while if none is running."""
+    """Run a bundle's smoke tests on its server, or on one that is started for them."""
     from ttbundle.smoke import results, run
 
-    ending = run.smoke(run.Request(**request), os.environ)
-    if ending.run.error:
-        click.echo(f"error: {ending.run.error}", err=True)
+    journal, code = run.smoke(run.Request(**request), os.environ)
+    journal.say(f"error: {journal.run.error}" if journal.run.error else "")
     if as_json:
-        echo_json(results.as_json(ending.run))
+        echo_json(results.as_json(journal.run))
     else:
-        verdict = f"{ending.run.state.upper()}: {results.tally(ending.run)}"
-        lines = (verdict, results.figures_line(ending.run), f"The results are in {ending.folder}")
+        verdict = f"{journal.run.state.upper()}: {results.tally(journal.run)}"
+        lines = (verdict, results.figures_line(journal.run), f"The results are in {journal.folder}")
         click.echo("\n".join(filter(None, lines)))
-    return ending.exit_code
+    return code

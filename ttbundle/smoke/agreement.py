@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.smoke.client import Model, read_json
-from ttbundle.smoke.limits import time_limit
+from ttbundle.runtime.engine.tasks import COMPLETION
+from ttbundle.smoke.client import Server, greedy, read_json, time_limit
 from ttbundle.smoke.results import Outcome
 
 # Many short continuations: a long greedy one falls into repeating itself, which any model can follow.
@@ -48,6 +48,8 @@ _FEWEST_TOKENS = 64
 
 
 class Continuation(NamedTuple):
+    """The tokens of a prompt, and those that a model chose after them."""
+
     prompt: Sequence[int]
     tokens: Sequence[int]
 
@@ -56,21 +58,21 @@ Generate = Callable[[Sequence[str] | Sequence[Sequence[int]], int], Sequence[Con
 """Continues each prompt, given as text or as tokens, by at most so many tokens."""
 
 
-def generator(model: Model) -> Generate:
-    def generate(prompts: Sequence[str] | Sequence[Sequence[int]], count: int) -> list[Continuation]:
-        request = model.greedy(prompt=prompts, max_tokens=count, return_token_ids=True)
-        with time_limit(_REQUEST_SECONDS), model.client.open("/v1/completions", request) as response:
-            choices = {choice["index"]: choice for choice in read_json(response)["choices"]}
-            return [
-                Continuation(list(choices[index]["prompt_token_ids"]), list(choices[index]["token_ids"]))
-                for index in range(len(prompts))
-            ]
-
-    return generate
+def continue_on(
+    server: Server, prompts: Sequence[str] | Sequence[Sequence[int]], count: int
+) -> list[Continuation]:
+    """Continue each prompt greedily on a server."""
+    fields = greedy(prompt=prompts, max_tokens=count, return_token_ids=True)
+    with time_limit(_REQUEST_SECONDS), server.open(COMPLETION.route, fields) as response:
+        choices = {choice["index"]: choice for choice in read_json(response)["choices"]}
+        return [
+            Continuation(list(choices[index]["prompt_token_ids"]), list(choices[index]["token_ids"]))
+            for index in range(len(prompts))
+        ]
 
 
 def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[bool]]:
-    """For each token of the reference, whether `generate` chooses it too, given all that came before."""
+    """Tell for each token of the reference whether `generate` chooses it too, given all that came before."""
     found: list[list[bool]] = [[] for _ in reference]
     answers = dict(enumerate(generate(PROMPTS, TOKENS)))
     if [answer.prompt for answer in answers.values()] != [each.prompt for each in reference]:
@@ -93,6 +95,7 @@ def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[
 
 
 def compare(reference: Sequence[Continuation], generate: Generate, least: float, other: str) -> Outcome:
+    """Pass if `generate` chooses at least this fraction of the tokens of the reference named `other`."""
     compared = sum(len(each.tokens) for each in reference)
     if compared < _FEWEST_TOKENS:
         return Outcome(False, f"{other} wrote only {compared} tokens, which is too few to compare")

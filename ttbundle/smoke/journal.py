@@ -1,89 +1,165 @@
-"""The run so far. All text is cleaned here, on its way to a file, the page or the screen."""
+"""A run as it goes, on the screen and in its folder. The marker there is deleted first and written last."""
 
 from __future__ import annotations
 
 import os
+import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from threading import Event, Thread
+from typing import IO, Any
 
-from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, write_atomic
+from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.bundle import open_bundle, state_of
 from ttbundle.runtime.supervise import logs
-from ttbundle.smoke import folder, results
+from ttbundle.runtime.supervise.status import RUN
+from ttbundle.smoke import results
 from ttbundle.smoke.results import FAILED, PASSED, Outcome, Result, Run
 
+_MARKERS = {PASSED: "PASSED", FAILED: "FAILED"}
+_REPORT, _JUNIT, _SUMMARY, _ENTRIES = "run.json", "junit.xml", "SUMMARY.md", "entries"
+_FILES = (*_MARKERS.values(), _REPORT, _JUNIT, _SUMMARY)
+_LOCK = ".ttbundle-smoke"
+"""It also shows that the files beside it are ours to replace."""
 _LOG_LINES = 60
 _LONGEST_DETAIL = 2000
 _SHOWN = 600
 
 
-class Journal:
-    """Only the main thread writes. It replaces `run` whole, so the page's threads need no lock."""
+def folder_for(bundle: Path, output: Path | None, environ: Mapping[str, str]) -> Path:
+    """Return where a run's results go."""
+    folder = output.absolute() if output else state_of(bundle, environ) / RUN / "smoke"
+    if not (output or folder.is_dir()):
+        open_bundle(bundle, environ)  # Nothing is written into a folder that is not a bundle.
+    return folder
 
-    def __init__(self, home: Path, name: str, tier: str, keys: Sequence[str]) -> None:
-        self.home, self._keys = home, keys
+
+@contextmanager
+def emptied(folder: Path) -> Iterator[None]:
+    """Lock the folder for one run, and remove the last run's results from it."""
+    theirs = [folder / name for name in (*_FILES, _ENTRIES) if os.path.lexists(folder / name)]
+    if theirs and not (folder / _LOCK).exists():
+        raise BadUsage(f"{theirs[0]} is not from a smoke run", "Choose another folder with --output.")
+    busy = Failure(f"another smoke run is writing to {folder}", "Wait for it, or choose another --output.")
+    with locked(folder / _LOCK, busy):
+        for name in _FILES:
+            (folder / name).unlink(missing_ok=True)
+        for path in (folder / _ENTRIES).glob("*.json"):
+            with suppress(Failure, IsADirectoryError):  # Whatever is not a result of ours stays.
+                if read_versioned(path, sys.maxsize, "").get("name") == path.stem:
+                    path.unlink()
+        with suppress(OSError):
+            (folder / _ENTRIES).rmdir()
+        yield
+
+
+def forget_results(bundle: Path, output: Path | None, environ: Mapping[str, str]) -> None:
+    """Remove the last run's results, so that they are not taken for those of a run that could not begin."""
+    with suppress(Failure, OSError):
+        if ((folder := folder_for(bundle, output, environ)) / _LOCK).exists():
+            with emptied(folder):
+                pass
+
+
+class Journal:
+    """Records a run, and cleans all its text. Other threads read `run`, so it is only ever replaced whole."""
+
+    def __init__(self, folder: Path, name: str, tier: str, keys: Sequence[str]) -> None:
+        self.folder, self._keys = folder, keys
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self.run = Run(f"{stamp}-{os.urandom(3).hex()}", self.clean(name), tier, time.time())
         self.phase = "checking the tests"
         self.log: Path | None = None
 
     def clean(self, text: str) -> str:
+        """Return the text with no key and no control character."""
         return results.clean(text, self._keys)
 
     def say(self, text: str) -> None:
-        # The terminal may be gone, and the run must still be cleared up.
+        """Show a line. The terminal may be gone, and the run must still be cleared up."""
         with suppress(OSError):
             say(self.clean(text))
 
     def enter(self, phase: str) -> None:
+        """Say what the run does next."""
         self.phase = phase
         self.say(f"{phase[0].upper()}{phase[1:]}.")
 
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """Keep showing the phase and the time while the block runs, as one request can take minutes."""
+        progress, done = Progress(), Event()
+
+        def show() -> None:
+            with suppress(OSError):
+                while not done.wait(0.2):
+                    minutes, seconds = divmod(int(time.time() - self.run.started_at), 60)
+                    progress.show(self.clean(f"[{minutes}:{seconds:02}] {self.phase}"))
+
+        thread = Thread(target=show, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def new_log(self) -> IO[bytes]:
+        """Open a file for a server's output, which lasts until the next one or the end of this process."""
+        self._output = TemporaryFile()  # noqa: SIM115
+        self.log = Path(f"/proc/self/fd/{self._output.fileno()}")
+        return self._output
+
     def note(self, text: str) -> None:
+        """Say something that the results must also have."""
         self.update(notes=(*self.run.notes, self.clean(text)))
         self.say(text)
 
     def update(self, **changes: Any) -> None:
+        """Change some fields of the run."""
         self.run = replace(self.run, **changes)
 
     def test(self, name: str, work: Callable[[], Outcome]) -> None:
+        """Run one test and add its result. A Failure fails that test alone."""
         self.phase, started = f"running the test {name}", time.monotonic()
         try:
             outcome = work()
         except Failure as failure:
-            outcome = Outcome(False, str(failure))
-        seconds = round(time.monotonic() - started, 3)
-        state = PASSED if outcome.passed else FAILED
+            outcome = Outcome.of(str(failure))
+        state, seconds = PASSED if outcome.passed else FAILED, round(time.monotonic() - started, 3)
         self.add(Result(name, state, seconds, outcome.detail, outcome.output, outcome.figures))
 
     def add(self, result: Result) -> None:
+        """Store and show a test's result."""
         detail = results.clean(result.detail, self._keys, _LONGEST_DETAIL)
         result = replace(result, detail=detail, output=self.clean(result.output))
         self.update(results=(*self.run.results, result), figures={**self.run.figures, **result.figures})
-        write_atomic(self.home / folder.ENTRIES / f"{result.name}.json", json_bytes(results.as_json(result)))
+        write_atomic(self.folder / _ENTRIES / f"{result.name}.json", json_bytes(results.as_json(result)))
         self.say(f"{result.state:<8}{result.name}{': ' if detail else ''}{detail}")
-        if result.state == FAILED and result.output and result.name != results.AGAINST:
+        if result.state == FAILED and result.name != results.AGAINST:
             for line in results.clean(result.output, (), _SHOWN).splitlines():
                 self.say(f"        | {line}")
 
     def now(self) -> Run:
+        """Return the run so far, with the end of the server's log."""
         if self.run.state != results.RUNNING:
             return self.run
-        lines = logs.tail(self.log, _LOG_LINES) if self.log else []
-        seconds = round(time.time() - self.run.started_at, 3)
-        return replace(self.run, seconds=seconds, log=[self.clean(line) for line in lines])
+        lines = [self.clean(line) for line in logs.tail(self.log, _LOG_LINES)] if self.log else []
+        return replace(self.run, seconds=round(time.time() - self.run.started_at, 3), log=lines)
 
-    def finish(self, error: str) -> Run:
+    def finish(self, error: str) -> None:
+        """Write the reports, and then the marker."""
         passed = not error and all(result.state != FAILED for result in self.run.results)
         run = replace(self.now(), state=PASSED if passed else FAILED, error=self.clean(error))
-        write_atomic(self.home / folder.REPORT, json_bytes(results.as_json(run)))
-        write_atomic(self.home / folder.JUNIT, results.junit(run))
-        write_atomic(self.home / folder.SUMMARY, results.summary(run).encode())
-        write_atomic(self.home / folder.MARKERS[run.state], f"{run.id}\n".encode())
+        write_atomic(self.folder / _REPORT, json_bytes(results.as_json(run)))
+        write_atomic(self.folder / _JUNIT, results.junit(run))
+        write_atomic(self.folder / _SUMMARY, results.summary(run).encode())
+        write_atomic(self.folder / _MARKERS[run.state], f"{run.id}\n".encode())
         self.run, self.phase = run, "finished"
-        return run

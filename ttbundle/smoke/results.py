@@ -33,14 +33,23 @@ Figures = Mapping[str, float | None]
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one test found."""
+
     passed: bool
     detail: str = ""
     output: str = ""
     figures: Figures = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, problem: str, output: str = "") -> Outcome:
+        """Return the outcome of a test that passes if there is no problem."""
+        return cls(not problem, problem, output)
+
 
 @dataclass(frozen=True)
 class Result:
+    """One test, as it is stored."""
+
     name: str
     state: str
     seconds: float = 0
@@ -51,6 +60,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Run:
+    """One run, as run.json stores it."""
+
     id: str
     bundle: str
     tier: str
@@ -68,7 +79,7 @@ class Run:
 
 
 def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
-    """Text from a model, a program or a log: with no key, nothing but characters that show, and bounded."""
+    """Return text from a model, a program or a log with no key, only characters that show, and cut short."""
     text = re.sub(_UNSAFE, "\ufffd", plain(text.encode(errors="replace")))
     spellings = {spelling for key in keys if key for spelling in (key, json.dumps(key)[1:-1])}
     for spelling in sorted(spellings, key=len, reverse=True):
@@ -77,21 +88,25 @@ def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
 
 
 def as_json(value: Run | Result) -> dict[str, Any]:
+    """Return the content of its file."""
     return {"format": FORMAT, **asdict(value)}
 
 
 def tally(run: Run) -> str:
+    """Say how many tests passed, failed and were skipped."""
     counts = Counter(result.state for result in run.results)
     return ", ".join(f"{counts[state]} {state}" for state in (PASSED, FAILED, SKIPPED))
 
 
 def figures_line(run: Run) -> str:
+    """Say what the run measured."""
     return ", ".join(
         text.format(value) for name, text in _FIGURES.items() if (value := run.figures.get(name)) is not None
     )
 
 
 def junit(run: Run) -> bytes:
+    """Return junit.xml."""
     counts = Counter(result.state for result in run.results)
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -132,7 +147,7 @@ def _block(text: str) -> str:
 
 
 def summary(run: Run) -> str:
-    """Text that is not ours stands only in fenced blocks, where no Markdown, HTML or link takes effect."""
+    """Return SUMMARY.md. Text that is not ours stands only in fenced blocks, where no markup takes effect."""
     rows = [f"| `{result.name}` | {result.state} | {result.seconds:.1f} |" for result in run.results]
     about = [f"{name}: {value}" for name, value in run.server.items()]
     parts = [

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,26 +15,23 @@ from ttbundle.runtime.bundle import Bundle, open_bundle
 from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options, profile_in
 from ttbundle.runtime.launch.plan import prepare_launch
+from ttbundle.runtime.supervise import watchdog
 from ttbundle.runtime.supervise.status import READY, Status, read_status
-from ttbundle.smoke import agreement, folder, servers
-from ttbundle.smoke.client import Client, Model, base_url
-from ttbundle.smoke.commands import run_command
-from ttbundle.smoke.entries import entries_of, why_skipped
-from ttbundle.smoke.journal import Journal
-from ttbundle.smoke.limits import Interrupted, interruptible
-from ttbundle.smoke.prompts import measure_speed, run_prompt
-from ttbundle.smoke.results import AGAINST, FAILED, PASSED, SKIPPED, SPEED, Outcome, Result, Run
-from ttbundle.smoke.servers import OTHER_KEY, OtherBundle, Server
+from ttbundle.smoke import agreement, builtin, servers
+from ttbundle.smoke.client import Server, base_url
+from ttbundle.smoke.entries import entries_of, run_command, run_prompt, why_skipped
+from ttbundle.smoke.journal import Journal, emptied, folder_for
+from ttbundle.smoke.results import AGAINST, PASSED, SKIPPED, SPEED, Outcome, Result
 from ttbundle.smoke.watch import watch_page
-from ttbundle.spec.schema import Smoke
 
 _SHORTEST_SECRET = 8
 _ITSELF = "--against names the server under test, which would agree with itself"
 _ITSELF_HINT = "Name another bundle or server, such as the same weights on the CPU."
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
+    """The options of `ttbundle smoke`."""
+
     bundle: Path
     tier: str
     url: str | None
@@ -50,45 +46,60 @@ class Request:
     serve_args: Sequence[str]
 
 
-class Ending(NamedTuple):
-    run: Run
-    folder: Path
-    exit_code: int
-
-
 class _Reference(NamedTuple):
     name: str
     continuations: Sequence[agreement.Continuation]
-    running: Client | None
-    """Its server, unless that has been stopped again."""
+    addresses: set[object]
+    """Where its server listens, unless that has been stopped again."""
 
 
-def smoke(request: Request, environ: Mapping[str, str]) -> Ending:
-    home = folder.folder_for(request.bundle, request.output, environ)
-    keys = _secrets(environ)
-    with folder.emptied(home), ExitStack() as page:
-        journal, error, code = Journal(home, request.bundle.resolve().name, request.tier, keys), "", 1
+class _Interrupted(BaseException):
+    """Its argument is the signal's number."""
+
+
+def smoke(request: Request, environ: Mapping[str, str]) -> tuple[Journal, int]:
+    """Run a bundle's smoke tests and store the results. Return their journal, and the exit code."""
+    folder = folder_for(request.bundle, request.output, environ)
+    journal, error, code = (
+        Journal(folder, request.bundle.resolve().name, request.tier, _secrets(environ)),
+        "",
+        1,
+    )
+    with emptied(folder), ExitStack() as page:
         try:
-            with interruptible():
+            with journal.showing_progress(), _interruptible():
                 if request.watch_port is not None:
                     where = (request.watch_host, request.watch_port, request.no_auth)
                     page.enter_context(watch_page(*where, environ, journal))
                 _test(request, environ, journal)
-        except Interrupted as stop:
-            error, code = f"interrupted by {signal.Signals(stop.number).name}", 128 + stop.number
+        except _Interrupted as stop:
+            error, code = f"interrupted by {signal.Signals(stop.args[0]).name}", 128 + stop.args[0]
         except (Failure, OSError) as cause:
-            failure = as_failure(cause)
-            error, code = str(failure), failure.exit_code
-        run = journal.finish(error)
-    return Ending(run, home, 0 if run.state == PASSED else code)
+            error, code = str(as_failure(cause)), as_failure(cause).exit_code
+        journal.finish(error)
+    return journal, 0 if journal.run.state == PASSED else code
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    def interrupt(number: int) -> None:
+        raise _Interrupted(number)
+
+    before = {number: signal.getsignal(number) for number in watchdog.STOP_SIGNALS}
+    watchdog.on_stop(interrupt)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _secrets(environ: Mapping[str, str]) -> list[str]:
-    """A command may print its environment. A short value is a switch, as in USE_TOKEN=1."""
+    """List the values to mask, since a command may print its environment. A short one is only a switch."""
     return [
         value.strip()
         for name, value in environ.items()
-        if name in (KEY, OTHER_KEY)
+        if name in (KEY, servers.OTHER_KEY)
         or (may_be_secret_variable(name, value) and len(value) >= _SHORTEST_SECRET)
     ]
 
@@ -98,23 +109,31 @@ def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> Non
     journal.update(bundle=bundle.plan.name)
     entries = entries_of(bundle.plan)
     _check_usage(request, bundle, environ)
-    if request.against is None and all(why_skipped(entry, request.tier) for entry in entries):
+    if entries and request.against is None and all(why_skipped(entry, request.tier) for entry in entries):
         raise Failure(f"nothing ran: no test is in the {request.tier} tier", "Add one, or give --tier full.")
     subject = _subject(request, bundle, environ, journal)
-    reference = None if request.against is None else _reference(request, bundle, environ, journal)
+    reference = _reference(request, bundle, environ, journal)
     with subject as server:
         _describe(server, journal)
+        if not entries and server.task.generates:
+            entries = builtin.default_entries(bundle.plan, server)
         for entry in entries:
-            _run_entry(entry, request.tier, server, bundle, environ, journal)
-        journal.test(SPEED, partial(measure_speed, server.model))
+            if reason := why_skipped(entry, request.tier, server.chips):
+                journal.add(Result(entry.name, SKIPPED, detail=reason))
+            elif entry.command:
+                journal.test(entry.name, partial(run_command, entry, server, bundle.root, environ))
+            else:
+                journal.test(entry.name, partial(run_prompt, entry, server))
+        if server.task.generates:
+            journal.test(SPEED, partial(builtin.measure_speed, server))
+        elif not entries:
+            journal.test(server.task.name, partial(builtin.check_task, server))
         if reference:
             journal.test(AGAINST, partial(_compare, reference, server, request.min_agreement))
         if server.status:
             _require_still_ready(bundle, server.status)
     if all(result.state == SKIPPED or result.name == SPEED for result in journal.run.results):
-        raise Failure(
-            "nothing ran: every test was skipped", "Add a test that fits this tier and these chips."
-        )
+        raise Failure("nothing ran: every test was skipped", "Add one that fits this tier and these chips.")
 
 
 def _require_still_ready(bundle: Bundle, before: Status) -> None:
@@ -136,8 +155,7 @@ def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -
         options = parse_options(request.serve_args, environ)
         if options.action != "serve":
             raise BadUsage("after --, smoke takes only run.sh's options for serving", "See ./run.sh --help.")
-        # Now, and not once the reference has booted.
-        prepare_launch(bundle, environ, options)
+        prepare_launch(bundle, environ, options)  # A mistake is found before the reference boots.
     elif request.against and Path(request.against).resolve() == bundle.root:
         raise BadUsage(_ITSELF, _ITSELF_HINT)
 
@@ -145,71 +163,49 @@ def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -
 def _subject(
     request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> AbstractContextManager[Server]:
-    """A URL is checked at once. A bundle starts only when this is entered."""
+    """Return the server under test. A URL is checked at once, and a bundle starts when this is entered."""
     if request.url is None:
         return servers.bundle_server(bundle, request.port, request.serve_args, environ, journal)
-    client = Client(base_url("--url", request.url), key_in(environ))
-    profile = profile_in(environ)
-    return nullcontext(servers.identify(bundle, client, request.model, profile, environ, journal))
+    server = Server(base_url("--url", request.url), key_in(environ), model=request.model or "")
+    return nullcontext(servers.identify(bundle, server, profile_in(environ), environ, journal))
 
 
 def _reference(
     request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> _Reference | None:
-    """Taken first, and its server stopped again: the two may want the same chips or memory."""
-    assert request.against is not None
-    try:
-        other = servers.other_of(request.against, bundle, environ)
-        with _reference_server(other, journal) as server:
-            name = f"{other.name} at {other.client.url}" if isinstance(other, Model) else request.against
-            journal.enter(f"taking greedy tokens from {name}")
-            continuations = agreement.generator(server.model)(agreement.PROMPTS, agreement.TOKENS)
-        return _Reference(name, continuations, None if server.started_here else server.model.client)
-    except BadUsage:
-        raise
-    except Failure as failure:
-        # The bundle's own tests can still run.
-        journal.add(Result(AGAINST, FAILED, detail=f"the reference failed: {failure}"))
+    """Take the reference's tokens first and stop its server, as the two may need the same chips."""
+    if request.against is None:
         return None
-    finally:
-        journal.log = None
-
-
-def _reference_server(other: OtherBundle | Model, journal: Journal) -> AbstractContextManager[Server]:
-    if isinstance(other, Model):
-        return nullcontext(Server(other))
-    return servers.bundle_server(other.bundle, None, (), other.environ, journal)
+    try:
+        with servers.reference_server(request.against, bundle, request.serve_args, environ, journal) as other:
+            if not other.task.generates:
+                raise BadUsage(f"a model for {other.task.name} has no tokens to compare", "Drop --against.")
+            name = request.against if other.status else f"{other.model} at {other.url}"
+            journal.enter(f"taking greedy tokens from {name}")
+            continuations = agreement.continue_on(other, agreement.PROMPTS, agreement.TOKENS)
+    except Failure as failure:
+        raise Failure(f"the reference failed: {failure.message}", failure.hint, failure.exit_code) from None
+    journal.log = None
+    return _Reference(name, continuations, set() if other.started_here else other.addresses())
 
 
 def _compare(reference: _Reference, server: Server, least: float) -> Outcome:
-    if reference.running and reference.running.addresses() & server.model.client.addresses():
+    if reference.addresses & server.addresses():
         raise Failure(_ITSELF, _ITSELF_HINT)
-    return agreement.compare(
-        reference.continuations, agreement.generator(server.model), least, reference.name
-    )
+    generate = partial(agreement.continue_on, server)
+    return agreement.compare(reference.continuations, generate, least, reference.name)
 
 
 def _describe(server: Server, journal: Journal) -> None:
     status = server.status
     about = {
-        "url": journal.clean(server.model.client.url),
-        "model": journal.clean(server.model.name),
+        "url": journal.clean(server.url),
+        "model": journal.clean(server.model),
+        "task": server.task.name,
         "chips": server.chips,
         "started_by_smoke": server.started_here,
         **({"profile": status.profile} if status else {}),
     }
     journal.update(server=about, figures={"seconds_to_ready": status.seconds_to_ready if status else None})
-    # One of these says when the mesh is a mock.
-    for note in status.notes if status else ():
+    for note in status.notes if status else ():  # One of these says when the mesh is a mock.
         journal.note(note)
-
-
-def _run_entry(
-    entry: Smoke, tier: str, server: Server, bundle: Bundle, environ: Mapping[str, str], journal: Journal
-) -> None:
-    if reason := why_skipped(entry, tier, server.chips):
-        journal.add(Result(entry.name, SKIPPED, detail=reason))
-    elif entry.command:
-        journal.test(entry.name, partial(run_command, entry, server.model, bundle.root, environ))
-    else:
-        journal.test(entry.name, partial(run_prompt, entry, server.model))

@@ -98,6 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
 def watch_page(
     host: str, port: int, no_auth: bool, environ: Mapping[str, str], journal: Journal
 ) -> Iterator[None]:
+    """Serve the page while the block runs, under the same rules of exposure as a model's server."""
     try:
         exposure = with_key(Exposure(host_address("--watch-host", host), port, ""), environ, no_auth=no_auth)
         listener = claim_port(exposure.host, exposure.port, "--watch-")

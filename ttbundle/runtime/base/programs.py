@@ -49,16 +49,19 @@ def _failed(command: Command, how: str, output: str, kind: type[ProgramFailed] =
 
 
 @contextmanager
-def start(command: Command, **options: Any) -> Iterator[subprocess.Popen[Any]]:
+def start(
+    command: Command, orphaned: int = signal.SIGKILL, **options: Any
+) -> Iterator[subprocess.Popen[Any]]:
     """Start a program with Popen's `options`, and kill it on the way out if it is still running.
 
-    The program also dies with the calling thread. With `start_new_session`, its own children are killed too.
+    With `start_new_session`, its own children are killed too. If the calling thread dies, the program gets
+    the signal `orphaned`.
     """
     say_verbose(f"$ {_shown(command)}")
     parent = os.getpid()
 
     def die_with_parent() -> None:
-        signal_on_parent_death(signal.SIGKILL)
+        signal_on_parent_death(orphaned)
         if os.getppid() != parent:
             os._exit(1)
 

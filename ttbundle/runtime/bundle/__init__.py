@@ -21,6 +21,7 @@ LOCAL_WEIGHTS = "weights"
 LOCAL_LORA = "lora"
 """Part of the recipe: a folder for each LoRA adapter that is not on the Hub."""
 WHEELS = "wheels"
+STATE_DIR = "TTBUNDLE_STATE_DIR"
 STAMP = ".ttbundle/installed.json"
 """Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""
 STAMP_FORMAT = 1
@@ -69,16 +70,21 @@ def installed_from(venv: Path, lock: Lock) -> bool:
     return stamp.get("lock") == lock.digest and (venv / "bin/python").exists()
 
 
+def state_of(folder: Path, environ: Mapping[str, str]) -> Path:
+    """Return the folder for all that serving writes: the bundle's own, unless the caller names another."""
+    return Path(environ.get(STATE_DIR) or folder).resolve()
+
+
 def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     if not is_bundle(folder):
         raise BadUsage(f"{folder} is not a bundle", "Make one with `ttbundle build SPEC`.")
     root = folder.resolve()
     finish_update(root)
     lock = read_lock(root / LOCK)
-    state, other = environ.get("TTBUNDLE_STATE_DIR"), environ.get("VENV")
+    other = environ.get("VENV")
     return Bundle(
         root=root,
-        state=Path(state).resolve() if state else root,
+        state=state_of(root, environ),
         # Many shells export a VENV of their own, so it counts only if it came from this lock.
         venv=Path(other).resolve() if other and installed_from(Path(other), lock) else root / "venv",
         plan=read_plan(root / PLAN),

@@ -12,8 +12,8 @@ from ttbundle.runtime.engine.exposure import KEY
 
 SPEECH = Path(__file__).with_name("speech.wav")
 """A synthetic voice that says "The capital of France is Paris." At 8 kHz, it also needs resampling."""
-_QUESTION = "What is the capital of France?"
-_ANSWERS = ["Bananas are rich in potassium.", "Paris is the capital of France."]
+QUESTION = "What is the capital of France?"
+DOCUMENTS = ["Bananas are rich in potassium.", "Paris is the capital of France."]
 
 
 class Task(NamedTuple):
@@ -56,7 +56,7 @@ def _in_order(rows: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
 CHAT = Task(
     "chat",
     "/v1/chat/completions",
-    {"messages": [{"role": "user", "content": _QUESTION}]},
+    {"messages": [{"role": "user", "content": QUESTION}]},
     lambda answer: answer["choices"][0]["message"]["content"],
     generates=True,
 )
@@ -70,13 +70,13 @@ COMPLETION = Task(
 EMBEDDING = Task(
     "embedding",
     "/v1/embeddings",
-    {"input": [_QUESTION]},
+    {"input": [QUESTION]},
     lambda answer: _in_order(answer["data"], "embedding"),
 )
 RERANKING = Task(
     "reranking",
     "/rerank",
-    {"query": _QUESTION, "documents": _ANSWERS},
+    {"query": QUESTION, "documents": DOCUMENTS},
     lambda answer: _in_order(answer["results"], "relevance_score"),
 )
 TRANSCRIPTION = Task(
@@ -86,9 +86,7 @@ TRANSCRIPTION = Task(
     lambda answer: answer["text"],
     requirements=("av", "soundfile"),
 )
-POOLING = Task(
-    "pooling", "/pooling", {"input": [_QUESTION]}, lambda answer: _in_order(answer["data"], "data")
-)
+POOLING = Task("pooling", "/pooling", {"input": [QUESTION]}, lambda answer: _in_order(answer["data"], "data"))
 """The raw output of any other model that generates nothing, such as a classifier."""
 
 TASKS = {task.name: task for task in (CHAT, COMPLETION, EMBEDDING, RERANKING, TRANSCRIPTION, POOLING)}

@@ -13,7 +13,7 @@ from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.workers import workers
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle, state_of
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.weights import assemble
 from ttbundle.runtime.weights.checks import missing_layers
@@ -115,7 +115,7 @@ class Weights(Part):
                     locks.enter_context(not_in_use(root / name))
             yield incoming
         # Without this note, the first start would read all the weights again.
-        for name in names if not environ.get("TTBUNDLE_STATE_DIR") else ():
+        for name in names if state_of(root, environ) == root.resolve() else ():
             if marker := read_marker(root / name):
                 checked = {file: sha256 for file, sha256 in below(name, digests).items() if file != MARKER}
                 Digests.of(root, root / name, marker).remember(checked)
