@@ -157,7 +157,7 @@ def test_a_huge_config_is_refused_and_a_huge_card_is_not_read_whole(model):
 def test_serve_refuses_a_model_that_is_larger_than_the_memory_and_writes_nothing(model):
     (model / "model.safetensors").touch()
     os.truncate(model / "model.safetensors", 8 * 10**12)
-    with pytest.raises(BadUsage, match=r"no Tenstorrent card\non the CPU tuned needs 8.0 TB of memory"):
+    with pytest.raises(BadUsage, match=r"card\n.* no NVIDIA GPU\non the CPU tuned needs 8.0 TB of memory"):
         spec_to_serve("tuned", Choice(), NO_CARDS)
     assert list(Path().glob("*.toml")) == []
 

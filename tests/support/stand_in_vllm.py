@@ -98,7 +98,7 @@ class ServeSubcommand:
         for flag in (
             *("host", "served-model-name", "shutdown-timeout", "disable-access-log-for-endpoints"),
             *("allowed-origins", "max-model-len", "max-num-seqs", "middleware", "additional-config"),
-            *("block-size", "dtype", "max-num-batched-tokens", "chat-template"),
+            *("block-size", "dtype", "max-num-batched-tokens", "chat-template", "tensor-parallel-size"),
         ):
             parser.add_argument(f"--{flag}")
 

@@ -58,7 +58,7 @@ _ELSEWHERE = {
     "serve.api_key": "the operator gives it, in VLLM_API_KEY",
     "serve.model": "use weights.repo or weights.path",
     "serve.additional_config": "use [target.config]",
-    "serve.tensor_parallel_size": "the chip count follows from target.mesh",
+    "serve.tensor_parallel_size": "set target.gpus, or target.mesh for Tenstorrent's chips",
     "weights.token": "log in with `hf auth login`, or set HF_TOKEN where the bundle runs",
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.targets.cpu import Cpu
+from ttbundle.runtime.targets.cuda import Cuda
 from ttbundle.runtime.targets.interface import Target
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
@@ -13,6 +14,7 @@ TARGETS: Mapping[str, Target] = {
     target.kind: target
     for target in (
         Cpu(),
+        Cuda(),
         Tenstorrent(),
     )
 }

@@ -1,0 +1,117 @@
+"""NVIDIA GPUs, through vLLM's official wheel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.parts import Part
+from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.targets.cuda import settings
+from ttbundle.runtime.targets.drafting import Draft, Model, Wish
+from ttbundle.runtime.targets.interface import (
+    Claim,
+    DeployRequirements,
+    Finding,
+    Hardware,
+    ImportCheck,
+    Launch,
+    SpecKey,
+    Target,
+    TargetPlan,
+)
+from ttbundle.runtime.targets.stack import Stack
+
+
+class Cuda(Target):
+    """Serves on one NVIDIA GPU, or on several with tensor parallelism."""
+
+    kind = suffix = "cuda"
+    stack = Stack(
+        glibc="2.31",
+        vllm_distribution="vllm",
+        vllm_version="0.32.0",
+        conda_torch=None,
+        # Triton compiles C as it runs, and torch.compile may compile C++.
+        conda=("gcc 14.*", "gxx 14.*", "sysroot_linux-64 2.28.*"),
+        # FlashInfer and DeepGEMM compile CUDA. This package takes the nvcc that fits torch's CUDA.
+        requirements=("cuda-toolkit[cccl,nvcc]",),
+        excludes=(),
+        installed_bytes=10 * 10**9,
+    )
+    spec_keys = {"gpus": SpecKey(int, "How many GPUs: the tensor-parallel size.", default=1)}  # noqa: RUF012
+    owned_variables = settings.OWNED_VARIABLES
+    device_overrides = (settings.GRANT, settings.ORDER)
+    notable_variables = ("CUDA_VISIBLE_DEVICES", "NCCL_", "PYTORCH_")
+    known_failures = settings.KNOWN_FAILURES
+
+    def problems(self, profile: Profile) -> Iterable[tuple[str, str]]:
+        if not 1 <= settings.gpu_count(profile) <= settings.MOST_GPUS:
+            yield "target.gpus", f"must be from 1 to {settings.MOST_GPUS}"
+        for flag in settings.device_flags_in(profile.args):
+            yield "serve.args", f"must not hold {flag}: set target.gpus"
+
+    def describe(self, profile: Profile) -> Hardware:
+        count = settings.gpu_count(profile)
+        return Hardware(f"{count} NVIDIA GPU{'s' * (count > 1)}", count, f"cuda x{count}" * (count > 1))
+
+    def draft(self, model: Model, wish: Wish) -> Draft:
+        from ttbundle.runtime.targets.cuda import draft
+
+        return draft.draft(model, wish)
+
+    def parts(self) -> Sequence[Part]:
+        from ttbundle.runtime.targets.cuda.caches import CompileCaches
+
+        return (CompileCaches(),)
+
+    def import_check(self, bundle: Bundle) -> ImportCheck:
+        return ImportCheck(check=f"{__name__}.import_check:whole_stack")
+
+    def resolve(self, launch: Launch, options: Mapping[str, str]) -> None:
+        for flag in settings.device_flags_in(launch.vllm_args):
+            hint = f"Set target.gpus in the spec or a profile, and choose the GPUs with {settings.GRANT}."
+            raise BadUsage(f"a cuda bundle does not take {flag}", hint)
+
+    def plan(self, launch: Launch) -> TargetPlan:
+        from ttbundle.runtime.targets.cuda import start
+
+        return start.plan(launch)
+
+    def check(self, launch: Launch) -> Sequence[Finding]:
+        from ttbundle.runtime.targets.cuda import checks
+
+        return checks.for_launch(launch)
+
+    def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
+        from ttbundle.runtime.targets.cuda import start
+
+        return start.claim(launch, waiting)
+
+    def is_present(self, environ: Mapping[str, str]) -> bool:
+        from ttbundle.runtime.targets.cuda.host import Host
+
+        # A card with another driver may be there only to draw a screen.
+        return Host(environ).driver_dir.is_dir()
+
+    def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
+        from ttbundle.runtime.targets.cuda import checks
+
+        return checks.for_host(environ)
+
+    def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
+        from ttbundle.runtime.targets.cuda import checks
+
+        return checks.try_bundle(launch, env)
+
+    def deploy_requirements(self, launch: Launch) -> DeployRequirements:
+        return DeployRequirements(
+            modules=("nvidia", "nvidia_uvm"),
+            # Their names in /proc/devices differ between drivers, and with NVLink switches.
+            device_classes=("nvidia*",),
+            run_options=("--gpus all",),
+            after=("nvidia-persistenced.service", "nvidia-fabricmanager.service"),
+            limits={"nvidia.com/gpu": settings.gpu_count(launch.profile)},
+        )

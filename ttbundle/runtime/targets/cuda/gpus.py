@@ -1,0 +1,174 @@
+"""Which GPUs a server gets: reading a grant, choosing and locking free ones, and confirming their use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+
+from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.targets.cuda.host import Gpu, Host, pci_address
+from ttbundle.runtime.targets.cuda.settings import GRANT, ORDER
+from ttbundle.runtime.targets.cuda.wheels import Needs
+from ttbundle.runtime.targets.devices import describe_holders, lock_devices, lock_holders, read_attribute
+
+_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
+_IDLE_BYTES = 256 << 20
+"""An idle GPU shows a few MiB in use, and one process's empty context takes more than this."""
+_FORMS = "Give indices (0,1), UUIDs (GPU-...) or PCI addresses (0000:01:00.0), or unset it to take free GPUs."
+_MIG_HINT = "Grant a whole GPU. `sudo nvidia-smi -i INDEX -mig 0` turns MIG off."
+
+
+def require_driver(host: Host, needs: Needs) -> str:
+    """Return the driver's version, or refuse one that is missing, too old or without its libraries."""
+    version = host.driver_version()
+    if int(version.partition(".")[0]) < needs.oldest_driver:
+        raise NoDevices(
+            f"the driver is {version}, and wheels for CUDA {needs.cuda} need {needs.oldest_driver} or later",
+            "Update the driver, or give wheels for an older CUDA under [packages.wheels].",
+        )
+    host.libraries()
+    return version
+
+
+def refusal(gpu: Gpu, needs: Needs) -> NoDevices | None:
+    """Return the reason why a GPU can never serve these wheels, if there is one."""
+    if gpu.mig:
+        return NoDevices(f"{gpu} is split into MIG devices, which ttbundle does not support", _MIG_HINT)
+    if not gpu.capability:
+        return NoDevices(f"{gpu} does not answer", "Reset it with `sudo nvidia-smi --gpu-reset`, or reboot.")
+    for wheel, code in needs.code.items():
+        if code and not code.runs_on(gpu.capability):
+            return NoDevices(
+                f"{gpu} has compute capability {gpu.capability / 10}, and {wheel} has code for {code}",
+                "Use another GPU, or give wheels that were built for this one under [packages.wheels].",
+            )
+    return None
+
+
+def candidates(host: Host, needs: Needs, count: int) -> list[Gpu]:
+    """Return the GPUs that a start may choose from, best first, or refuse a host where no wait would help."""
+    require_driver(host, needs)
+    present = host.gpus()
+    if granted := GRANT in host.environ:
+        offered = _granted(host, present)
+    else:
+        offered = sorted(present, key=lambda gpu: -gpu.total_bytes)
+    refusals = [each for gpu in offered if (each := refusal(gpu, needs))]
+    usable = [gpu for gpu in offered if not refusal(gpu, needs)]
+    if refusals and (granted or len(usable) < count):
+        hints = dict.fromkeys(each.hint for each in refusals)
+        raise NoDevices("\n".join(each.message for each in refusals), "\n".join(hints))
+    if not choose(host, usable, count):
+        has = f"{GRANT} grants" if granted else "this host has"
+        raise NoDevices(
+            f"target.gpus asks for {count} of one model, and {has} {', '.join(map(str, usable)) or 'none'}",
+            "Grant more GPUs, or lower target.gpus.",
+        )
+    return usable
+
+
+def _granted(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
+    """CUDA itself would drop all from the first entry that it does not know, and go on with the rest."""
+    words = host.environ[GRANT].replace(",", " ").split()
+    if not words:
+        raise NoDevices(f"{GRANT} is set but grants no GPU", _FORMS)
+    mixed = len({gpu.name for gpu in present}) > 1
+    if mixed and host.environ.get(ORDER) != "PCI_BUS_ID" and any(map(str.isdecimal, words)):
+        raise NoDevices(
+            f"{GRANT} holds an index, and CUDA and nvidia-smi count unlike GPUs differently",
+            f"Give UUIDs, or set {ORDER}=PCI_BUS_ID to count as nvidia-smi does.",
+        )
+    return list(dict.fromkeys(_named(word, present) for word in words))
+
+
+def _named(word: str, present: Sequence[Gpu]) -> Gpu:
+    if word.upper().startswith("MIG-"):
+        raise NoDevices(
+            f"{GRANT} names the MIG device {word[:80]!r}, which ttbundle does not support", _MIG_HINT
+        )
+    if word.upper().startswith("GPU-"):  # As in CUDA, the start of a UUID is enough.
+        found = [gpu for gpu in present if gpu.uuid.lower().startswith(word.lower())]
+    elif _ADDRESS.fullmatch(word):
+        found = [gpu for gpu in present if gpu.address == pci_address(word)]
+    else:
+        found = [gpu for index, gpu in enumerate(present) if str(index) == word]
+    if len(found) != 1:
+        listing = "".join(f"\n  {index}: {gpu} {gpu.uuid}" for index, gpu in enumerate(present))
+        raise NoDevices(f"{GRANT} holds {word[:80]!r}, which is not one GPU of this host:{listing}", _FORMS)
+    return found[0]
+
+
+def choose(host: Host, gpus: Sequence[Gpu], count: int) -> list[Gpu]:
+    """Return the first `count` GPUs of one model, on one NUMA node if they can be, or none."""
+    nodes = {gpu: read_attribute(host.pci_dir(gpu) / "numa_node") for gpu in gpus}
+    alike = [[other for other in gpus if other.name == gpu.name] for gpu in gpus]
+    near = [
+        [other for other in same if nodes[other] == nodes[gpu]] for gpu, same in zip(gpus, alike, strict=True)
+    ]
+    return next((group[:count] for group in (*near, *alike) if len(group) >= count), [])
+
+
+def busy(host: Host) -> dict[str, str]:
+    """Return the UUID of each GPU that is not free, with who has it."""
+    with locked(host.driver_dir, folder=True):
+        return _busy(host)
+
+
+def _busy(host: Host) -> dict[str, str]:
+    processes, taken = host.processes(), {}
+    for gpu in host.gpus():
+        if pids := lock_holders(host.pci_dir(gpu)) or processes.get(gpu.uuid):
+            taken[gpu.uuid] = f"held by {describe_holders(pids)}"
+        # A desktop keeps some memory of the GPU that draws it.
+        elif gpu.used_bytes > (gpu.total_bytes // 4 if gpu.has_screen else _IDLE_BYTES):
+            taken[gpu.uuid] = f"in use: a process that cannot be seen from here has {size(gpu.used_bytes)}"
+    return taken
+
+
+def pick(host: Host, offered: Sequence[Gpu], count: int) -> list[Gpu]:
+    """Return the GPUs that a start would take now."""
+    return _free(host, offered, count, busy(host))
+
+
+def lock(
+    host: Host, offered: Sequence[Gpu], count: int, wait: float, waiting: Callable[[str], None]
+) -> AbstractContextManager[list[Gpu]]:
+    """Choose free GPUs, and lock them."""
+    return lock_devices(
+        host.driver_dir,
+        lambda: _free(host, offered, count, _busy(host)),
+        lambda chosen: map(host.pci_dir, chosen),
+        wait,
+        waiting,
+    )
+
+
+def _free(host: Host, offered: Sequence[Gpu], count: int, taken: dict[str, str]) -> list[Gpu]:
+    if chosen := choose(host, [gpu for gpu in offered if gpu.uuid not in taken], count):
+        return chosen
+    held = "".join(f"\n  {gpu} is {taken[gpu.uuid]}" for gpu in offered if gpu.uuid in taken)
+    raise NoDevices(
+        f"too few GPUs are free for target.gpus = {count}:{held}",
+        "Stop one of them, or queue for the GPUs with --wait SECONDS.",
+    )
+
+
+def confirm(host: Host, chosen: Collection[Gpu], pids: Collection[int]) -> None:
+    """Refuse a server that the driver does not see on exactly the chosen GPUs."""
+    processes, present = host.processes(), host.gpus()
+    given = {gpu.address for gpu in chosen}
+    used = {gpu.address for gpu in present if not processes.get(gpu.uuid, set()).isdisjoint(pids)}
+    if by_memory := not used:
+        # The driver may not know a container's process ids. But these GPUs were idle when they were locked.
+        used = given & {gpu.address for gpu in present if gpu.used_bytes > _IDLE_BYTES or not gpu.total_bytes}
+    if used != given:
+        raise NoDevices(
+            f"the server was given {', '.join(sorted(given))}, "
+            f"but runs on {', '.join(sorted(used)) or 'none of them'}; it has been stopped",
+            f"Check that no package of the spec changes {GRANT}.",
+        )
+    if by_memory:
+        say("The driver does not list the server's processes. Its GPUs are in use; the others go unchecked.")

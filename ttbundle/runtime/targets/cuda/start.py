@@ -1,0 +1,98 @@
+"""Planning a start, and taking the GPUs for one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.engine import PLAIN
+from ttbundle.runtime.engine.arguments import last_value
+from ttbundle.runtime.targets.cuda import gpus
+from ttbundle.runtime.targets.cuda.caches import relocate_kernels
+from ttbundle.runtime.targets.cuda.host import LIBCUDA, Gpu, Host
+from ttbundle.runtime.targets.cuda.settings import CACHE_VARIABLES, GRANT, ORDER, gpu_count
+from ttbundle.runtime.targets.cuda.wheels import cuda_of, needs_of
+from ttbundle.runtime.targets.devices import cpus_near
+from ttbundle.runtime.targets.interface import Claim, Launch, TargetPlan
+
+_TOOLKIT_LIBRARIES = ("libcublas", "libcublasLt", "libcudart", "libnvrtc")
+
+
+def plan(launch: Launch) -> TargetPlan:
+    """Return the plan of a start on the GPUs that it would get now, or on none if this host cannot serve."""
+    host, count = Host(launch.environ), gpu_count(launch.profile)
+    chosen, libraries = [], []
+    try:
+        libraries = host.libraries()
+        offered = gpus.candidates(host, needs_of(launch.bundle), count)
+    except NoDevices:
+        if libraries and GRANT in launch.environ:
+            raise
+    else:
+        chosen = gpus.choose(host, offered, count)
+        with suppress(NoDevices):
+            chosen = gpus.pick(host, offered, count)
+    return _plan(launch, chosen, libraries)
+
+
+@contextmanager
+def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
+    """Lock free GPUs. The compilers lock their own caches."""
+    host, count = Host(launch.environ), gpu_count(launch.profile)
+    offered = gpus.candidates(host, needs_of(launch.bundle), count)
+    relocate_kernels(launch.bundle)
+    with gpus.lock(host, offered, count, launch.wait, waiting) as chosen:
+        yield Claim(
+            plan=_plan(launch, chosen, host.libraries()),
+            chips=[gpu.address for gpu in chosen],
+            cpus=cpus_near(map(host.pci_dir, chosen)),
+            confirm=partial(gpus.confirm, host, chosen),
+        )
+
+
+def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> TargetPlan:
+    bundle = launch.bundle
+    cuda = cuda_of(bundle.lock)
+    toolkit = bundle.site_packages / f"nvidia/cu{cuda}"
+    links = {library.name: library for library in libraries}
+    # A linker needs the names with no version, which neither the wheels nor a container's driver have.
+    links |= {f"{name}.so": toolkit / f"lib/{name}.so.{cuda}" for name in _TOOLKIT_LIBRARIES}
+    if LIBCUDA in links:
+        links["libcuda.so"] = links[LIBCUDA]
+    # The driver's own folder has other libraries of the host's too, which would hide the bundle's.
+    folder = launch.private_dir / f"cuda-{digest_of(list(map(str, links.values())))[:12]}"
+    defaults = {
+        "CC": str(bundle.venv / "bin/gcc"),
+        "CXX": str(bundle.venv / "bin/g++"),
+        "CUDA_HOME": str(toolkit),
+        "LIBRARY_PATH": str(folder),
+        # Triton would ask the host's ldconfig.
+        "TRITON_LIBCUDA_PATH": str(folder),
+        # Every first start would wait for nvcc to compile it.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        # FlashInfer would download kernels that no lock pins. With no address, vLLM chooses others.
+        "FLASHINFER_CUBINS_REPOSITORY": "none",
+        "FLASHINFER_NO_DOWNLOAD": "1",
+        # NCCL would listen on the host's network.
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    args = ["--tensor-parallel-size", str(gpu_count(launch.profile))]
+    if last_value(launch.vllm_args, "--max-model-len") is None:
+        args += ["--max-model-len", "auto"]
+    return TargetPlan(
+        env={
+            **{name: value for name, value in defaults.items() if name not in launch.profile.env},
+            **{name: str(bundle.state / path) for name, path in CACHE_VARIABLES.items()},
+            GRANT: ",".join(gpu.uuid for gpu in chosen),
+            ORDER: "PCI_BUS_ID",
+            # The start-up hooks fork, and have never met a vLLM that uses CUDA.
+            PLAIN: "1",
+        },
+        args=args,
+        library_path=[str(folder)],
+        links={folder / name: library for name, library in links.items()},
+    )
