@@ -102,7 +102,7 @@ def test_the_first_request_outwaits_a_listen_queue_that_health_checks_have_fille
         monkeypatch.setattr(socket.socket, "connect", impatient)
         Timer(4, server.serve_forever, [0.01]).start()
         try:
-            wait_for_first_answer(Exposure(*server.server_address, ""), lambda: True)
+            wait_for_first_answer(Exposure(*server.server_address, ""), "completion", lambda: True)
         finally:
             server.shutdown()
     assert len(script.seen) == 1
