@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,8 +7,7 @@ from support.bundles import free_port
 from support.scripted import Script
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.bundle import open_bundle
-from ttbundle.smoke import servers
+from ttbundle.runtime.supervise.status import all_statuses
 from ttbundle.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
@@ -75,13 +76,13 @@ def test_a_reference_that_fails_ends_the_run_at_once(site):
     assert site.servers == []
 
 
-def test_the_reference_gets_the_mock_mesh_only_if_it_takes_it(scene, monkeypatch):
-    started = []
-    monkeypatch.setattr(servers, "bundle_server", lambda bundle, port, args, *_: started.append(args))
-    bundle = open_bundle(scene.tt_bundle(), {})
-    for other in (bundle.root, scene.cpu_bundle("cpu")):
-        servers.reference_server(str(other), bundle, ["--mock-mesh", "--dtype", "half"], scene.env, None)
-    assert started == [["--mock-mesh"], []]
+def test_the_reference_gets_the_mock_mesh_only_if_it_takes_it(scene):
+    scene.env["TTBUNDLE_HOST_ROOT"] = str(scene / "no-cards")
+    shutil.copytree(scene.tt_bundle(), scene / "copy")
+    for other in (scene / "copy", scene.cpu_bundle("cpu")):
+        # The stand-in lists no models, so each run ends once its reference is ready.
+        said = scene.ttbundle("smoke", "tt", "--against", other, "--", "--mock-mesh").stderr
+        assert [bool(status.seconds_to_ready) for status in all_statuses(other)] == [True], said
 
 
 def test_a_server_is_never_compared_with_itself(site, serve):
