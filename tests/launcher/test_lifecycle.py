@@ -199,10 +199,9 @@ def test_a_terminal_gets_progress_and_a_request_to_paste_instead_of_the_log(host
     os.close(theirs)
     with os.fdopen(ours, "rb", buffering=0) as terminal:
         shown = b""
-        while b"s: engine is up" not in shown:
+        while shown.count(b"\r\x1b[KLoading") < 10:
             shown += terminal.read(4096)
-    assert b"\r\x1b[Kloading, " in shown
-    assert b"engine is up\r\n" not in shown
+    assert b"engine is up" not in shown
 
 
 def test_systemd_is_told_once_it_is_ready(host):

@@ -220,7 +220,7 @@ def test_a_released_lock_that_pins_the_sdist_installs_unchanged_from_the_wheel(b
     wheel, path = read_lock(bundle / "bundle.lock").find("vllm"), bundle / "bundle.lock"
     released = path.read_text().replace(wheel.file, "vllm-0.1.tar.gz").replace(wheel.sha256, "5" * 64)
     path.write_text(released)
-    assert "ttbundle lock SPEC --upgrade" in install(bundle, env).stderr
+    assert "ttbundle lock --upgrade" in install(bundle, env).stderr
 
     known = bundle / ".ttbundle/ttbundle/runtime/packages/vllm_sdists.txt"
     known.write_text(f"{'5' * 64} {'6' * 64} {wheel.file}")

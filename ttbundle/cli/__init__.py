@@ -14,15 +14,22 @@ from pathlib import Path
 import click
 
 from ttbundle.cli.common import add_verbose_option, cli
+from ttbundle.cli.help import add_examples
 from ttbundle.runtime.base.errors import exit_code_of
 
 
-def _run() -> int | None:
+def load_commands() -> click.Group:
+    """Return the whole command line, with every module's commands."""
     for module in Path(__file__).parent.glob("[!_]*.py"):
         import_module(f"{__name__}.{module.stem}")
     add_verbose_option(cli)
+    add_examples(cli)
+    return cli
+
+
+def _run() -> int | None:
     try:
-        code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
+        code: int | None = load_commands().main(prog_name="ttbundle", standalone_mode=False)
     except click.Abort:
         raise KeyboardInterrupt from None
     except click.ClickException as error:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import shlex
 from pathlib import Path
 
 import click
 
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
-from ttbundle.runtime.base.console import say, size
+from ttbundle.runtime.base.console import report, say, size
 from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.hints import point_hints_at
 
 
 @cli.command("verify")
@@ -25,7 +25,7 @@ def verify_bundle(bundle: Path, repair: bool, as_json: bool) -> int:
     if as_json:
         echo_json(outcome.to_json())
     else:
-        click.echo("\n".join(outcome.lines()))
+        report("\n".join(outcome.lines()))
     return outcome.exit_code
 
 
@@ -44,7 +44,7 @@ def verify_bundle(bundle: Path, repair: bool, as_json: bool) -> int:
 def pack_bundle(
     bundle: Path, output: Path | None, weights: bool, warm: bool, keep_edits: bool, as_json: bool
 ) -> None:
-    """Write the installed BUNDLE as one .tar.zst. Plain tar and ./run.sh are enough at the other end."""
+    """Write an installed bundle as one .tar.zst. Plain tar and ./run.sh are enough at the other end."""
     from ttbundle.ship.archive.pack import is_standard_output, pack
 
     if as_json and is_standard_output(output):
@@ -68,7 +68,10 @@ def pack_bundle(
 )
 @json_option
 def unpack_bundle(archive: Path, output: Path | None, as_json: bool) -> None:
-    """Check and extract ARCHIVE (- for standard input). Over an older version, it keeps the state."""
+    """Check and extract an archive, keeping the state of any older version there.
+
+    ARCHIVE may be - for standard input.
+    """
     from ttbundle.operate.names import remember
     from ttbundle.ship.archive.unpack import unpack
 
@@ -80,4 +83,5 @@ def unpack_bundle(archive: Path, output: Path | None, as_json: bool) -> None:
     click.echo(
         f"{'Updated' if result.updated else 'Unpacked'} {result.bundle}\nBundle's digest: {result.digest}"
     )
-    click.echo(f"Next: {shlex.quote(str(result.bundle / 'run.sh'))}")
+    point_hints_at(bundle=result.bundle)
+    report("Next: ./run.sh")

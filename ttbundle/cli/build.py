@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,9 +14,12 @@ from ttbundle.cli.common import (
     echo_json,
     json_option,
     mesh_option,
+    note_spec,
     spec_argument,
     target_option,
 )
+from ttbundle.runtime.base.console import report
+from ttbundle.runtime.base.hints import point_hints_at
 
 _output = click.option(
     "-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]"
@@ -82,18 +84,35 @@ def build(
         echo_json({"bundle": built.folder.resolve(), "unpinned": built.lock.unpinned, **vars(built.updated)})
     else:
         state = "is built" if built.updated.written or built.updated.removed else "is up to date"
-        script = built.folder / "run.sh" if built.folder.name else "./run.sh"
-        click.echo(f"{built.folder} {state}. Serve it with: {shlex.quote(str(script))}")
+        point_hints_at(bundle=built.folder)
+        report(f"{built.folder} {state}. Serve it with: ./run.sh")
 
 
-@cli.command(context_settings={"ignore_unknown_options": True})
-@click.argument("source", metavar="MODEL|SPEC|BUNDLE", shell_complete=complete_spec)
+class _WithRunOptions(click.Command):
+    """A command whose help goes on with run.sh's options. They are imported only for that."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from ttbundle.runtime.launch.options import help_text
+
+        super().format_options(ctx, formatter)
+        text = help_text()
+        formatter.write(text[text.index("\nServing:") :])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click would take vLLM's --help=all for its own --help, with a value.
+        for_vllm = [word for word in args if word.startswith("--help=") and "--" not in args]
+        rest = [word for word in args if word not in for_vllm]
+        return super().parse_args(ctx, [*rest, "--", *for_vllm] if for_vllm else args)
+
+
+@cli.command(cls=_WithRunOptions, context_settings={"ignore_unknown_options": True})
+@click.argument("source", metavar="MODEL|SPEC|BUNDLE", shell_complete=complete_spec, callback=note_spec)
 # No -o: click would find it inside vLLM's -cc.mode.
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @_wheels
 @target_option
 @mesh_option
-@click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH AND VLLM ARGS]")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM ARGUMENTS]")
 def serve(
     source: str,
     output: Path | None,
@@ -102,10 +121,10 @@ def serve(
     mesh: str | None,
     args: Sequence[str],
 ) -> None:
-    """Build and install as needed, then serve.
+    """Serve a model, a spec or a bundle, building and installing as needed.
 
     A MODEL is a Hub repo or a folder. Its spec is drafted here as by `init`, and used again the next time.
-    All other arguments go to the bundle's run.sh: --print, --detach, --profile, --port and vLLM's own.
+    The options under "Serving" and below are those of the bundle's run.sh. Any others go to vLLM.
     """
     from ttbundle.operate.serve import serve
 

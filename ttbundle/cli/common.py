@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ttbundle import __version__
+from ttbundle.cli.help import Group, all_commands
 from ttbundle.runtime.base.console import VERBOSE
+from ttbundle.runtime.base.hints import point_hints_at
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Turn a model spec into a folder that serves vLLM's OpenAI API on Tenstorrent cards.
@@ -45,7 +46,9 @@ class BundleType(click.Path):
 
             value, variables = locate(os.fspath(value), os.environ)
             os.environ.update(variables)
-        return super().convert(value, param, ctx)
+        folder: Any = super().convert(value, param, ctx)
+        point_hints_at(bundle=folder)
+        return folder
 
 
 bundle_argument = click.argument("bundle", type=BundleType())
@@ -62,7 +65,13 @@ def complete_spec(context: click.Context, parameter: click.Parameter, typed: str
     return sorted({*near, *(name for name in catalog() if name.startswith(typed))})
 
 
-spec_argument = click.argument("spec", shell_complete=complete_spec)
+def note_spec(context: click.Context, parameter: click.Parameter, typed: str) -> str:
+    """Have hints name the spec as it was typed."""
+    point_hints_at(spec=typed)
+    return typed
+
+
+spec_argument = click.argument("spec", shell_complete=complete_spec, callback=note_spec)
 
 
 def echo_json(value: object) -> None:
@@ -71,22 +80,13 @@ def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
 
 
-def echo_table(rows: Sequence[Sequence[str]]) -> None:
-    """Print rows in aligned columns. Text that a terminal would obey is shown escaped."""
-    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def add_verbose_option(command: click.Command) -> None:
-    """Give `--verbose` to a command and to all below it."""
-    click.option(
-        "--verbose",
-        is_flag=True,
-        expose_value=False,
-        callback=lambda _context, _option, given: given and os.environ.update({VERBOSE: "1"}),
-        help="Show each program that is run.",
-    )(command)
-    for each in getattr(command, "commands", {}).values():
-        add_verbose_option(each)
+def add_verbose_option(group: click.Group) -> None:
+    """Give `--verbose` to a group and to every command below it."""
+    for command in (group, *all_commands(group).values()):
+        click.option(
+            "--verbose",
+            is_flag=True,
+            expose_value=False,
+            callback=lambda _context, _option, given: given and os.environ.update({VERBOSE: "1"}),
+            help="Show each program that is run.",
+        )(command)

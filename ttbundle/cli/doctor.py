@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 import click
 
 from ttbundle.cli.common import BundleType, bundle_argument, cli, echo_json, json_option
+from ttbundle.runtime.base.console import columns, paint, size, wrap
+from ttbundle.runtime.base.hints import with_real_commands
 
 
 class _WithTargetOptions(click.Command):
@@ -52,16 +55,16 @@ def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target
             {
                 "subject": f.subject,
                 "ok": not f.failure,
-                "detail": f.detail,
-                "remedy": f.failure and f.failure.hint,
+                "detail": with_real_commands(f.detail),
+                "remedy": f.failure and with_real_commands(f.failure.hint),
             }
             for f in findings
         ]
         echo_json({"ok": not failures, "checks": checks})
     else:
         for finding in findings:
-            mark = click.style("FAIL", fg="red") if finding.failure else click.style("ok  ", fg="green")
-            text = str(finding.failure or finding.detail).replace("\n", "\n" + " " * 16)
+            mark = paint("FAIL", "red", sys.stdout) if finding.failure else paint("ok  ", "green", sys.stdout)
+            text = wrap(with_real_commands(str(finding.failure or finding.detail)), columns(sys.stdout), 16)
             click.echo(f"{mark} {finding.subject:<10} {text}")
     return failures[0].exit_code if failures else 0
 
@@ -73,7 +76,6 @@ def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target
 def caches(bundle: Path, prune: bool, as_json: bool) -> None:
     """Show the tensor and kernel caches of BUNDLE, with their sizes."""
     from ttbundle.operate.caches import caches_of
-    from ttbundle.runtime.base.console import size
     from ttbundle.runtime.bundle import open_bundle
 
     found = caches_of(open_bundle(bundle, os.environ), os.environ, prune=prune)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 from pathlib import Path
 
 import click
 
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
+from ttbundle.runtime.base.console import report
 
 
 @cli.command("push")
@@ -54,4 +54,4 @@ def pull_bundle(repo: str, output: Path | None, as_json: bool) -> None:
         echo_json(vars(result))
         return
     click.echo(f"{result.bundle} is {result.repo}@{result.commit}: {len(result.downloaded)} downloaded")
-    click.echo(f"Next: {shlex.quote(str(result.bundle / 'run.sh'))}")
+    report("Next: ./run.sh")

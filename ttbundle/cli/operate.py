@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ttbundle.cli.common import bundle_argument, cli, echo_json, echo_table, json_option
-from ttbundle.runtime.base.console import size
+from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
+from ttbundle.runtime.base.console import duration, size
 
 if TYPE_CHECKING:
     from ttbundle.operate.ps import Row
@@ -25,13 +24,15 @@ port_option = click.option("--port", type=click.IntRange(1, 65535), help="Which 
 def ps(everything: bool, as_json: bool) -> None:
     """List your servers on this host. Each name works as a BUNDLE, from any directory."""
     from ttbundle.operate.ps import list_rows
+    from ttbundle.runtime.supervise.display import print_servers
 
     rows = list_rows(os.environ, everything=everything)
     if as_json:
         echo_json([row._asdict() for row in rows])
     elif rows:
         columns = ["NAME", "STATE", "URL", "DEVICES", "UP", *["SIZE"] * everything, "FOLDER"]
-        echo_table([columns, *([_cells(row)[column] or "-" for column in columns] for row in rows)])
+        cells = [[_cells(row)[column] or "-" for column in columns] for row in rows]
+        print_servers([columns, *cells], [row.notes for row in rows])
     else:
         others = "no bundle is known" if everything else "`ttbundle ps --all` lists the stopped bundles"
         click.echo(f"No server of yours is running, and {others}.")
@@ -45,7 +46,7 @@ def _cells(row: Row) -> dict[str, str]:
         "STATE": row.state,
         "URL": row.url,
         "DEVICES": str(len(row.devices)) if row.devices else "",
-        "UP": str(timedelta(seconds=int(time.time() - row.started_at))) if row.started_at else "",
+        "UP": duration(time.time() - row.started_at) if row.started_at else "",
         "SIZE": size(row.bytes) if row.bytes else "",
         "FOLDER": f"~/{row.folder.relative_to(home)}" if at_home else str(row.folder),
     }

@@ -11,12 +11,12 @@ import click
 from ttbundle.cli.common import (
     cli,
     echo_json,
-    echo_table,
     json_option,
     mesh_option,
     spec_argument,
     target_option,
 )
+from ttbundle.runtime.base.console import print_table
 from ttbundle.runtime.base.errors import BadUsage
 
 
@@ -41,7 +41,7 @@ def list_catalog(supported: bool, as_json: bool) -> None:
     else:
         rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
         rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in found]
-    echo_table(rows)
+    print_table(rows)
 
 
 @cli.command()

@@ -43,7 +43,7 @@ def import_tt_model(source: str, output: Path | None, as_json: bool) -> None:
         echo_json(vars(result))
         return
     click.echo(f"Wrote {result.spec}")
-    for title, lines in (("Not carried over", result.not_carried_over), ("To mend first", result.problems)):
+    for title, lines in (("Not carried over", result.not_carried_over), ("To fix first", result.problems)):
         if lines:
             click.echo("\n  ".join([f"{title}:", *lines]))
     click.echo(f"Next: ttbundle {'check' if result.problems else 'build'} {shlex.quote(str(result.spec))}")

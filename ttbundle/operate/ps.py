@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ttbundle.operate.names import Place, Server, known_bundles, running_servers
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.supervise.display import news_of
 from ttbundle.runtime.supervise.status import STOPPED, all_statuses
 
 DELETED = "deleted"
@@ -28,6 +29,8 @@ class Row(NamedTuple):
     started_at: float | None = None
     pid: int | None = None
     bytes: int | None = None
+    notes: Sequence[str] = ()
+    """Its phase, or what it waits for."""
 
 
 def list_rows(environ: Mapping[str, str], *, everything: bool) -> list[Row]:
@@ -46,7 +49,11 @@ def _running(server: Server) -> Row:
     if not status:
         return row
     return row._replace(
-        state=status.state, url=status.url, devices=status.chips, started_at=status.started_at
+        state=status.state,
+        url=status.url,
+        devices=status.chips,
+        started_at=status.started_at,
+        notes=news_of(status),
     )
 
 

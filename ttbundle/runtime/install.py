@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced
 from ttbundle.runtime.launch.import_check import check_imports
 from ttbundle.runtime.packages.install import compile_launcher, finish_bytecode, install_packages
@@ -48,6 +49,7 @@ def install(
     root: Path, environ: Mapping[str, str], venv: Path | None = None, *, compile_now: bool = True
 ) -> Bundle:
     """Bring a bundle's environment up to date, in `venv` or else in the bundle."""
+    point_hints_at(bundle=root)
     store = open_store(environ)
     bundle = install_packages(partial(_open, root, environ, venv), store)
     restart_if_python_was_replaced(bundle)

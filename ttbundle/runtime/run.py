@@ -9,15 +9,17 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle
 from ttbundle.runtime.engine.arguments import without
 from ttbundle.runtime.engine.exposure import port_in
-from ttbundle.runtime.launch.options import HELP, Options, parse_options
+from ttbundle.runtime.launch.options import Options, help_text, parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
     """Do what run.sh's arguments ask of the bundle at `root`, and return the exit code."""
+    point_hints_at(bundle=root)
     try:
         return _run(root, argv)
     except (Failure, OSError) as error:
@@ -33,7 +35,7 @@ def _run(root: Path, argv: Sequence[str]) -> int:
         os.environ[VERBOSE] = "1"
     environ = dict(os.environ)
     if options.action == "help":
-        print(HELP, end="")
+        print(help_text(), end="")
         return 0
     bundle = open_bundle(root, environ)
     if options.action in ("serve", "detach"):

@@ -81,7 +81,10 @@ class Findings:
 def bundle_root(folder: Path) -> Path:
     """Resolve a bundle's folder. One that has lost its plan still counts, so that it can be repaired."""
     if not is_bundle(folder) and not (folder / RECIPE_FILES).is_file():
-        raise BadUsage(f"{folder} is not a bundle", "Make one with `ttbundle build SPEC`.")
+        raise BadUsage(
+            f"{folder} is not a bundle",
+            "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one.",
+        )
     return folder.resolve()
 
 

@@ -10,8 +10,8 @@ import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttbundle.runtime.base.console import Progress, size
 from ttbundle.runtime.base.errors import NeedsNetwork
+from ttbundle.runtime.base.progress import BYTES, Progress
 
 STALL_SECONDS = 30
 STALL_BYTES = 1000
@@ -51,17 +51,19 @@ def download(url: str, target: Path, ca_file: str | None) -> None:
 
 
 def _transfer(url: str, target: Path, context: ssl.SSLContext) -> None:
-    progress, since, had = Progress(), time.monotonic(), 0
+    since, had = time.monotonic(), 0
     with (
         urllib.request.urlopen(url, timeout=STALL_SECONDS, context=context) as reply,
         target.open("wb") as file,
+        Progress() as progress,
     ):
+        total = int(reply.headers.get("Content-Length", 0))
         while chunk := reply.read1(1 << 20):
             file.write(chunk)
-            progress.show(f"Fetching {target.name}: {size(file.tell())}")
+            progress.count(f"Fetching {target.name}", file.tell(), total, BYTES)
             if file.tell() - had >= STALL_BYTES:
                 since, had = time.monotonic(), file.tell()
             elif time.monotonic() - since > STALL_SECONDS:
                 raise TimeoutError("it stalled")
-        if file.tell() < int(reply.headers.get("Content-Length", 0)):
+        if file.tell() < total:
             raise ConnectionError("it ended early")

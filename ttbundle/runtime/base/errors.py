@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ttbundle.runtime.base.console import say
+
 
 class Failure(Exception):
     """Something went wrong that the user can fix: `message` is the cause, `hint` the next step."""
@@ -90,7 +92,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         code = command() or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        say("interrupted")
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has had enough, as with `| head`. Python would flush again at exit.
@@ -98,6 +100,6 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         return 128 + signal.SIGPIPE
     except (Failure, OSError) as error:
         failure = as_failure(error)
-        print(f"error: {failure}", file=sys.stderr)
+        say(f"error: {failure}")
         return failure.exit_code
     return code

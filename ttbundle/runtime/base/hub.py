@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from ttbundle.runtime.base.console import Progress, say, size
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.base.secrets import redact
 
 T = TypeVar("T")
@@ -148,19 +149,19 @@ def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
     from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 
     arrived, progress, stop = dict.fromkeys(wanted, 0), Progress(), threading.Event()
-    total = size(sum(file.size for _, file in wanted.values()))
+    total = sum(file.size for _, file in wanted.values())
 
     def fetch_one(target: Path) -> tuple[Path, str]:
         def advance(count: int) -> None:
             if stop.is_set():
                 raise CancelledError
             arrived[target] = count
-            progress.show(f"Downloading: {size(sum(arrived.values()))} of {total}")
+            progress.count("Downloading", sum(arrived.values()), total, BYTES)
 
         advance(0)
         return target, fetch(*wanted[target], target, advance)
 
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with progress, ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
             return dict(each.result() for each in as_completed([pool.submit(fetch_one, t) for t in wanted]))
         finally:
@@ -204,7 +205,7 @@ def _library() -> Any:
         import huggingface_hub
     except ImportError as error:
         raise Failure(
-            f"cannot use the Hub: {error}", "`ttbundle verify` checks the bundle's packages."
+            f"cannot use the Hub: {error}", "`ttbundle verify BUNDLE` checks the bundle's packages."
         ) from None
 
     # Its warnings hold signed addresses, and its 10 MB chunks would make a slow link look like a dead one.

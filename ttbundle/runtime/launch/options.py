@@ -8,19 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ttbundle.runtime.base.console import wrap
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import Option, convert, split_options, within
 from ttbundle.runtime.targets import TARGET_OPTIONS
 from ttbundle.runtime.targets.devices import parse_cpu_list
 
+_HELP_COLUMN = 23
 _TARGET_HELP = "\n".join(
     f"  {flag + ' FILE' * option.takes_file:<21}{option.help}" for flag, option in TARGET_OPTIONS.items()
 )
-HELP = f"""\
+_HELP = f"""\
 Usage: ./run.sh [OPTIONS] [vLLM arguments]
 
-Serve this bundle with vLLM's OpenAI API, installing it and fetching its weights if need be.
+Serve this bundle with vLLM's OpenAI API, installing it first if need be.
 
 Serving:
   --port N             the port (default: the spec's, else 8000; 0 takes a free one)
@@ -111,6 +113,13 @@ class Options(NamedTuple):
     def hang_seconds(self, step_seconds: int = 60) -> int:
         """Return the hang timeout, which unless given is ten times as long as a step may take. 0 is never."""
         return 10 * step_seconds if self.hang_timeout is None else self.hang_timeout
+
+
+def help_text() -> str:
+    """Return the help of run.sh, which `ttbundle serve` shows too, fitted to 80 columns."""
+    return "".join(
+        f"{line[:_HELP_COLUMN]}{wrap(line[_HELP_COLUMN:], 79, _HELP_COLUMN)}\n" for line in _HELP.splitlines()
+    )
 
 
 def profile_in(environ: Mapping[str, str]) -> str:

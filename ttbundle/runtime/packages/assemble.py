@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import flush_disk, remove_tree
 from ttbundle.runtime.base.ownership import is_bytecode, source_of
 from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.base.progress import Phase, Progress
 from ttbundle.runtime.base.tree import File, Tree, copy_files, differing, link_files, make_parents
 from ttbundle.runtime.base.workers import batches, workers
 from ttbundle.runtime.bundle import WHEELS, Bundle
@@ -75,7 +76,6 @@ class _Assembly:
     downloads: list[Future[None]] = field(default_factory=list)
     taken: set[str] = field(default_factory=set)
     result: Assembled = field(default_factory=Assembled)
-    progress: Progress = field(default_factory=Progress)
 
     def run(self) -> Assembled:
         """Download both layers at once, and place the conda layer while the wheels still arrive."""
@@ -98,10 +98,8 @@ class _Assembly:
             return lambda: None
         sources = Sources(self.store, self.bundle.lock.request, self.scratch / time.monotonic().hex())
         sources.scratch.mkdir()
-        doing = (
-            f"Fetching {len(missing)} {'conda-forge' if missing[0].origin == 'conda' else 'Python'} packages"
-        )
-        say(doing)
+        kind = "conda-forge" if missing[0].origin == "conda" else "Python"
+        say(f"Fetching {len(missing)} {kind} packages")
         # A thread could not be stopped, and rattler's threads do not survive a fork.
         arrived = self.children.enter_context(
             in_child(partial(sources.fetch, missing, self.bundle.root / WHEELS))
@@ -110,7 +108,7 @@ class _Assembly:
         self.downloads.append(download)
 
         def await_download() -> None:
-            self._finish(doing, [download], lambda: sources.arrived() / len(missing))
+            self._finish(f"Fetching {kind} packages", [download], lambda: (sources.arrived(), len(missing)))
             self.threads.submit(remove_tree, sources.scratch)  # Deleting overlaps with the other work.
 
         return await_download
@@ -163,15 +161,21 @@ class _Assembly:
         }
 
     def _finish(
-        self, doing: str, tasks: Sequence[Future[Any]], done: Callable[[], float] | None = None
+        self, doing: str, tasks: Sequence[Future[Any]], done: Callable[[], tuple[int, int]] | None = None
     ) -> None:
-        """Wait for the tasks, and show the fraction that is `done`."""
+        """Wait for the tasks, and show how many of how many are `done`, or else what part of the tasks."""
         waiting = set(tasks)
-        while waiting:
-            ended, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
-            for task in (*ended, *filter(Future.done, self.downloads)):  # The other layer's may have failed.
-                task.result()
-            self.progress.show(f"{doing}: {min(1, done() if done else 1 - len(waiting) / len(tasks)):.0%}")
+        with Progress() as progress:
+            while waiting:
+                ended, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
+                # The other layer's download may have failed.
+                for task in (*ended, *filter(Future.done, self.downloads)):
+                    task.result()
+                part = 1 - len(waiting) / len(tasks)
+                if done:
+                    progress.count(doing, *done())
+                else:
+                    progress.show(Phase(doing, f"{part:.0%}", part))
 
 
 def _bytecode_for(sources: Mapping[str, File], tree: Tree) -> dict[str, File]:

@@ -10,12 +10,12 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ttbundle.runtime.base.console import Progress
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import flush_disk
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.programs import run
+from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.tree import File, Tree, differing, link_files
 from ttbundle.runtime.base.workers import batches, workers
 from ttbundle.runtime.bundle import Bundle
@@ -83,15 +83,16 @@ def compile_sources(bundle: Bundle, sources: Mapping[str, File]) -> dict[str, Fi
 
 def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None:
     """Compile the packages that have no bytecode, and record it. The store gets that of the `whole` ones."""
-    trees, progress, recorded = read_contents(bundle.venv), Progress(), time.monotonic()
+    trees, recorded = read_contents(bundle.venv), time.monotonic()
     with store.in_use() as scratch, workers() as pool:
         tasks = {
             package: [pool.submit(compile_sources, bundle, batch) for batch in batches(sources, 8_000_000)]
             for package in bundle.lock.packages
             if (sources := uncompiled(trees[package.sha256]))
         }
-        for count, (package, parts) in enumerate(tasks.items()):
-            progress.show(f"Compiling bytecode: package {count + 1} of {len(tasks)}")
+        for count, (package, parts) in enumerate(
+            track("Compiling bytecode", tasks.items(), len(tasks), "packages")
+        ):
             compiled = {name: file for task in parts for name, file in task.result().items()}
             tree, entry = trees[package.sha256], store.bytecode(package, bundle.lock.request)
             trees[package.sha256] = Tree({**tree.files, **compiled}, tree.links)

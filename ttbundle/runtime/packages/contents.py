@@ -22,7 +22,7 @@ _UNRECORDED = re.compile(
     r"\.ttbundle/\.?(contents\.json|installed\.json|uncompiled|proved)(\.\w+\.tmp)?|.*/__pycache__/[^/]+\.pyc\.tmp"
 )
 """Our files that the record does not list: the records themselves, and what is being written."""
-_REMEDY = "Move the environment away, and run install.sh."
+_REMEDY = "Move the environment away, and run ./install.sh."
 
 
 @dataclass(frozen=True)

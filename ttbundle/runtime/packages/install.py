@@ -182,7 +182,7 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
         damaged = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
         owners = [package for package in bundle.lock.packages if package.sha256 in damaged]
         if len(owners) < len(damaged):
-            raise Failure(f"{venv} holds packages that the lock does not pin", "Run install.sh.")
+            raise Failure(f"{venv} holds packages that the lock does not pin", "Run ./install.sh.")
         only_owners = replace(bundle, lock=replace(bundle.lock, packages=owners))
         fresh = assemble(open_store(environ), only_owners, staging, {}).trees
         for name in wanted:

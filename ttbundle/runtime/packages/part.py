@@ -61,7 +61,7 @@ class Packages(Part):
         notes = []
         if not bundle.installed and bundle.python.exists():
             found.append(Difference.at(venv, STAMP))
-            notes.append("The packages were not installed from this lock: run install.sh.")
+            notes.append("The packages were not installed from this lock: run ./install.sh.")
         # An interpreter that has itself been changed is not one to run, or to believe.
         elif all(each.name.startswith(bundle.lock.site_packages) for each in found):
             try:
@@ -85,7 +85,7 @@ class Packages(Part):
         if CONTENTS in names:
             raise Failure(
                 f"without {venv / CONTENTS}, your edits cannot be told from the packages' own files",
-                f"Move {venv} away, and run install.sh.",
+                f"Move {venv} away, and run ./install.sh.",
             )
         if STAMP in names:
             ensure_installed(bundle, environ)

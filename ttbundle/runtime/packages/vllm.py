@@ -52,7 +52,7 @@ def as_wheel(package: Package) -> Package:
             return replace(package, file=file, sha256=sha256)
     raise Failure(
         f"the lock pins {package.file}, and no wheel is known to hold the same files",
-        "Pin the wheel with `ttbundle lock SPEC --upgrade`, and build again.",
+        "Run `ttbundle lock --upgrade` on the spec that it came from, and build again.",
     )
 
 

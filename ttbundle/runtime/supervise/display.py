@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ttbundle.runtime import control
-from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.console import duration, print_table, report, say
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.progress import PHASE, Phase, Progress, published_in
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.tasks import CHAT, TASKS
 from ttbundle.runtime.supervise import logs
 from ttbundle.runtime.supervise.snapshot import is_outdated
-from ttbundle.runtime.supervise.status import READY, Status, is_alive
+from ttbundle.runtime.supervise.status import (
+    FAILED,
+    FETCHING,
+    INSTALLING,
+    LOADING,
+    READY,
+    RESTARTING,
+    STARTING,
+    STOPPED,
+    STOPPING,
+    UNRESPONSIVE,
+    WAITING,
+    Status,
+    is_alive,
+)
 
-_LOG_PREFIX = r"^(\(\w+ pid=\d+\) )?([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] )?"
+_COLOURS = {READY: "green", FAILED: "red", UNRESPONSIVE: "red", STOPPED: "dim"} | dict.fromkeys(
+    (STARTING, INSTALLING, FETCHING, WAITING, LOADING, RESTARTING, STOPPING), "yellow"
+)
+_ENDED = 3
+"""How many of the servers that have ended the table shows."""
 
 
 def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
@@ -26,11 +44,16 @@ def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     servers = control.servers(bundle, port)
     found = [each._replace(restart_due=_restart_is_due(each, bundle)) for each in servers]
     if as_json:
-        print(json.dumps([status._asdict() for status in found], indent=2))
+        print(
+            json.dumps([{**each._asdict(), "phase": str(_published(each) or "")} for each in found], indent=2)
+        )
     else:
-        # The ones that matter most end up next to the prompt.
-        found.sort(key=lambda status: (status.running, status.started_at))
-        print("\n\n".join(map(_described, found or [control.find(bundle, port)])))
+        newest = sorted(found or [control.find(bundle, port)], key=lambda status: -status.started_at)
+        shown = [each for each in newest if each.running] + [each for each in newest if not each.running][
+            :_ENDED
+        ]
+        heading = ("PORT", "STATE", "TIME", "PROFILE", "MODEL")
+        print_servers([heading, *map(_row, shown)], [_notes(each, newest[0]) for each in shown])
     return 0 if {status.state for status in found if status.running} == {READY} else 1
 
 
@@ -57,31 +80,46 @@ def follow_start(bundle: Bundle, port: int, *, wait: bool, as_json: bool) -> int
     """Show the progress of a detached start until it is ready, or without `wait` only that it has begun."""
     if not wait:
         status = control.find(bundle, port)
-        _print(status, as_json, f"{status.model} is starting on port {port}. --status tells how far it is.")
+        _print(
+            status,
+            as_json,
+            f"{status.model} is starting on port {port}. To see how far it is: ./run.sh --status",
+        )
         return 0
-    progress, said = Progress(), set()
-
-    def watch(status: Status) -> None:
-        for note in status.notes:
-            if note not in said:
-                said.add(note)
-                say(note)
-        progress.show(progress_line(status, control.log_tail(status, 1)))
-
     try:
-        status = control.wait_until_ready(bundle, port, watch)
+        status = watch_start(bundle, port)
     except KeyboardInterrupt:
         say(f"The server goes on starting. To stop it: ./run.sh --stop --port {port}")
         raise
-    finally:
-        if sys.stderr.isatty():
-            say("")
     _print(status, as_json, welcome(status))
     return 0
 
 
+def watch_start(bundle: Bundle, port: int, watch: Callable[[Status], object] = bool) -> Status:
+    """Show another process's start by its phases until it is ready, and call `watch` at every look."""
+    said = set()
+
+    def show(status: Status) -> None:
+        watch(status)
+        for note in status.notes:
+            if note not in said:
+                said.add(note)
+                say(note)
+        if status.running and status.state != READY:
+            progress.draw(phase_of(status))
+
+    first = control.find(bundle, port)
+    if first.state == READY:
+        return first
+    with Progress(first.started_at) as progress:
+        return control.wait_until_ready(bundle, port, show)
+
+
 def _print(status: Status, as_json: bool, text: str) -> None:
-    print(json.dumps(status._asdict(), indent=2) if as_json else text)
+    if as_json:
+        print(json.dumps(status._asdict(), indent=2))
+    else:
+        report(text)
 
 
 def _restart_is_due(status: Status, bundle: Bundle) -> bool:
@@ -91,18 +129,19 @@ def _restart_is_due(status: Status, bundle: Bundle) -> bool:
         return False  # The snapshot is another user's, or a rebuild is under way.
 
 
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(max(0, int(seconds)), 60)
-    hours, minutes = divmod(minutes, 60)
-    return (
-        f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-    )
+def phase_of(status: Status) -> Phase:
+    """Return what a server that is not ready yet is doing."""
+    return _published(status) or Phase(status.state.capitalize(), status.detail)
 
 
-def progress_line(status: Status, last_lines: Sequence[str]) -> str:
-    """One line on how far a start is."""
-    doing = status.detail or re.sub(_LOG_PREFIX, "", "".join(last_lines)).strip()
-    return f"{status.state}, {_duration(time.time() - status.started_at)}{': ' if doing else ''}{doing}"
+def progress_line(status: Status, last_lines: Sequence[str] = ()) -> str:
+    """Return a start's phase in words."""
+    return str(phase_of(status))
+
+
+def _published(status: Status) -> Phase | None:
+    booting = status.running and status.state not in (READY, UNRESPONSIVE, STOPPING)
+    return published_in(Path(status.log).with_name(PHASE)) if booting else None
 
 
 def welcome(status: Status) -> str:
@@ -115,23 +154,36 @@ def welcome(status: Status) -> str:
     )
 
 
-def _described(status: Status) -> str:
-    since = _duration(time.time() - status.changed_at)
-    rows = {
-        "cause" if status.exit_code else "detail": status.detail,
-        "url": f"{status.url}/v1" if status.state == READY else "",
-        "listens": f"{status.host}, {'with a' if status.needs_key else 'no'} key" if status.running else "",
-        "profile": status.profile,
-        "chips": ", ".join(status.chips),
-        "pid": str(status.pid) if status.running else "",
-        "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.started_at)),
-        "ready in": "" if status.seconds_to_ready is None else f"{status.seconds_to_ready:.1f} s",
-        "restarts": str(status.restarts or ""),
-        "version": "the bundle has changed since, so a restart is due" if status.restart_due else "",
-        "log": status.log,
-    }
-    lines = [
-        f"{status.model} on port {status.port}: {status.state} ({since}{'' if status.running else ' ago'})"
-    ]
-    lines += [f"  {name:<9}{value}" for name, value in rows.items() if value]
-    return "\n".join([*lines, *(line for line in status.hint.splitlines() if status.log not in line)])
+def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]]) -> None:
+    """Print the table of `status` or of `ps`: a heading, and a row for each server with its notes below."""
+    print_table(rows, notes, _COLOURS)
+
+
+def news_of(status: Status) -> list[str]:
+    """Return what a server's state leaves unsaid: its phase, what it waits for, or why it failed."""
+    return [str(each) for each in (status.detail, _published(status)) if each]
+
+
+def _row(status: Status) -> list[str]:
+    since = status.started_at if status.seconds_to_ready is None and status.running else status.changed_at
+    age = duration(time.time() - since) + " ago" * (not status.running)
+    return [str(status.port), status.state, age, status.profile, status.model]
+
+
+def _notes(status: Status, latest: Status) -> list[str]:
+    notes = news_of(status)
+    if status.running:
+        everywhere = f" (on {status.host})" * (status.host not in status.url)
+        facts = [
+            f"{status.url}/v1{everywhere} with {'a' if status.needs_key else 'no'} key",
+            f"pid {status.pid}",
+            f"chips {' '.join(status.chips)}" * bool(status.chips),
+            f"{status.restarts} restart{'s' * (status.restarts > 1)}" * bool(status.restarts),
+        ]
+        notes.append(", ".join(filter(None, facts)))
+    if status.restart_due:
+        notes.append("The bundle has changed since it started, so a restart is due.")
+    if status.state == FAILED and status is latest:
+        notes += [line for line in status.hint.splitlines() if status.log not in line]
+        notes.append(f"Its log: ./run.sh --logs --port {status.port}")
+    return notes

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.console import Progress, say, size
+from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, require_space, stays_inside
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.weights.folders import LORA_DIR, MODEL_DIR, prepared_folders
 from ttbundle.runtime.weights.marker import Entry, files_in, read_marker
@@ -150,11 +151,10 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
         f"Free some space, or set TTBUNDLE_STATE_DIR to a larger disk. {LINK}=1 hard-links the shards "
         "that this disk already has.",
     )
-    found, progress = {}, Progress()
+    found = {}
     with ThreadPoolExecutor(4) as pool:
         taken = pool.map(lambda each: _from_host(each.file, copies[each], staging, links(each)), files)
-        for count, (each, sha256) in enumerate(zip(files, taken, strict=True), 1):
-            progress.show(f"Copying the weights: file {count} of {len(files)}")
+        for each, sha256 in track("Copying the weights", zip(files, taken, strict=True), len(files), "files"):
             if sha256:
                 found[staging / each.file.path] = sha256
             elif each.ref is None:
@@ -162,7 +162,7 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
                 folder, key = (LOCAL_LORA + "/*", "[lora]") if lora else (LOCAL_WEIGHTS, "weights.path")
                 raise Failure(
                     f"{folder}/{each.file.path} is missing or has changed, and this bundle has no other copy",
-                    f"Move that file away and run `ttbundle build` again, to copy it from {key}.",
+                    f"Move that file away and run `ttbundle build SPEC` again, to copy it from {key}.",
                 )
     rest = {
         staging / file.path: (ref, file) for file, ref in files if ref and staging / file.path not in found

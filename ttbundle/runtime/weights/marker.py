@@ -14,6 +14,7 @@ from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.weights.selection import is_essential, is_unneeded
 
@@ -137,7 +138,9 @@ class Digests:
             say(f"Checking {total} in {self._folder} that was copied or touched since it was last checked")
             with ThreadPoolExecutor(8) as pool:
                 hashes = pool.map(sha256_file, (self._folder / name for name in stale))
-                self.known.update(zip(stale, hashes, strict=True))
+                self.known.update(
+                    zip(stale, track("Checking the weights", hashes, len(stale), "files"), strict=True)
+                )
         return self.known
 
     def remember(self, checked: Mapping[str, str] | None = None) -> dict[str, str]:

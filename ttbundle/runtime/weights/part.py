@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.console import Progress
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours
+from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle, state_of
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
@@ -138,7 +138,7 @@ def _known_intact(state: Path, folder: Path) -> dict[str, str]:
 
 
 def _hash_all(bundle: Bundle, expected: Mapping[Path, Mapping[str, str]], quick: bool) -> dict[Path, str]:
-    hashes, progress = dict[Path, str](), Progress()
+    hashes: dict[Path, str] = {}
     tasks: dict[Path, Future[str]] = {}
     with workers() as pool:
         for folder, digests in expected.items():
@@ -146,8 +146,7 @@ def _hash_all(bundle: Bundle, expected: Mapping[Path, Mapping[str, str]], quick:
             hashes |= {folder / name: sha256 for name, sha256 in known.items()}
             unread = (folder / name for name in digests if name not in known)
             tasks |= {path: pool.submit(sha256_file, path) for path in unread if path.is_file()}
-        for count, (path, task) in enumerate(tasks.items(), 1):
-            progress.show(f"Checking the weights: file {count} of {len(tasks)}")
+        for path, task in track("Checking the weights", tasks.items(), len(tasks), "files"):
             hashes[path] = task.result()
     return hashes
 

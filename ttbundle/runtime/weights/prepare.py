@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import is_commit
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.bundle import Bundle, ensure_installed, leave_outdated_python, open_bundle
@@ -81,7 +82,7 @@ def _check_and_keep(bundle: Bundle, place: Place, accept: bool) -> None:
     }
     if not edits:
         return
-    remedy = "`ttbundle verify --repair` restores the originals."
+    remedy = "`ttbundle verify BUNDLE --repair` restores the originals."
     check_shards(folder, digests, folder, remedy)
     binary = {name: sha256 for name, sha256 in edits.items() if not name.endswith(_EDITABLE)}
     if accept:
@@ -111,6 +112,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
         "--accept-changes", action="store_true", help="serve the shards that you changed, as they are now"
     )
     options = parser.parse_args(argv)
+    point_hints_at(bundle=root)
     bundle = open_bundle(root, os.environ)
     leave_outdated_python(bundle, os.environ)
     print(

@@ -13,8 +13,9 @@ from typing import BinaryIO
 
 import zstandard
 
-from ttbundle.runtime.base.console import Progress, size
+from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.hashes import copy_hashed
+from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import (
     FILE,
@@ -145,7 +146,7 @@ def _lines(stream: Stream, length: int) -> Iterator[bytes]:
 def extract(stream: Stream, manifest: Manifest, folder: Path) -> None:
     """Fill the empty `folder`. If this raises, what is in it is to be thrown away."""
     root, pending = bytes(folder) + b"/", b""
-    progress, done, total = Progress(), 0, size(manifest.size)
+    progress, done = Progress(), 0
     for member in manifest.members:
         expected = pending + tar.header(manifest.name, member)
         if stream.read(len(expected)) != expected:
@@ -163,13 +164,14 @@ def extract(stream: Stream, manifest: Manifest, folder: Path) -> None:
                     digest.update(piece)
                     done += len(piece)
                     if not stream.buffered:
-                        progress.show(f"Unpacking: {size(done)} of {total}")
+                        progress.count("Unpacking", done, manifest.size, BYTES)
                     while piece:
                         piece = piece[os.write(file, piece) :]
             finally:
                 os.close(file)
             if digest.hexdigest() != member.value:
                 raise Refused(f"{member.path!r} in the archive does not have the hash that it declared")
+    progress.erase()
     if stream.read(len(pending)) != pending:
         raise Refused(_BROKEN)
     stream.finish()

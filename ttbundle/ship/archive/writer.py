@@ -9,8 +9,8 @@ from typing import BinaryIO, cast
 
 import zstandard
 
-from ttbundle.runtime.base.console import Progress, size
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, FOLDER, MANIFEST, WITH_CONTENT, Manifest, Member
 
@@ -40,7 +40,7 @@ def write_archive(
     # Not a `with`: after a failure the frame must stay open, so that whoever reads it sees it cut short.
     hashed = _Hashed(target)
     frame = compressor.stream_writer(cast(BinaryIO, hashed), write_size=_CHUNK, closefd=False)
-    progress, done, total, batch = Progress(), 0, manifest.size, bytearray()
+    progress, done, batch = Progress(), 0, bytearray()
     for piece in _pieces(manifest, sources, checked_at):
         if len(piece) < _CHUNK:
             batch += piece
@@ -51,7 +51,8 @@ def write_archive(
         frame.write(piece)
         done += len(batch) + len(piece)
         batch.clear()
-        progress.show(f"Packing: {size(min(done, total))} of {size(total)}")
+        progress.count("Packing", done, manifest.size, BYTES)
+    progress.erase()
     frame.write(batch)
     frame.flush(zstandard.FLUSH_FRAME)
     target.flush()

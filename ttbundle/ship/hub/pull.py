@@ -9,6 +9,7 @@ from pathlib import Path
 from ttbundle.recipe import writer
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN
 from ttbundle.runtime.bundle.lockfile import read_lock
@@ -41,6 +42,7 @@ def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
             f"{ref} holds no bundle that ttbundle pushed",
             "`ttbundle import` reads a tt-model bundle, and `ttbundle init` starts from a model's weights.",
         )
+    point_hints_at(bundle=folder)
     with writer.opened(folder), store.in_use() as scratch:
         files = _gather(ref, remote, folder, scratch)
         writer.require_name(folder, read_plan(files[PLAN]).name, str(ref))
