@@ -13,10 +13,11 @@ from tempfile import TemporaryFile
 from threading import Event, Thread
 from typing import IO, Any
 
-from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.progress import Phase, Progress
 from ttbundle.runtime.bundle import open_bundle, state_of
 from ttbundle.runtime.supervise import logs
 from ttbundle.runtime.supervise.status import RUN
@@ -95,13 +96,13 @@ class Journal:
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
         """Keep showing the phase and the time while the block runs, as one request can take minutes."""
-        progress, done = Progress(), Event()
+        progress, done = Progress(self.run.started_at), Event()
 
         def show() -> None:
-            with suppress(OSError):
+            with suppress(OSError), progress:
                 while not done.wait(0.2):
-                    minutes, seconds = divmod(int(time.time() - self.run.started_at), 60)
-                    progress.show(self.clean(f"[{minutes}:{seconds:02}] {self.phase}"))
+                    doing, _, figures = self.clean(self.phase).partition(": ")
+                    progress.draw(Phase(doing, figures))
 
         thread = Thread(target=show, daemon=True)
         thread.start()

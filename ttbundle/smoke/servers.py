@@ -22,7 +22,7 @@ from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.engine.readiness import find_task
 from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.launch.options import parse_options
-from ttbundle.runtime.supervise.display import progress_line
+from ttbundle.runtime.supervise.display import phase_of
 from ttbundle.runtime.supervise.status import RUN, STOPPING, Status
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
@@ -95,7 +95,8 @@ def bundle_server(
     started_here = bool(args) or not usable
 
     def watch(status: Status) -> None:
-        journal.phase = f"{bundle.plan.name} is {progress_line(status, journal.now().log[-1:])}"
+        phase = str(phase_of(status))
+        journal.phase = f"{bundle.plan.name} is {phase[0].lower()}{phase[1:]}"
 
     with ExitStack() as stack:
         if started_here:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.engine.phases import Evidence
 from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Unsuitable, Wish
 from ttbundle.runtime.targets.stack import Stack
 from ttbundle.runtime.weights import Located
@@ -128,6 +129,8 @@ class Claim(NamedTuple):
     """Called before each engine starts, to clear up after the last one."""
     step_seconds: int = 60
     """How long an engine with work may take over one step before it counts as unresponsive."""
+    evidence: Evidence = Evidence()
+    """What shows how far a boot is."""
 
 
 class ImportCheck(NamedTuple):

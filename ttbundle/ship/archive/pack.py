@@ -94,10 +94,10 @@ def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
         choice = ", or pack them as they are with --keep-edits" if usable else ""
         raise Failure(
             "\n".join([f"{findings.root} fails verification:", *lines, *findings.notes]),
-            f"Restore them with `ttbundle verify --repair`{choice}.",
+            f"Restore them with `ttbundle verify BUNDLE --repair`{choice}.",
         )
     if not (bundle and usable):
-        raise Failure(f"{findings.root} is not installed from its lock", "Run its install.sh, then pack it.")
+        raise Failure(f"{findings.root} is not installed from its lock", "Run ./install.sh, then pack it.")
     return bundle
 
 

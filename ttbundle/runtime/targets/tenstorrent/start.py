@@ -13,6 +13,7 @@ from ttbundle.runtime.targets.tenstorrent import aliases, boards, cabling, chips
 from ttbundle.runtime.targets.tenstorrent.caches import Pair
 from ttbundle.runtime.targets.tenstorrent.environment import target_plan
 from ttbundle.runtime.targets.tenstorrent.host import Device
+from ttbundle.runtime.targets.tenstorrent.phases import evidence_of
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 _SIMULATED_STEP_SECONDS = 3600
@@ -53,7 +54,10 @@ def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
             until_first_answer.pop_all()
 
         claimed = Claim(
-            plan=target_plan(launch, chosen, caches, *folders), confirm=confirm, recover=converted.recover
+            plan=target_plan(launch, chosen, caches, *folders),
+            confirm=confirm,
+            recover=converted.recover,
+            evidence=evidence_of(caches),
         )
         if settings.uses_cards:
             addresses = [device.address for device in chosen]
