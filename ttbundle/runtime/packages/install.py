@@ -28,6 +28,7 @@ from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, UNCOMPILED, Bundl
 from ttbundle.runtime.bundle.lockfile import Lock, Package
 from ttbundle.runtime.bundle.recipe_files import changing, read_recipe_files, replace_file
 from ttbundle.runtime.packages import bytecode, pin
+from ttbundle.runtime.packages.additions import carry_over
 from ttbundle.runtime.packages.assemble import assemble
 from ttbundle.runtime.packages.contents import changes_in, looks_untouched, read_contents, write_contents
 from ttbundle.runtime.packages.store import Store, open_store
@@ -128,9 +129,10 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
             old = read_contents(venv)
         kept = _unchanged_packages(bundle, store, old or {})
         new = assemble(store, bundle, staging, kept)
+        added = carry_over(bundle, old, staging, new.trees) if old else set()
         if venv.exists():
             # With its record gone, whatever differs from the new environment may be an edit.
-            _save_edits(venv, old or new.trees, {each.sha256 for each in kept})
+            _save_edits(venv, old or new.trees, {each.sha256 for each in kept}, added)
         write_contents(staging, new.trees)
         if any(map(bytecode.uncompiled, new.trees.values())):
             write_atomic(staging / UNCOMPILED, b"")
@@ -165,13 +167,14 @@ def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree])
     }
 
 
-def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str]) -> None:
-    """Save what the user changed or added. The files of `kept` packages live on, and need not be read."""
+def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str], added: Collection[str]) -> None:
+    """Save what the user changed or added, but for the `added` files and `kept` packages, which live on."""
     # This looks again, since the downloads may have taken minutes.
     carried = {sha256 for sha256 in kept if _is_untouched(venv, trees[sha256])}
     with workers() as pool:
         changes = changes_in(venv, trees, pool, trusted=carried)
-    save_aside(venv, not_ours(venv, [*changes.changed, *changes.extra]), venv.parent)
+    lost = [name for name in (*changes.changed, *changes.extra) if name not in added]
+    save_aside(venv, not_ours(venv, lost), venv.parent)
 
 
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from email.parser import HeaderParser
 from itertools import takewhile
 from pathlib import Path
 
@@ -59,6 +58,8 @@ def as_wheel(package: Package) -> Package:
 def rewrite_metadata(info: Path, package: Package, request: Request) -> Path:
     """Make a .dist-info folder say "vllm", by which vLLM looks itself up, and return its new path."""
     version = package.version + label(package, request)
+    from email.parser import HeaderParser  # Every start imports this module, and that one is slow.
+
     metadata = HeaderParser().parsestr((info / "METADATA").read_text(encoding="utf-8"))
     headers = [("Metadata-Version", metadata["Metadata-Version"]), ("Name", "vllm"), ("Version", version)]
     headers += [("Requires-Dist", text) for text in package.requires]

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from shlex import quote
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
+from ttbundle.runtime.packages.additions import SIGNS, additions_in
+from ttbundle.runtime.packages.contents import CONTENTS
 from ttbundle.runtime.targets import target_for
 from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, require_utf8, service_of
 
@@ -21,6 +24,7 @@ UID = 10001
 IS_READY = (RUN_SH, "--status")
 """Succeeds once the model has answered, and until its engine dies."""
 _RECIPE = ("run.sh", "install.sh", "prepare_model_dir.py", "bundle.toml", LOCK)
+_TAKE_OUT = "No image builds until the spec names it, or `ttbundle verify --repair` takes it out."
 _ADAPTERS = "vllm_models"
 # `build` puts none of these into a recipe, so they were left there by hand.
 _PRIVATE = rf"\( -name '.*' -o -type f -regextype egrep -iregex '.*/({SECRET_FILE_NAME}|.*\.log)' \)"
@@ -73,6 +77,8 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         "FROM ${BASE}",
         f"RUN install -d -o {UID} -g 0 -m 770 {STATE}",
         *(f"COPY {name}/ {ROOT}/{name}/" for name in installed),
+        "# Fails the build if a checkout or a package was installed by hand.",
+        f"RUN {_only_locked_packages(bundle)}",
         f"COPY --from=recipe /recipe/ {ROOT}/",
         "# Fails the build unless those packages are the lock's, and vLLM imports on this base.",
         f"RUN bash {ROOT}/install.sh && chmod 755 {ROOT}/*.sh",
@@ -84,7 +90,16 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         f"HEALTHCHECK --timeout=20s --start-period={START_TIMEOUT}s CMD {json.dumps(IS_READY)}",
         f"ENTRYPOINT {json.dumps([RUN_SH, *service.args])}",
     ]
-    return Export("\n".join(lines) + "\n", [*service.not_installed, *mount_notes(service)])
+    added = [f"{name} was added to venv/ by hand. {_TAKE_OUT}" for name in additions_in(bundle)]
+    return Export("\n".join(lines) + "\n", [*service.not_installed, *added, *mount_notes(service)])
+
+
+def _only_locked_packages(bundle: Bundle) -> str:
+    """Return shell that looks for additions when the image is built, which may be long after the export."""
+    files = " ".join(f"{bundle.lock.site_packages}/{sign}" for sign in SIGNS)
+    listed = f'test ! -e "$file" || grep -qF "\\"$file\\"" {CONTENTS}'
+    refuse = f'echo "$file was added by hand." {quote(_TAKE_OUT)} >&2; exit 1'
+    return f"cd {ROOT}/venv && for file in {files}; do {listed} || {{ {refuse}; }}; done"
 
 
 def _run_options(service: Service) -> list[str]:

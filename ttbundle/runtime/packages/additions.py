@@ -1,0 +1,77 @@
+"""What an author has put into the environment with pip or uv: an editable checkout, or a tool like pytest."""
+
+from __future__ import annotations
+
+import csv
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.ownership import is_bytecode, remove_files
+from ttbundle.runtime.base.tree import Tree
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.packages.contents import CONTENTS, read_contents
+from ttbundle.runtime.packages.names import name_in_wheel
+
+SIGNS = ("*.dist-info/METADATA", "*.dist-info/direct_url.json", "*.pth")
+"""Each addition leaves such a file in site-packages that the environment's record does not list."""
+
+
+def additions_in(bundle: Bundle) -> list[str]:
+    """Name the packages and .pth files that were installed by hand."""
+    return list(_additions(bundle, read_contents(bundle.venv))) if (bundle.venv / CONTENTS).exists() else []
+
+
+def _additions(bundle: Bundle, trees: Mapping[str, Tree]) -> dict[str, list[str]]:
+    """Return the files of each addition."""
+    recorded = {name for tree in trees.values() for name in (*tree.files, *tree.links)}
+    found: dict[str, list[str]] = {}
+    for path in (path for sign in SIGNS for path in sorted(bundle.site_packages.glob(sign))):
+        if (name := str(path.relative_to(bundle.venv))) in recorded:
+            continue
+        if path.parent != bundle.site_packages:
+            found[name_in_wheel(path.parent.name)] = _listed(bundle, path.with_name("RECORD"))
+        elif not any(name in files for files in found.values()):
+            found[path.name] = [name]
+    return found
+
+
+def _listed(bundle: Bundle, record: Path) -> list[str]:
+    rows = csv.reader(os.fsdecode(record.read_bytes()).splitlines() if record.is_file() else ())
+    names = (os.path.normpath(f"{bundle.lock.site_packages}/{row[0]}") for row in rows if row)
+    return [
+        name
+        for name in names
+        if stays_inside(name) and not is_bytecode(name) and (bundle.venv / name).is_file()
+    ]
+
+
+def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapping[str, Tree]) -> set[str]:
+    """Link the additions into a new environment, and return their files.
+
+    The lock wins over one that clashes with it, but for a checkout that stands in for an unchanged package.
+    """
+    locked = {package.provides or package.name: package.sha256 for package in bundle.lock.packages}
+    carried: set[str] = set()
+    for name, files in _additions(bundle, old).items():
+        replaced: set[str] = set()
+        if name in locked:
+            if locked[name] not in old or not _is_editable(bundle, files):
+                continue
+            replaced = {*new[locked[name]].files}
+        if not files or any(os.path.lexists(staging / file) for file in {*files} - replaced):
+            continue
+        remove_files(staging, replaced)
+        for file in {*files}:
+            (staging / file).parent.mkdir(parents=True, exist_ok=True)
+            os.link(bundle.venv / file, staging / file, follow_symlinks=False)
+        carried.update(files)
+        say(f"Keeping {name}, which you installed by hand" + " in place of the lock's" * bool(replaced))
+    return carried
+
+
+def _is_editable(bundle: Bundle, files: list[str]) -> bool:
+    origins = (bundle.venv / name for name in files if name.endswith(".dist-info/direct_url.json"))
+    return any(b'"editable":true' in origin.read_bytes().replace(b" ", b"") for origin in origins)
