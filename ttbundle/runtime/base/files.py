@@ -12,6 +12,7 @@ from typing import Any
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Damaged, Failure
 
+_MAX_RECORD = 256_000_000
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -45,10 +46,12 @@ def json_bytes(value: object) -> bytes:
 
 def read_versioned(path: Path, version: int, remedy: str) -> dict[str, Any]:
     """Read one of our JSON files, all of which carry their version under "format"."""
+    if path.stat().st_size > _MAX_RECORD:
+        raise Damaged(f"{path} is damaged: it is larger than {size(_MAX_RECORD)}", remedy)
     try:
         data: dict[str, Any] = json.loads(path.read_bytes())
         newer = data["format"] > version
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, RecursionError, MemoryError):
         raise Damaged(f"{path} is damaged", remedy) from None
     if newer:
         raise Failure(

@@ -26,13 +26,13 @@ def is_litter(name: str) -> bool:
 def code_in(folder: Path) -> dict[str, Path]:
     """List a folder's files, through links too, without litter, environments and bundles."""
     files, total = {}, 0
-    for count, (name, entry) in enumerate(_entries(folder, "", ()), 1):
+    for count, (name, entry) in enumerate(_entries(os.path.realpath(folder), "", ()), 1):
         if not entry.is_dir():
             if not entry.is_file():
                 raise BadUsage(
-                    f"{entry.path} is not a file, or is a link to nothing", "Remove it, or fix the link."
+                    f"{folder / name} is not a file, or is a link to nothing", "Remove it, or fix the link."
                 )
-            files[name] = Path(entry)
+            files[name] = folder / name
             total += entry.stat().st_size
         if count > MAX_ENTRIES or total > MAX_BYTES or name.count("/") > _MAX_DEPTH:
             raise BadUsage(
@@ -43,12 +43,13 @@ def code_in(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _entries(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+def _entries(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Folders are yielded too, so that the limit also ends a walk through links to empty ones."""
-    if (real := os.path.realpath(folder)) in above:
-        raise BadUsage(f"{folder} is a link to a folder that holds it", "Remove that link.")
+    if folder in above:
+        raise BadUsage(f"{above[0]}/{prefix[:-1]} is a link to a folder that holds it", "Remove that link.")
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if not is_litter(entry.name):
             yield prefix + entry.name, entry
             if entry.is_dir() and not any(Path(entry, sign).exists() for sign in _NOT_CODE):
-                yield from _entries(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+                real = os.path.realpath(entry) if entry.is_symlink() else entry.path
+                yield from _entries(real, f"{prefix}{entry.name}/", (*above, folder))

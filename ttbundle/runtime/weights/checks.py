@@ -99,6 +99,15 @@ def tensor_names(path: Path) -> set[str] | None:
         return None
 
 
+def require_within_limits(folder: Path) -> None:
+    """Refuse a model's folder whose JSON files or shard headers are too large to read."""
+    for path in filter(Path.is_file, folder.glob("*")):
+        if path.name in (*_PARSED, INDEX, _MODULES):
+            require_json_size(path.stat().st_size, f"{path.name} in {folder}")
+        elif is_shard(path.name):
+            tensor_names(path)
+
+
 def check_model(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
     """Refuse a model with an unusable file, or without a part that its other files name."""
     for name in names:
