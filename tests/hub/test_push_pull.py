@@ -120,6 +120,17 @@ def test_a_push_keeps_what_is_the_authors_and_deletes_only_its_own(author):
     assert not author.hub.repos[REPO].private
 
 
+def test_text_written_in_the_bundles_card_is_pushed_beside_that_on_the_hub(author):
+    author.edit_on_hub({"README.md": author.hub.files(REPO)["README.md"] + b"\nFrom the Hub.\n"})
+    card = author.bundle / "README.md"
+    card.write_text(card.read_text().replace("```sh", "From the middle.\n\n```sh") + "\nFrom the end.\n")
+    author.push()
+    pushed = author.hub.files(REPO)["README.md"].decode()
+    for text in ("From the Hub.", "From the middle.", "From the end.", "bash run.sh --print", "# tiny"):
+        assert pushed.count(text) == 1
+    assert author.push()["uploaded"] == []
+
+
 def test_a_pulled_bundle_takes_its_card_to_a_new_repo(author):
     author.edit_on_hub({"README.md": author.hub.files(REPO)["README.md"] + b"\nMine.\n"})
     author.run("pull", REPO)
@@ -143,7 +154,7 @@ def test_what_would_not_work_elsewhere_is_not_pushed(author, tmp_path):
     assert "not pinned: hf://episod" in author.run("push", "qwen36", REPO, code=2)
     author.hub.add("me/other", {"run.sh": b"theirs"})
     assert "did not push" in author.run("push", author.bundle, "me/other", code=1)
-    (author.bundle / "vllm_models/tiny/helper.py").touch()
+    (author.bundle / "vllm_models/tiny/kernel.cpp").touch()
     assert "not part of the recipe" in author.run("push", author.bundle, REPO, code=1)
     (author.bundle / "bundle.toml").write_text("edited")
     assert "has changed since it was built" in author.run("push", author.bundle, REPO, code=1)

@@ -30,23 +30,40 @@ def _tags(front: dict[str, Any]) -> list[Any]:
     return tags if isinstance(tags, list) else [tags]
 
 
-def merged_card(generated: str, current: str) -> str:
-    """Put the generated card between the marks in `current`, and keep all that its author added."""
+def _authors_part(card: str, generated: str, where: str) -> tuple[dict[str, Any], str, str]:
+    """Return the metadata that is a card's author's, and their text before and after the generated part."""
+    (front, text), (ours, our_text) = _split(card, where), _split(generated, where)
+    if block := _BLOCK.search(text):
+        # The first mark records the metadata of the last push, so that it can be told from the author's.
+        ours = _split(f"---\n{block[1]}\n---", where)[0]
+        before, after = text[: block.start()], text[block.end() :]
+    else:  # A bundle's own card has no marks. The paragraphs that its author left untouched are ours.
+        before, _, after = text.partition(our_text)
+        before = "\n\n".join(each for each in before.split("\n\n") if each not in our_text.split("\n\n"))
+    own = {key: value for key, value in front.items() if key not in ours or value != ours[key]}
+    own["tags"] = [tag for tag in _tags(front) if tag not in _tags(ours)]
+    return own, before.strip(), after.strip()
+
+
+def _joined(old: str, new: str) -> str:
+    if old in new:
+        return new
+    return "\n\n".join([old, *(each for each in new.split("\n\n") if each not in old)])
+
+
+def merged_card(generated: str, on_hub: str, local: str = "") -> str:
+    """Put the generated card between the marks, and keep all that its author added on the Hub or locally."""
     front, text = _split(generated, "the generated card")
-    theirs, around = _split(current, "the repo's README.md")
-    block = _BLOCK.search(around)
-    before, after = (around[: block.start()], around[block.end() :]) if block else (around, "")
-    # The first mark records the metadata of the last push, so that it can be told from the author's.
-    last = _split(f"---\n{block[1]}\n---", "the repo's README.md")[0] if block else {}
-    merged = front | {key: value for key, value in theirs.items() if key not in last or value != last[key]}
-    tags = [*_tags(front), *(tag for tag in _tags(theirs) if tag not in _tags(last))]
-    merged["tags"] = list(dict.fromkeys(map(str, tags)))
+    hub_front, hub_before, hub_after = _authors_part(on_hub, generated, "the repo's README.md")
+    own_front, own_before, own_after = _authors_part(local, generated, "README.md")
+    merged = front | hub_front | own_front
+    merged["tags"] = list(dict.fromkeys(map(str, [*_tags(front), *_tags(hub_front), *_tags(own_front)])))
     record = json.dumps(front).replace(">", "\\u003e")
     parts = (
         f"---\n{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---",
-        before.strip(),
+        _joined(hub_before, own_before),
         f"{_BEGIN}{record} -->\n\n{text}\n\n{_END}",
-        after.strip(),
+        _joined(hub_after, own_after),
     )
     return "\n\n".join(filter(None, parts)) + "\n"
 

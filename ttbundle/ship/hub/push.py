@@ -12,13 +12,13 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
 from ttbundle.ship.hub.card import has_marks, merged_card
 from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
@@ -71,11 +71,11 @@ def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
         if CARD in remote:
             hub.fetch(head, remote[CARD], scratch / CARD)
             on_hub = _text(scratch / CARD)
-        if not on_hub and has_marks(pulled := _text(bundle.root / CARD)):
-            on_hub = pulled  # A bundle that was pulled takes its card to a new repo.
-        elif CARD in edited:
-            say(f"Your changes to {bundle.root / CARD} are not pushed. Edit the card on the Hub instead.")
-        write_atomic(scratch / CARD, merged_card(model_card(bundle.plan, bundle.lock), on_hub).encode())
+        local = _text(bundle.root / CARD)
+        # A bundle that was pulled takes its card to a new repo.
+        travels = CARD in edited or (not on_hub and has_marks(local))
+        card = merged_card(model_card(bundle.plan, bundle.lock), on_hub, local if travels else "")
+        write_atomic(scratch / CARD, card.encode())
         digests[CARD] = sha256_file(scratch / CARD)
         write_atomic(scratch / RECIPE_FILES, recipe_files_bytes(digests))
 
@@ -141,7 +141,7 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
         authors = name == CARD or (name.startswith(ADAPTERS) and path.name != "vllm_metadata.json")
         if digests[name] != built and not authors:
             raise Failure(f"{path} has changed since it was built", _REBUILD)
-    for path in (root / ADAPTERS).rglob("[!.]*.py"):
+    for path in code_in(root / ADAPTERS).values() if (root / ADAPTERS).is_dir() else ():
         if str(path.relative_to(root)) not in listed:
             raise Failure(
                 f"{path} is not part of the recipe, so the pushed adapter would lack it",
