@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ttbundle.recipe.card import model_card
@@ -13,6 +11,7 @@ from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.spec.resolve import to_toml
@@ -20,7 +19,6 @@ from ttbundle.spec.schema import Spec
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIMS = Path(__file__).with_name("shims")
-_LITTER = re.compile(r"(__pycache__|\.pyc|\.egg-info|~|\.log(\.\d+)?|\.tmp|nohup\.out)$")
 
 
 def launcher_files() -> dict[str, bytes | Path]:
@@ -29,7 +27,7 @@ def launcher_files() -> dict[str, bytes | Path]:
     files[".ttbundle/main.py"] = _SHIMS / "main.py"
     files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
     return files | {
-        f".ttbundle/ttbundle/runtime/{name}": path for name, path in _code_in(_PACKAGE / "runtime")
+        f".ttbundle/ttbundle/runtime/{name}": path for name, path in code_in(_PACKAGE / "runtime").items()
     }
 
 
@@ -37,7 +35,7 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     """Give each file of the recipe, by its path. `wheels` has the lock's local wheels by file name."""
     files = launcher_files()
     if spec.adapter and spec.adapter.code:
-        code = dict(_code_in(Path(spec.adapter.code)))
+        code = code_in(Path(spec.adapter.code))
         if secrets := [str(path) for path in code.values() if is_secret_file(path)]:
             raise BadUsage(
                 f"adapter.code holds what looks like a secret, and bundles get shared: {', '.join(secrets)}",
@@ -57,27 +55,3 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
         LOCK: lock.to_bytes(),
         PLAN: plan.to_bytes(),
     }
-
-
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is a cache, a log or a backup, or is hidden, as .git and .env are."""
-    return name.startswith(".") or bool(_LITTER.search(name))
-
-
-def _code_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
-    """Yield a folder's files, through links too, and leave out litter, environments and bundles."""
-    real = os.path.realpath(folder)
-    if real in above:
-        raise BadUsage(f"{folder} is a link to a folder that holds it", "Remove that link.")
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path = folder / entry.name
-        if is_litter(entry.name):
-            continue
-        if not entry.is_dir():
-            if not entry.is_file():
-                raise BadUsage(
-                    f"{path} is not a file, or is a link to nothing", "Remove it, or fix the link."
-                )
-            yield entry.name, path
-        elif not any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle", ".ttbundle.new")):
-            yield from ((f"{entry.name}/{name}", file) for name, file in _code_in(path, (*above, real)))

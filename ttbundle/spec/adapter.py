@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.schema import Spec
@@ -20,12 +21,15 @@ _NEW_IN_312 = r"""\b(r?f|fr)["']|^\s*type \w|\b(def|class) \w+\["""
 
 
 def syntax_problems(spec: Spec) -> Iterator[Problem]:
-    """Yield the syntax errors in the main class's file, and in the adapter's files that it always imports."""
+    """Yield what no build would take, and syntax errors in the main class's file and in its imports."""
     if not (spec.adapter and spec.adapter.code):
         return
     folder, modules = Path(spec.adapter.code), [spec.adapter.main_class.partition(":")[0]]
-    if folder.is_dir():
-        code_in(folder)  # It refuses a folder that no build would take.
+    try:
+        if folder.is_dir():
+            code_in(folder)
+    except BadUsage as refusal:
+        yield Problem(("adapter", "code"), f"cannot be shipped: {refusal.message}. {refusal.hint}")
     for module in modules:
         stem = folder / module.replace(".", "/")
         if not (file := next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)):

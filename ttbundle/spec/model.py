@@ -20,7 +20,7 @@ from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tables import Table, at
 from ttbundle.runtime.targets.drafting import Config, Model, model_size
 from ttbundle.runtime.weights import lora
-from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
+from ttbundle.runtime.weights.checks import read_hub_json, read_model_json, require_within_limits
 from ttbundle.runtime.weights.selection import CONFIG, is_shard
 from ttbundle.spec.values import folder_name
 
@@ -81,6 +81,7 @@ def hub_licence(info: dict[str, Any]) -> str | None:
 def _from_folder(folder: Path) -> tuple[Model, Table]:
     files = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
     _require_whole_model(str(folder), files)
+    require_within_limits(folder)
     config = read_model_json(folder / CONFIG, folder)
     info = {"cardData": _card_data(folder / "README.md")}
     # transformers records there what a model was loaded from.

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tables import dotted
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.targets import TARGETS, target_for
+from ttbundle.runtime.weights.checks import require_within_limits
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
-from ttbundle.spec.problems import InvalidSpec
+from ttbundle.spec.problems import InvalidSpec, Problem
 from ttbundle.spec.resolve import to_plan
 
 
@@ -18,6 +21,12 @@ def summary(ref: str) -> dict[str, Any]:
     """What a valid spec serves, and on what."""
     loaded = load_spec(ref)
     spec, plan = loaded.spec, to_plan(loaded.spec, {})
+    try:
+        if spec.weights.path:
+            require_within_limits(Path(spec.weights.path))
+    except Failure as failure:
+        problem = Problem(("weights", "path"), f"cannot be used: {failure.message}", str(loaded.lineage[0]))
+        raise InvalidSpec([problem]) from None
     return {
         "name": spec.name,
         "description": spec.description,
