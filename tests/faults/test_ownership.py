@@ -6,13 +6,16 @@ import os
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 from support.bundles import succeeds
+from support.hub import tiny_model
 from support.scene import PLUGIN, SHARD
-from support.small import flip, put, saved_in, snapshot
+from support.small import flip, put, saved_in, snapshot, write_recipe
 
 from ttbundle.runtime.base.ownership import save_aside
+from ttbundle.runtime.bundle import PLAN
 from ttbundle.smoke.journal import emptied
 
 
@@ -198,3 +201,34 @@ def test_a_build_over_what_root_left_names_the_way_to_take_it_back(scene):
         scene.must("build", "smollm2", "-o", f"{home}/a")
         said = scene.run(sys.executable, "-c", as_user, f"{home}/a").stderr
     assert f"sudo chown -R 4242:{os.getegid()} {home}/a" in said
+
+
+def test_a_killed_build_leaves_local_weights_and_their_recipe_together(scene):
+    dying = """if True:
+        import os, sys, ttbundle.cli
+        def hook(event, args):
+            moving = event == "os.rename" and str(args[1]).endswith("/weights")
+            if moving or (event == "ctypes.dlsym" and args[1] == "renameat2"):
+                left.pop() and os._exit(9)
+        left = [True, *[False] * int(sys.argv.pop())]
+        sys.addaudithook(hook)
+        ttbundle.cli.main()
+    """
+    bundle = scene.cpu_bundle("a")
+    for step, served in ((0, 1), (1, 2)):
+        scene.model("a-model", 2)
+        assert scene.run(sys.executable, "-c", dying, "build", "a.toml", step).returncode == 9
+        scene.must("verify", "a")
+        assert (bundle / "weights" / SHARD).read_bytes() == tiny_model(served)[SHARD]
+    assert saved_in(bundle)[f"weights/{SHARD}"] == tiny_model(1)[SHARD]
+
+
+def test_an_update_is_on_the_disk_before_it_replaces_anything(tmp_path, monkeypatch):
+    def note(descriptor):
+        flushed[Path(f"/proc/self/fd/{descriptor}").read_bytes()] = (tmp_path / "b/run.sh").read_bytes()
+
+    flushed = {}
+    write_recipe({PLAN: b"old plan", "run.sh": b"old"}, tmp_path / "b")
+    monkeypatch.setattr(os, "fsync", note)
+    write_recipe({PLAN: b"new plan", "run.sh": b"new"}, tmp_path / "b")
+    assert flushed[b"new"] == flushed[b"new plan"] == b"old"

@@ -111,3 +111,19 @@ def test_a_venv_of_another_lock_is_said(scene):
     scene.cpu_bundle("a")
     started = succeeds(scene.run_sh("a", "--detach", "--port", "0", VENV=str(scene / "elsewhere")))
     assert f"Ignoring VENV={scene / 'elsewhere'}" in started.stderr
+
+
+def test_an_added_adapter_file_and_a_new_checkpoint_are_noticed_but_litter_and_deleted_weights_are_not(scene):
+    def said():
+        return scene.ttbundle("serve", "./tt", "--profile", "none").stderr  # Nothing starts.
+
+    scene.tt_bundle()
+    for name in ("adapter/__pycache__/mine.pyc", "adapter/.mine.py.swp", "model/train.log"):
+        put(scene / name)
+    assert "has changed" not in said()
+    added = put(scene / "adapter/kernels/new.cpp")
+    assert f"{added} has changed" in said()
+    added.unlink()
+    assert f"{scene.model('model', 2)}/" in said()
+    shutil.rmtree(scene / "model")
+    assert "has changed" not in said()

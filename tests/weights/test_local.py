@@ -60,7 +60,7 @@ def test_copying_again_touches_only_what_changed_and_saves_edits(folder, source)
         FIRST,
         "config.json",
     }
-    assert folder.saved() == {"config.json": b"mine"}
+    assert folder.saved() == {"config.json": b"mine", FIRST: tiny_model()[FIRST]}
 
 
 def test_with_a_separate_state_local_weights_are_not_copied_there(folder, source, tmp_path):
@@ -98,6 +98,7 @@ def test_a_kill_at_any_step_leaves_the_old_weights_or_the_new(folder, other, sou
     old = tiny_model() | {"config.json": b"mine"}
     write(folder.root / "model-dir", {"config.json": b"mine"})
     folder.build(local=write(source, tiny_model(2)))
+    shutil.rmtree(folder.root / ".saved")  # It has the weights that this build replaced.
     seen = []
     for step in range(0, 100, 3):
         shutil.rmtree(other.root, ignore_errors=True)

@@ -13,14 +13,13 @@ from ttbundle.recipe.card import licence_notice
 from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
-from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.supervise.origin import note_origin
+from ttbundle.runtime.supervise.origin import Watched, note_origin
 from ttbundle.runtime.weights.local import Staged, local_files, stage_local
-from ttbundle.runtime.weights.marker import MARKER, read_marker
+from ttbundle.runtime.weights.marker import MARKER
 from ttbundle.runtime.weights.selection import is_shard, require_config
 from ttbundle.spec.load import LoadedSpec
 from ttbundle.spec.resolve import pinned, to_plan
@@ -62,26 +61,23 @@ def build(
             _require_same_bundle(
                 folder, other, to_plan(spec, other.weights.files if spec.weights.path else {})
             )
+        # Before the copy, so that a checkpoint which is written during it counts as a change.
+        watched = Watched.of(spec.adapter.code if spec.adapter else None, spec.weights.path)
         weights = _stage_weights(spec, folder / LOCAL_WEIGHTS, staging)
         plan = to_plan(spec, weights.digests)
         if other:
             _require_same_bundle(folder, other, plan)
         if loaded.bundle and not upgrade:
             _require_same_shards(loaded.bundle, spec, weights.digests)
-        saved: list[Path] = []
-
-        def commit_weights() -> None:
-            saved.extend(_save_outgoing_weights(spec, folder, weights.digests))
-            weights.commit()
-
         recipe = render(spec, plan, lock, files)
-        updated = writer.update(recipe, folder, before_commit=commit_weights)
+        swaps = writer.Swaps({LOCAL_WEIGHTS: weights.folder} if weights.folder else {}, weights.sealed)
+        updated = writer.update(recipe, folder, swaps, before_commit=weights.before_commit)
         if not loaded.bundle:
-            note_origin(store, folder, loaded.lineage, recipe)
+            note_origin(store, folder, loaded.lineage, recipe, watched)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)
-    return Built(folder, lock, replace(updated, saved=saved + updated.saved))
+    return Built(folder, lock, updated)
 
 
 def _plan_in(folder: Path) -> Plan | None:
@@ -118,20 +114,11 @@ def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
     if not spec.weights.path:
         if (target / MARKER).exists():  # It may be the only copy, so it stays.
             say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
-        return Staged({}, lambda: None)
+        return Staged({})
     source = Path(spec.weights.path)
     if not spec.weights.config_from:
         require_config(local_files(source), source)
     return staging.enter_context(stage_local(source, target))
-
-
-def _save_outgoing_weights(spec: Spec, folder: Path, digests: Mapping[str, str]) -> list[Path]:
-    """Save the local weights that are about to go. Their source has changed, so this may be the only copy."""
-    target = folder / LOCAL_WEIGHTS
-    if not spec.weights.path or not (old := read_marker(target)) or target.samefile(spec.weights.path):
-        return []
-    outgoing = [name for name, sha256 in old.digests.items() if digests.get(name) != sha256]
-    return save_aside(target, not_ours(target, outgoing), folder)
 
 
 def _require_writable(folder: Path) -> None:

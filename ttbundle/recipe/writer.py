@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, swap_in, undo_half_swap
+from ttbundle.runtime.base.files import (
+    flush_disk,
+    json_bytes,
+    read_versioned,
+    remove_tree,
+    swap_in,
+    undo_half_swap,
+)
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
 from ttbundle.runtime.base.tree import walk
@@ -115,14 +123,17 @@ def recorded_in(folder: Path) -> dict[str, str]:
 def update(
     files: Files,
     folder: Path,
+    swaps: Swaps = NO_SWAPS,
     *,
     save_wheels: bool = False,
-    before_commit: Callable[[], object] = lambda: None,
+    before_commit: Callable[[], list[Path]] = list,
 ) -> Updated:
     """Make these files the whole recipe of a folder that is `opened`, and list them."""
     digests = {name: sha256_of(content) for name, content in files.items() if name != RECIPE_FILES}
     listed = {**files, RECIPE_FILES: recipe_files_bytes(digests)}
-    return change(listed, recorded_in(folder), folder, save_wheels=save_wheels, before_commit=before_commit)
+    return change(
+        listed, recorded_in(folder), folder, swaps, save_wheels=save_wheels, before_commit=before_commit
+    )
 
 
 def change(
@@ -132,18 +143,19 @@ def change(
     swaps: Swaps = NO_SWAPS,
     *,
     save_wheels: bool = False,
-    before_commit: Callable[[], object] = lambda: None,
+    before_commit: Callable[[], list[Path]] = list,
 ) -> Updated:
     """Write those of `files` that differ and remove the other `unwanted`, in a folder that is `opened`.
 
     What is not ours is saved first. With `save_wheels` no wheel is ours, as the new recipe is from elsewhere.
-    `before_commit` is called once all is staged, when neither a refusal nor a full disk can stop the update.
+    `before_commit` may save more. It is called once neither a refusal nor a full disk can stop the update.
     """
     names = [*dict.fromkeys((*files, *unwanted))]
     present = {name: sha256_file(folder / name) for name in names if (folder / name).is_file()}
     written = [name for name in files if name not in present or present[name] != sha256_of(files[name])]
     removed = [name for name in names if name not in files and os.path.lexists(folder / name)]
     _require_places([*written, *removed], folder)
+    require_movable(folder.resolve(), swaps.folders)
 
     adopted, gone = _adopted_in(folder), {*written, *removed}
     only_copies = adopted | _irreplaceable_wheels(folder, save_wheels)
@@ -157,8 +169,10 @@ def change(
         changed[ADOPTED] = json_bytes({"format": _ADOPTED_FORMAT, "names": sorted(staying - gone)})
     if differs := changed or removed or swaps.folders:
         _stage(changed, removed, present, swaps, folder)
+        if is_bundle(folder):
+            _flush(changed, swaps, folder / STAGING)
     saved = save_aside(folder, [name for name in theirs if name in gone], folder)
-    before_commit()
+    saved += before_commit()
     if differs:
         swap_in(folder / STAGING / _OURS, folder / _OURS)
         saved += apply_pending(folder)
@@ -176,6 +190,22 @@ def _require_places(names: Iterable[str], folder: Path) -> None:
         if not nearest.is_dir() or (path.is_dir() and not path.is_symlink()):
             blocker = path if nearest.is_dir() else nearest
             raise Failure(f"{blocker} is in the way of the bundle's {name}", "Move it away.")
+
+
+def require_movable(root: Path, names: Iterable[str]) -> None:
+    """Refuse what would stop a rename after the commit, and a mount that would be emptied with its folder."""
+    replaced = [root / name for name in names]
+    for path in (*replaced, *(each.parent for each in replaced)):
+        if path.is_dir() and not os.access(path, os.W_OK):
+            raise Failure(f"{path} is read-only", "Make it writable, or name another folder with -o.")
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        escaped = line.split(b" ")[4]
+        point = Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)))
+        if root in point.parents and any(point.is_relative_to(p) or point in p.parents for p in replaced):
+            raise Failure(
+                f"{point} is mounted inside {root}, where a folder has to be replaced",
+                "Unmount it first. TTBUNDLE_STATE_DIR keeps the state on another disk.",
+            )
 
 
 def _adopted_in(folder: Path) -> set[str]:
@@ -219,6 +249,18 @@ def _stage(
         path.chmod(mode)
     for number, staged in enumerate(swaps.folders.values()):
         staged.rename(staging / PENDING / f"new-{number}")
+
+
+def _flush(changed: Files, swaps: Swaps, staging: Path) -> None:
+    """Without this, a power cut could leave empty files in the place of a version that worked."""
+    if swaps.folders:
+        flush_disk(staging)
+        return
+    # A flush of the whole disk would make a small rebuild wait for other programs' writes.
+    for name, entry in walk(staging / _OURS, _OURS):
+        if name in changed or name.startswith(PENDING):
+            with Path(entry).open("rb") as file:
+                os.fsync(file.fileno())
 
 
 def _make_parents(root: Path, name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Noticing that a bundle is older than the spec or the adapter that it was built from.
+"""Noticing that a bundle is older than the spec, the adapter or the local weights that it was built from.
 
 A recipe names no path of the host, so `build` notes the bundle's sources in the user's store.
 """
@@ -16,8 +16,10 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.bundle import LOCAL_LORA
+from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.store import Store
+from ttbundle.runtime.weights.selection import is_essential
 
 _FORMAT = 1
 _ADAPTERS = ("vllm_models/", f"{LOCAL_LORA}/")
@@ -40,13 +42,43 @@ class Origin(NamedTuple):
         )
 
 
-def note_origin(store: Store, root: Path, specs: Sequence[Path], recipe: Mapping[str, bytes | Path]) -> None:
+class Watched(NamedTuple):
+    """The folders of a bundle's adapter and local weights, and the files that they had at some moment."""
+
+    code: str | None
+    weights: str | None
+    files: Mapping[str, list[int]]
+    """Weights are too large to hash at each start, so each has its size and time here."""
+
+    @classmethod
+    def of(cls, code: str | None, weights: str | None) -> Watched:
+        """Look at those of the folders that exist."""
+        files: dict[str, list[int]] = {}
+        if code and Path(code).is_dir():
+            files |= {str(path): [] for path in code_in(Path(code)).values()}
+        for path in Path(weights).glob("*") if weights else ():
+            if is_essential(path.name) and path.is_file():
+                files[str(path)] = [path.stat().st_size, path.stat().st_mtime_ns]
+        return cls(code, weights, files)
+
+    def changes(self) -> list[str]:
+        """Name the files that are new or different now. Weights that are gone are no change."""
+        try:
+            now = Watched.of(self.code, self.weights).files
+        except Failure:
+            return [str(self.code)]
+        return [path for path, status in now.items() if self.files.get(path) != status]
+
+
+def note_origin(
+    store: Store, root: Path, specs: Sequence[Path], recipe: Mapping[str, bytes | Path], watched: Watched
+) -> None:
     """Remember what a bundle was just built from: its spec, those that it extends, and its adapters."""
     code = [file for name, file in recipe.items() if name.startswith(_ADAPTERS) and isinstance(file, Path)]
     with suppress(OSError):  # A build needs no store that it can write to.
         files = {str(path): sha256_file(path) for path in (*specs, *code)}
         note = {"format": _FORMAT, "spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files}
-        write_atomic(_note_of(store, root), json_bytes(note))
+        write_atomic(_note_of(store, root), json_bytes(note | {"watched": watched}))
 
 
 def origin_of(store: Store, root: Path) -> Origin | None:
@@ -55,7 +87,8 @@ def origin_of(store: Store, root: Path) -> Origin | None:
         note = read_versioned(_note_of(store, root), _FORMAT, "")
         if note["recipe"] == _recipe_digest(root) and Path(note["spec"]).is_file():
             changed = (path for path, sha256 in note["sources"].items() if _differs(Path(path), sha256))
-            return Origin(root, Path(note["spec"]), next(changed, None))
+            first = next(changed, None) or next(iter(Watched(*note["watched"]).changes()), None)
+            return Origin(root, Path(note["spec"]), first)
     return None
 
 

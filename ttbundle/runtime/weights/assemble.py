@@ -12,7 +12,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, swap_in
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.locks import not_in_use
-from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.base.ownership import not_ours, save_aside, save_latecomers
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
@@ -29,6 +29,7 @@ from ttbundle.runtime.weights.folders import (
 from ttbundle.runtime.weights.gather import FileSources, Wanted, copy_file, gather, hard_link
 from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (
+    MARKER,
     Digests,
     Entry,
     Marker,
@@ -212,18 +213,23 @@ def _lay_out(
         was_wrong = any(marker.digests.get(name, sha256) != sha256 for name, sha256 in old.digests.items())
         marker = replace(marker, by_content=was_wrong and not old.by_content, accepted=old.accepted)
         edits = not_ours(folder, files_in(folder), old.digests, marker.digests, known=known)
-    commit(bundle.state, folder, marker, kept, edits, source)
+    surveyed = seal(folder, marker, kept, edits, source)
+    replaced = (name for name in files_in(folder) if name not in kept and name not in edits)
+    theirs = not_ours(folder, replaced, marker.digests, old.digests if old else {}, known=known)
+    save_aside(folder, theirs, folder.parent)
+    swap_in(staging, folder)
+    save_latecomers(staging, surveyed, folder, folder.parent)
+    remove_tree(staging)
+    checked = {name: sha256 for name, sha256 in marker.digests.items() if name not in edits}
+    Digests.of(bundle.state, folder, marker).remember(checked | {n: known[n] for n in edits if n in known})
 
 
-def commit(
-    state: Path, folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object
-) -> None:
-    """Check the staged files and put them in the folder's place, with its files `kept` and `edits`.
+def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object) -> int:
+    """Finish and check a folder's next version, with the folder's own files `kept` and `edits`.
 
-    Any other file that the user changed or added there is saved aside.
+    Return the time by the disk's clock, in nanoseconds.
     """
-    staging, old = staging_of(folder), read_marker(folder)
-    known = Digests.of(state, folder, old).known if old else {}
+    staging = staging_of(folder)
 
     def carry_over(names: Collection[str]) -> None:
         for name in names:
@@ -237,13 +243,7 @@ def commit(
     checks.check_model(staging, marker.files, where, "It was published that way: choose another revision.")
     carry_over(edits)
     marker.write(staging)
-    replaced = (name for name in files_in(folder) if name not in kept and name not in edits)
-    theirs = not_ours(folder, replaced, marker.digests, old.digests if old else {}, known=known)
-    save_aside(folder, theirs, folder.parent)
-    swap_in(staging, folder)
-    remove_tree(staging)
-    checked = {name: sha256 for name, sha256 in marker.digests.items() if name not in {*kept, *edits}}
-    Digests.of(state, folder, marker).remember(checked | {n: known[n] for n in (*kept, *edits) if n in known})
+    return (staging / MARKER).stat().st_mtime_ns
 
 
 def _restore(

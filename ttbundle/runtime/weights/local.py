@@ -11,25 +11,31 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.console import Progress, say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.files import remove_tree, require_space
+from ttbundle.runtime.base.files import remove_tree, require_space, swap_in
 from ttbundle.runtime.base.locks import not_in_use
+from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.weights.assemble import commit
+from ttbundle.runtime.weights.assemble import seal
 from ttbundle.runtime.weights.checks import check_model, read_index
 from ttbundle.runtime.weights.folders import Source, staging_of
 from ttbundle.runtime.weights.gather import copy_file
-from ttbundle.runtime.weights.marker import Digests, Entry, Marker, read_marker
+from ttbundle.runtime.weights.marker import Digests, Entry, Marker, files_in, read_marker
 from ttbundle.runtime.weights.selection import INDEX, is_essential, is_shard, is_unneeded, serving_files
 
 MAX_FILES = 10_000
 
 
 class Staged(NamedTuple):
-    """Local weights that are ready to replace a bundle's, and the function that does so."""
+    """Local weights that are ready to replace a bundle's."""
 
     digests: dict[str, str]
-    commit: Callable[[], object]
+    before_commit: Callable[[], list[Path]] = list
+    """Saves what is about to go, and returns where. It is called once nothing can refuse the change."""
+    folder: Path | None = None
+    """The folder for the caller to put in the target's place, if the weights differ."""
+    sealed: int = 0
+    """When that folder was finished, in nanoseconds by the disk's clock."""
 
 
 def local_files(source: Path) -> list[str]:
@@ -47,6 +53,7 @@ def _choose(source: Path) -> tuple[list[str], list[str]]:
             f"{source} has more files than the limit of {MAX_FILES:,}",
             "Set weights.path to a folder that holds only the model.",
         )
+    found = [name for name in found if not name.endswith("/")]
     names = serving_files(found, read_index(source, source) if INDEX in found else None, source)
     check_model(source, names, source, "Copy or download it again.")
     secrets = [name for name in names if not is_shard(name) and is_secret_file(source / name)]
@@ -65,20 +72,25 @@ def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
     for name, entry in walk(folder, prefix, skip):
         if not entry.is_dir():
             yield name
-        elif not any(each.is_relative_to(Path(entry).resolve()) for each in above):
-            yield from _names(Path(entry), f"{name}/", (*above, Path(entry).resolve()))
+            continue
+        real = Path(entry).resolve()
+        if real not in above and real not in above[0].parents:
+            yield f"{name}/"  # It counts towards the limit, which also ends a walk through links to no file.
+            yield from _names(real, f"{name}/", (*above, real))
 
 
 def copy_local(source: Path, target: Path) -> dict[str, str]:
     """Make `target` an independent copy of the model in `source`, and return each file's sha256."""
     with stage_local(source, target) as staged:
-        staged.commit()
+        staged.before_commit()
+        if staged.folder:
+            swap_in(staged.folder, target)
     return staged.digests
 
 
 @contextmanager
 def stage_local(source: Path, target: Path) -> Iterator[Staged]:
-    """Copy the model in `source` to beside `target`, which stays as it is unless the block commits.
+    """Copy the model in `source` to beside `target`, for the block to commit, unless it raises.
 
     Two calls must not share a target at once.
     """
@@ -88,12 +100,14 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
     originals = Digests.of_original(root, source, names)
     if target.exists() and source.samefile(target):  # A bundle's own bundle.toml names its weights/.
         marker = _marker(source, originals.hash_all())
-        yield Staged(marker.digests, lambda: marker.write(target))
+        yield Staged(marker.digests)
+        marker.write(target)
         return
     copied = Digests.of(root, target, old).hash_all() if old else {}
     kept = dict(originals.known.items() & copied.items())
     if old and kept == old.digests and len(kept) == len(names):
-        yield Staged(kept, lambda: Digests.of(root, target, old).remember(copied))
+        yield Staged(kept)
+        Digests.of(root, target, old).remember(copied)
         return
 
     staging, digests, progress = staging_of(target), dict(kept), Progress()
@@ -109,11 +123,14 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
                 digests[name] = copy_file(source / name, staging / name, modes_allowed_in(source))
             marker = _marker(source, digests)
 
-            def replace_target() -> None:
-                commit(root, target, marker, kept, (), source)
-                originals.remember(digests)
+            def save_outgoing() -> list[Path]:
+                # Their source has changed, so even the files that we copied may be the only ones left.
+                outgoing = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
+                return save_aside(target, sorted(outgoing), root)
 
-            yield Staged(marker.digests, replace_target)
+            yield Staged(marker.digests, save_outgoing, staging, seal(target, marker, kept, (), source))
+            Digests.of(root, target, marker).remember(digests)
+            originals.remember(digests)
         finally:
             remove_tree(staging)
 

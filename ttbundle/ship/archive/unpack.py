@@ -6,7 +6,6 @@ Only the paths that the archive brings are replaced. The state and the user's ow
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -15,8 +14,8 @@ from pathlib import Path
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import flush_disk, remove_tree, require_space
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.files import remove_tree, require_space
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN
@@ -78,7 +77,7 @@ def _update(
         def claim(parts: Iterable[Part]) -> None:
             for part in parts:
                 incoming.update(locks.enter_context(part.receiving(root, environ, digests)))
-            _require_movable(root, incoming)
+            writer.require_movable(root, [name for name, theirs in incoming.items() if theirs is not None])
 
         claim(COMMON_PARTS)  # Whatever they refuse is refused now, and not after gigabytes.
         needed = manifest.size + len(manifest.members) * _SLACK_PER_FILE
@@ -97,8 +96,6 @@ def _update(
         saved += save_aside(root, not_ours(root, links), root)
         recorded = writer.recorded_in(root)
         old = [*recorded, *strays(root, recorded, [part.folder for part in (*COMMON_PARTS, *of_target)])]
-        if recorded:  # Or a power cut could leave empty files in the place of a version that worked.
-            flush_disk(root)
         unwanted = [name for name in old if name not in links]
         done = writer.change(files, unwanted, root, writer.Swaps(swaps | links, began), save_wheels=True)
     return saved + done.saved
@@ -116,22 +113,6 @@ def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str
             edits += [name] if (root / name).is_symlink() else [f"{name}/{each}" for each in theirs]
         remove_tree(unpacked / name)
     return swaps, save_aside(root, not_ours(root, edits), root)
-
-
-def _require_movable(root: Path, incoming: Incoming) -> None:
-    """Refuse what would stop a rename after the commit, and a mount that would be emptied with its folder."""
-    replaced = [root / name for name, theirs in incoming.items() if theirs is not None]
-    for path in (*replaced, *(each.parent for each in replaced)):
-        if path.is_dir() and not os.access(path, os.W_OK):
-            raise Failure(f"{path} is read-only", "Make it writable, or name another folder with -o.")
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        escaped = line.split(b" ")[4]
-        point = Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)))
-        if root in point.parents and any(point.is_relative_to(p) or point in p.parents for p in replaced):
-            raise Failure(
-                f"{point} is mounted inside {root}, where the archive has files of its own",
-                "Unmount it first. TTBUNDLE_STATE_DIR keeps the state on another disk.",
-            )
 
 
 def _give_to_owner(root: Path, manifest: Manifest, began: int) -> None:
