@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from support.bundles import run, succeeds, ttbundle
+from support.hub import tiny_model
 from support.mirror import SITE, make_wheel
 from support.small import put, saved_in
 
@@ -48,9 +49,15 @@ def test_additions_survive_an_install_until_the_lock_changes_that_very_package(d
     assert {"tool.pth", "checker.py"} <= {name.rpartition("/")[2] for name in saved_in(developed)}
 
 
-def test_additions_are_never_shipped_unnoticed(developed, env, tmp_path):
+def test_additions_are_never_shipped_unnoticed(developed, env, hub, tmp_path):
     packed = ttbundle("pack", developed, "-o", tmp_path / "a.tar.zst", env=env)
     assert (packed.returncode, "checker" in packed.stderr) == (1, True)
+    hub.add("org/model", tiny_model())
+    spec = tmp_path / "spec/tiny.toml"
+    spec.write_text(spec.read_text().replace('path = "model"', 'repo = "org/model"'))
+    succeeds(ttbundle("build", spec, "-o", developed, env=env))
+    pushed = succeeds(ttbundle("push", developed, "org/b", env=env | hub.env(tmp_path / "hf", login=True)))
+    assert "by hand: checker, tool" in pushed.stderr
 
     exported = succeeds(ttbundle("export", "container", developed, env=env))
     assert "checker was added" in exported.stderr

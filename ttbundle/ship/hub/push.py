@@ -12,6 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
 from ttbundle.runtime.base import hub
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
@@ -20,6 +21,7 @@ from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
+from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.ship.hub.card import has_marks, merged_card
 from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
 
@@ -59,6 +61,9 @@ def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
         raise Failure(
             "you are not logged in to the Hub", "Run `hf auth login`, or set HF_TOKEN to a write token."
         )
+
+    if added := additions_in(bundle):
+        say(f"Not pushing what you added to venv/ by hand: {', '.join(added)}")
 
     api = HfApi()
     with TemporaryDirectory() as temporary, hub.hub_errors(ref):
