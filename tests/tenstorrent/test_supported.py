@@ -71,6 +71,8 @@ def assert_carries(plan, row):
     env |= {"MESH_DEVICE": parse_mesh(env["MESH_DEVICE"]).name, "HF_MODEL": plan.argv[3]}
     assert {name: plan.env.get(name) for name in env} == env
     assert Path(plan.argv[3]).name == row["model_name"]
+    unlimited = plan.env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] == "0"
+    assert unlimited == ("DISABLE_METAL_OP_TIMEOUT" in env)
     switch = {"llama3_70b_galaxy": "TT_LLAMA_TEXT_VER", "qwen3_32b_galaxy": "TT_QWEN3_TEXT_VER"}
     implementation = row["impl"]["impl_id"]
     assert {name for name in switch.values() if plan.env.get(name) == implementation} == {
@@ -98,6 +100,8 @@ def test_each_row_for_one_host_gives_a_plan_with_its_values_or_a_stated_refusal(
                 else:
                     outcomes["served"] += 1
                 assert_carries(plan_of(spec, environ), row)
+                for part in (row["system_requirements"] or {}).values():
+                    assert part["specifier"] in spec.read_text()
                 assert f"{row['status'].lower()}. They were checked on tt-metal {row['tt_metal_commit']}" in (
                     spec.read_text()
                 )
@@ -147,6 +151,27 @@ def test_a_refusal_says_what_would_work(drafted, tmp_path, repo, mesh, said):
     Cards(tmp_path / "host", "n150")
     with pytest.raises(BadUsage, match=said):
         drafted(repo, mesh)
+
+
+def test_an_exported_mesh_device_gets_its_own_row_and_never_that_of_another_mesh(drafted, tmp_path):
+    Cards(tmp_path / "host", *["n300"] * 4)
+    spec = tomli.loads(drafted(LLAMA, target=None, MESH_DEVICE="N150").read_text())
+    assert (spec["target"]["mesh"], spec["serve"]["max_model_len"]) == ("N150", 32768)
+    with pytest.raises(BadUsage, match="on the mesh T3K with MESH_DEVICE=N150 in your environment"):
+        drafted(LLAMA, "T3K", MESH_DEVICE="N150")
+
+
+@pytest.mark.parametrize(
+    ("boards", "repo", "said"),
+    [
+        (["n150"], "Qwen/Qwen3-32B", "no settings for"),
+        (["p300c"] * 2, "meta-llama/Llama-3.1-70B-Instruct", "broken on P300x2"),
+    ],
+)
+def test_serve_does_not_move_a_supported_model_to_the_cpu_unasked(drafted, tmp_path, boards, repo, said):
+    Cards(tmp_path / "host", *boards)
+    with pytest.raises(BadUsage, match=rf"(?s){said}.*It is supported on .*T3K.*--target cpu"):
+        drafted(repo, target=None)
 
 
 def test_list_marks_what_fits_this_host_and_needs_the_network_only_once(environ, tmp_path):
@@ -213,3 +238,10 @@ def test_a_fine_tune_gets_its_bases_row_and_name_unless_its_tensors_differ(user,
         assert "That is because tune is not one of Tenstorrent's supported models" in result.stderr
     else:
         assert (spec["weights"]["model_name"], spec["serve"]["seed"]) == ("Llama-3.1-8B-Instruct", 9472)
+
+
+def test_a_fine_tune_with_a_shorter_context_does_not_get_its_bases(user, tmp_path):
+    put(tmp_path / "tune/config.json", json.dumps(CONFIG | {"max_position_embeddings": 8192}))
+    put(tmp_path / "tune/README.md", f"---\nbase_model: {LLAMA}\n---\n")
+    assert "context is cut to 8192" in succeeds(user("init", "tune", "-o", "mine.toml")).stderr
+    assert tomli.loads((tmp_path / "mine.toml").read_text())["serve"]["max_model_len"] == 8192

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
-from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Unsuitable, Wish, context_of
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.targets.drafting import (
+    Draft,
+    Model,
+    SupportedModel,
+    Unsuitable,
+    Wish,
+    context_of,
+    model_size,
+)
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.runtime.targets.tenstorrent.supported import MACHINES, Row, fits, host_chips, supported_rows
@@ -74,6 +83,10 @@ def draft(model: Model, wish: Wish) -> Draft:
     rows = _rows_of(model, catalog)
     usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
     where = f"the mesh {mesh}" if mesh else f"this host's {_chips_in_words(counts)}"
+    # The launcher obeys this variable, so the row has to be one for its shape.
+    if (exported := wish.environ.get("MESH_DEVICE")) and (wish.to_serve or not mesh):
+        usable = [row for row in usable if _shape(row.data["env_vars"]["MESH_DEVICE"]) == _shape(exported)]
+        where += f" with MESH_DEVICE={exported} in your environment"
     if row := next((row for row in usable if not row.broken), None):
         return _from_row(row, model, "as --mesh asks" if mesh else f"the largest mesh for it among {where}")
     if not rows:
@@ -84,7 +97,16 @@ def draft(model: Model, wish: Wish) -> Draft:
     if usable:
         problem = f"Tenstorrent marks {rows[0].repo} broken on {usable[0].machine.name}: {usable[0].broken}"
     working = ", ".join(row.machine.name for row in reversed(rows) if not row.broken)
-    raise Unsuitable(problem, f"It is supported on {working}. See also `ttbundle list --supported`.")
+    hint = f"It is supported on {working}. See also `ttbundle list --supported`."
+    if wish.to_serve and not wish.named:
+        # The owner of a card means this model for it, and would not want it downloaded for the CPU.
+        raise BadUsage(problem, f"{hint}\nTo serve it without the cards, give --target cuda or --target cpu.")
+    raise Unsuitable(problem, hint)
+
+
+def _shape(mesh_name: str) -> tuple[int, int]:
+    mesh = parse_mesh(mesh_name)
+    return mesh.rows, mesh.columns
 
 
 def _mesh_name(text: str) -> str:
@@ -131,6 +153,8 @@ def _from_row(row: Row, model: Model, why: str) -> Draft:
     }
     if implementation in _CLASS_SWITCHES:
         env[_CLASS_SWITCHES[implementation]] = implementation
+    if env.get("DISABLE_METAL_OP_TIMEOUT") == "1":  # Only Tenstorrent's own launcher reads it.
+        env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] = "0"
     target = {"arch": variables["ARCH_NAME"], "mesh": variables["MESH_DEVICE"]}
     target |= {"config": data["override_tt_config"]} if data["override_tt_config"] else {}
     if "EXTRA_MODELS_DIR" in env:
@@ -151,13 +175,22 @@ def _from_row(row: Row, model: Model, why: str) -> Draft:
         f"Their status is {row.status}. They were checked on tt-metal {data['tt_metal_commit']}, "
         "and ttbundle has not tried them on a card.",
     ]
+    if needs := data["system_requirements"]:
+        firmware, driver = (needs[part]["specifier"] for part in ("firmware", "kmd"))
+        about.append(f"They ask for firmware {firmware} and driver {driver}; `ttbundle doctor` shows yours.")
+    limits = {}
+    if name.startswith("Llama-3.1-8B") and row.machine.name == "N150":
+        limits["later code takes on an N150"] = _N150_CONTEXT
     if model.name.lower() not in (row.repo.lower(), name.lower()):
         about.insert(1, f"{model.name} is taken for a fine-tune of {row.repo}.")
-    if name.startswith("Llama-3.1-8B") and row.machine.name == "N150":
-        tables["serve"]["max_model_len"] = _N150_CONTEXT
-        about.append(
-            f"The context is cut to {_N150_CONTEXT} tokens, the most that later code takes on an N150."
-        )
+        # vLLM would refuse a longer context, but only after the download. A gated config cannot be read.
+        if "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in env:
+            with suppress(Failure):
+                limits["its config.json allows"] = model_size(model.config(), "max_position_embeddings")
+    for whose_limit, limit in limits.items():
+        if 0 < limit < tables["serve"]["max_model_len"]:
+            tables["serve"]["max_model_len"] = limit
+            about.append(f"The context is cut to {limit} tokens, the most that {whose_limit}.")
     return Draft(tables, "\n".join(about))
 
 
