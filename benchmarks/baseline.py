@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.bundles import Ours
 from benchmarks.processes import Sample, run
-from benchmarks.rows import BASELINE, CPU_TORCH
+from benchmarks.rows import BASELINE
 from benchmarks.servers import Command
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, write_atomic
@@ -46,7 +46,7 @@ def conda_create(prefix: Path, cache: Path, *specs: str) -> Sample:
 
 
 def tools(work: Path, python: str) -> Path:
-    """A folder with conda-pack, and with an optimised Python such as `uv python install` gives."""
+    """Return a folder that holds conda-pack."""
     prefix = work / f"tools-{python}"
     if not (prefix / "bin/conda-pack").exists():
         with tempfile.TemporaryDirectory(dir=work) as cache:
@@ -58,10 +58,10 @@ def tools(work: Path, python: str) -> Path:
 
 @dataclass(frozen=True)
 class Baseline:
-    name: str
     like: Ours
     """The bundle whose versions, weights, adapter and settings it takes."""
     downloads: Path
+    name = BASELINE
 
     @property
     def folder(self) -> Path:
@@ -73,7 +73,7 @@ class Baseline:
 
     @property
     def caches(self) -> list[Path]:
-        return [self.downloads / tool for tool in (("uv",) if self.name == BASELINE else ("uv", "conda"))]
+        return [self.downloads / tool for tool in ("uv", "conda")]
 
     @property
     def installed(self) -> bool:
@@ -106,7 +106,6 @@ class Baseline:
         overrides = [*lock.request.overrides, *(pin for pin in pins if pin.startswith("torch=="))]
         write_atomic(self.folder / "overrides.txt", "\n".join(overrides).encode())
         write_atomic(self.folder / "excludes.txt", "\n".join(lock.request.excludes).encode())
-        tools(self.like.work, lock.request.python)
         common = [
             text
             for each in lock.packages
@@ -122,25 +121,25 @@ class Baseline:
 
     def install(self) -> Sample:
         request = self._lock.request
-        python = tools(self.like.work, request.python) / "python"
-        if self.name == BASELINE:
-            spent = self._uv("venv", "--relocatable", "--python", python, self.venv)
-        else:
-            spent = conda_create(self.venv, self.downloads / "conda", *request.conda, *request.constraints)
+        spent = conda_create(self.venv, self.downloads / "conda", *request.conda, *request.constraints)
         spent += self._install_for_cards() if request.vllm_from_sdist else self._install_for_cpu()
         for folder in (self.venv, *self.caches):
             (folder / self._stamp).touch()
         return spent
 
+    def download_weights(self, folder: Path) -> Sample:
+        hub = self.like.bundle.plan.weights.hub
+        assert hub
+        wanted = (f"--include=*.{suffix}" for suffix in ("json", "safetensors", "txt"))
+        command = ("download", hub.repo, "--revision", hub.revision, *wanted)
+        return run(self.venv / "bin/hf", *command, env={"HF_HOME": folder})
+
     def _install_for_cards(self) -> Sample:
         request = self._lock.request
         spent = self._pip(*request.requirements, "torch", "torchvision", "-r", "common.txt")
-        build = ["--no-deps", "--no-binary", "vllm", request.vllm]
-        if self.name == CPU_TORCH:
-            # An isolated build would download a CUDA torch after all.
-            spent += self._pip("setuptools-rust", "setuptools-scm", "wheel")
-            build.append("--no-build-isolation")
-        spent += self._pip(*build)
+        # An isolated build would download a CUDA torch.
+        spent += self._pip("setuptools-rust", "setuptools-scm", "wheel")
+        spent += self._pip("--no-deps", "--no-binary", "vllm", "--no-build-isolation", request.vllm)
         return spent + self._pip(self.like.plugin) if self.like.plugin else spent
 
     def _install_for_cpu(self) -> Sample:
@@ -169,8 +168,9 @@ class Baseline:
             server = (self.venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model)
             return Command([*server, *settings], env | self._mock_mesh(), self._state)
         env["VLLM_TARGET_DEVICE"] = "cpu"  # Under its new name, it cannot tell which build it is.
-        # Without these it takes nine tenths of the memory, and compiles the model.
+        # These are the settings that the CPU target gives vLLM.
         env |= {"VLLM_CPU_KVCACHE_SPACE": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "TORCHDYNAMO_DISABLE": 1}
         return Command(
             [self.venv / "bin/vllm", "serve", model, "--enforce-eager", *settings], env, self._state
         )
@@ -198,6 +198,7 @@ class Baseline:
             "TT_MESH_GRAPH_DESC_PATH": graph,
             "EXTRA_MODELS_DIR": models,
             "TT_VLLM_BUILTIN_MODELS": 0,
+            "TORCHDYNAMO_DISABLE": 1,
             "MESH_DEVICE": _MESH,
             "ARCH_NAME": BLACKHOLE,
             "TT_METAL_VISIBLE_DEVICES": "0,1",

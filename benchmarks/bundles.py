@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.processes import TTBUNDLE, Sample, free_port, run
+from benchmarks.processes import TTBUNDLE, Sample, run
 from benchmarks.rows import OURS
 from benchmarks.servers import Command
 from ttbundle.runtime.base.files import remove_tree
@@ -61,7 +61,8 @@ class Ours:
     @property
     def env(self) -> dict[str, object]:
         # The baseline installs no SFPI, and the mock mesh needs none.
-        return {"TTBUNDLE_CACHE_DIR": self.store, "TTBUNDLE_SFPI_SOURCE": f"http://127.0.0.1:{free_port()}"}
+        places = {"TTBUNDLE_CACHE_DIR": self.store, "HF_HOME": self.folder / ".hf"}
+        return {**places, "TTBUNDLE_SFPI_SOURCE": self.work / "no-sfpi"}
 
     def ttbundle(self, *args: object) -> Sample:
         return run(TTBUNDLE, *args, env=self.env)

@@ -4,25 +4,41 @@ from __future__ import annotations
 
 import subprocess
 import time
-from collections.abc import Sequence
+from typing import TypeVar
 
 from benchmarks.baseline import Baseline
 from benchmarks.bench import Bench
 from benchmarks.bundles import Ours
-from benchmarks.processes import Sample, settle
-from benchmarks.rows import BASELINE, CPU_TORCH, OURS
+from benchmarks.processes import Sample, warm_page_cache
+from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import serving
 from ttbundle.runtime.base.files import remove_tree
 
+Side = TypeVar("Side", Ours, Baseline)
+
 
 def cold(bench: Bench) -> None:
-    # The largest download comes last, and stays for the warm installs.
-    for side in _sides(bench):
-        for cache in side.caches:
-            remove_tree(cache)
-        settle()
-        bench.results.add("install-cold", side.name, side.install())
-        side.uninstall()
+    ours, venv = _sides(bench)
+    results = bench.results
+    if results.wants("install-cold"):
+        results.add("install-cold", OURS, _emptied(ours).install())
+    if results.wants("fresh-host"):
+        remove_tree(ours.folder / "model-dir")
+        with serving(_emptied(ours).command()) as server:
+            results.add("fresh-host", OURS, server.first_answer())
+    results.add("install-cold", BASELINE, install := _emptied(venv).install())
+    if results.wants("fresh-host"):
+        results.add(
+            "fresh-host", BASELINE, install + venv.download_weights(bench.scratch) + _start(bench, venv)
+        )
+
+
+def _emptied(side: Side) -> Side:
+    side.uninstall()
+    for cache in side.caches:
+        remove_tree(cache)
+    warm_page_cache()
+    return side
 
 
 def warm(bench: Bench) -> None:
@@ -30,7 +46,8 @@ def warm(bench: Bench) -> None:
     results = bench.results
     if not (bench.tenstorrent.folder / "model-dir").exists():
         bench.tenstorrent.prepared()
-    for side in bench.in_turn(*_sides(bench)):
+    sides: tuple[Ours | Baseline, ...] = _sides(bench)
+    for side in bench.in_turn(*sides):
         results.add("install-warm", side.name, _warm_install(side))
         if results.wants("start-first", "start-later", "size"):
             results.add("start-first", side.name, _start(bench, side))
@@ -54,18 +71,14 @@ def rebuild(bench: Bench) -> None:
     ):
         if bench.results.wants(name):
             path.write_text(path.read_text() + addition)
-            settle()
+            warm_page_cache()
             bench.results.add(name, OURS, ours.build("--install"))
             bench.results.add(name, BASELINE, install)
 
 
-def _sides(bench: Bench) -> Sequence[Ours | Baseline]:
-    """None is installed. One at a time is, as together they would take 12 GB."""
-    ours, downloads = bench.tenstorrent, bench.work / "downloads"
-    sides: list[Ours | Baseline] = [
-        ours,
-        *(Baseline(name, ours, downloads) for name in (CPU_TORCH, BASELINE)),
-    ]
+def _sides(bench: Bench) -> tuple[Ours, Baseline]:
+    """Return both sides, with neither installed."""
+    sides = bench.tenstorrent, Baseline(bench.tenstorrent, bench.work / "downloads")
     for side in sides:
         side.write_recipe()
         side.uninstall()
@@ -77,12 +90,12 @@ def _warm_install(side: Ours | Baseline) -> Sample:
     if not side.cached:
         side.install()
         side.uninstall()
-    settle(*side.caches)
+    warm_page_cache(*side.caches)
     return side.install()
 
 
 def _start(bench: Bench, side: Ours | Baseline) -> Sample:
     command = side.command()
-    settle(bench.tenstorrent.folder / "model-dir")
+    warm_page_cache(bench.tenstorrent.folder / "model-dir")
     with serving(command) as server:
         return server.first_answer()

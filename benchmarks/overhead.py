@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.bundles import Ours
-from benchmarks.processes import TTBUNDLE, Sample, environment, family, run, settle
+from benchmarks.processes import TTBUNDLE, Sample, environment, family, run, warm_page_cache
 from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import serving
 from ttbundle.runtime.base.errors import Failure
@@ -46,7 +46,7 @@ def launcher(bench: Bench) -> None:
 def _compare(bench: Bench, name: str, measure: Callable[[], Sample], python: Path) -> None:
     # Without -B it would write into a bundle's venv/.
     nothing = partial(run, python, "-B", "-c", "pass")
-    settle()
+    warm_page_cache()
     measure()
     nothing()
     for _ in range(_REPEATS):

@@ -57,7 +57,7 @@ def tail(output: bytes) -> str:
     return "\n".join(output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
 
 
-def settle(*folders: Path) -> None:
+def warm_page_cache(*folders: Path) -> None:
     """Read these folders into the page cache, and let no side pay for what the other wrote."""
     os.sync()
     for folder in folders:

@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.processes import Sample
-from benchmarks.rows import BASELINE, CPU_TORCH, OURS, SECONDS, Row
+from benchmarks.rows import BASELINE, OURS, SECONDS, Row
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.files import json_bytes, write_atomic
 
-_HEAD = ("Work", "ttbundle", "Against", "Takes", "Ratio", "Goal", "With CPU torch", "Runs")
+_HEAD = ("Work", "ttbundle", "Against", "Takes", "Ratio", "Runs")
 
 
 @dataclass
@@ -73,10 +73,8 @@ class Results:
         shown = {side: _amount(value, row.unit) for side, value in self.medians(row).items()}
         ratios = self.ratios(row)
         yield from (row.work, shown.get(OURS, ""), row.against, shown.get(BASELINE, ""))
-        yield f"{ratios[BASELINE]:.2f}x" if BASELINE in ratios else ""
-        verdict = (": met" if row.met(ratios[BASELINE]) else ": **missed**") if BASELINE in ratios else ""
-        yield f"{'≤' if row.at_most else '≥'} {row.goal:g}x{verdict}"
-        yield f"{shown[CPU_TORCH]}, {ratios[CPU_TORCH]:.2f}x" if CPU_TORCH in ratios else ""
+        ratio = ratios.get(BASELINE)
+        yield f"{ratio:.2f}x{' as much' * row.cost}" if ratio else ""
         yield str(min(map(len, self.samples.get(row.name, {}).values()), default=0))
 
 

@@ -1,11 +1,11 @@
-"""The table: what each row compares, and the ratio that it should reach."""
+"""The table: what each row compares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-OURS, BASELINE, CPU_TORCH = "ttbundle", "baseline", "cpu-torch"
+OURS, BASELINE = "ttbundle", "baseline"
 SECONDS, RATE, GIGABYTES, MEGABYTES = "s", "tokens/s", "GB", "MB"
 USUAL = {"wheels": 150, "shards": 15, "adapter-files": 100, "profiles": 3}
 
@@ -15,41 +15,40 @@ class Row:
     name: str
     work: str
     against: str
-    goal: float
-    at_most: bool = False
+    cost: bool = False
     """The ratio is then ours over theirs. Otherwise it says how many times better ours is."""
     unit: str = SECONDS
     needs_plugin: bool = False
 
     def ratio(self, ours: float, theirs: float) -> float:
-        return ours / theirs if self.at_most or self.unit == RATE else theirs / ours
-
-    def met(self, ratio: float) -> bool:
-        return ratio <= self.goal if self.at_most else ratio >= self.goal
+        return ours / theirs if self.cost or self.unit == RATE else theirs / ours
 
 
-_UV, _PLAIN, _PASS = "uv venv", "`vllm serve`", "`python -c pass`"
+_VENV, _PLAIN, _PASS = "the venv", "`vllm serve`", "`python -c pass`"
 ROWS = (
-    Row("install-cold", "install, cold cache", _UV, 2),
-    Row("install-warm", "install, warm cache", _UV, 3),
-    Row("start-first", "first start (mock mesh)", _UV, 3, needs_plugin=True),
-    Row("start-later", "later start (mock mesh)", _UV, 2.2, needs_plugin=True),
-    Row("size", "Tenstorrent `venv/`", _UV, 3, unit=GIGABYTES, needs_plugin=True),
-    Row("cpu-start", "later start (CPU)", _PLAIN, 2),
-    Row("cpu-tokens", "one request at a time (CPU)", _PLAIN, 1, unit=RATE),
-    Row("load-plain", "200 requests, 16 at once (CPU)", _PLAIN, 0.97, unit=RATE),
-    Row("load-streamed", "the same, streamed", _PLAIN, 0.97, unit=RATE),
-    Row("pack", "`pack`", "conda-pack", 3),
-    Row("unpack", "`unpack`", "`tar -xzf`", 2),
-    Row("verify", "`verify`", "`sha256sum`", 2),
-    Row("rebuild-setting", "rebuild and reinstall, a setting changed", "our warm install", 10),
-    Row("rebuild-adapter", "the same, the adapter changed", "our warm install", 10, needs_plugin=True),
-    Row("build", "`build qwen36`", _PASS, 25, at_most=True),
-    Row("help", "`--help`", _PASS, 8, at_most=True),
-    Row("launcher-cpu", "`run.sh` to vLLM's process (CPU)", _PASS, 8, at_most=True),
-    Row("launcher-mesh", "the same (mock mesh)", _PASS, 8, at_most=True, needs_plugin=True),
+    Row("fresh-host", "fresh host to first answer (mock mesh)", _VENV, needs_plugin=True),
+    Row("install-cold", "install, cold cache", _VENV),
+    Row("install-warm", "install, warm cache", _VENV),
+    Row("start-first", "first start (mock mesh)", _VENV, needs_plugin=True),
+    Row("start-later", "later start (mock mesh)", _VENV, needs_plugin=True),
+    Row("size", "Tenstorrent `venv/`", _VENV, unit=GIGABYTES, needs_plugin=True),
+    Row("cpu-start", "later start (CPU)", _PLAIN),
+    Row("cpu-tokens", "one request at a time (CPU)", _PLAIN, unit=RATE),
+    Row("load-plain", "200 requests, 16 at once (CPU)", _PLAIN, unit=RATE),
+    Row("load-streamed", "200 streamed requests, 16 at once (CPU)", _PLAIN, unit=RATE),
+    Row("pack", "`pack`", "conda-pack"),
+    Row("unpack", "`unpack`", "`tar -xzf`"),
+    Row("verify", "`verify`", "`sha256sum`"),
+    Row("rebuild-setting", "rebuild and reinstall, a setting changed", "our warm install"),
+    Row(
+        "rebuild-adapter", "rebuild and reinstall, the adapter changed", "our warm install", needs_plugin=True
+    ),
+    Row("build", "`build qwen36`", _PASS, cost=True),
+    Row("help", "`--help`", _PASS, cost=True),
+    Row("launcher-cpu", "`run.sh` to vLLM's process (CPU)", _PASS, cost=True),
+    Row("launcher-mesh", "`run.sh` to vLLM's process (mock mesh)", _PASS, cost=True, needs_plugin=True),
     *(
-        Row(f"scale-{what}-{measure}", f"{10 * count} {label}, {measure}", f"{count} {label}", 10, True, unit)
+        Row(f"scale-{what}-{measure}", f"{10 * count} {label}, {measure}", f"{count} {label}", True, unit)
         for what, count in USUAL.items()
         for label in [what.replace("-", " ")]
         for measure, unit in (("time", SECONDS), ("memory", MEGABYTES))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench
-from benchmarks.processes import TTBUNDLE, Sample, free_port, run
+from benchmarks.processes import TTBUNDLE, Sample, run
 from benchmarks.rows import BASELINE, OURS, USUAL
 
 _REPOSITORY = Path(__file__).parents[1]
@@ -57,7 +57,7 @@ def _life(scratch: Path, tools: Path, what: str, count: int) -> tuple[Sample, Sa
             "TTBUNDLE_CACHE_DIR": folder / "store",
             "UV_DEFAULT_INDEX": f"{mirror.url}/simple",
             "CONDA_CHANNEL_ALIAS": mirror.url,
-            "TTBUNDLE_SFPI_SOURCE": f"http://127.0.0.1:{free_port()}",
+            "TTBUNDLE_SFPI_SOURCE": folder / "no-sfpi",
         }
         (folder / "store/tools").mkdir(parents=True)
         for group in tools.glob("tools/*-cpython-*"):

@@ -5,17 +5,15 @@ from __future__ import annotations
 from benchmarks.baseline import Baseline
 from benchmarks.bench import Bench
 from benchmarks.bundles import Ours
-from benchmarks.processes import settle
-from benchmarks.rows import BASELINE, CPU_TORCH, OURS
+from benchmarks.processes import warm_page_cache
+from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import Server, serving
 
 _LOADS = {"load-plain": False, "load-streamed": True}
 
 
 def cpu(bench: Bench) -> None:
-    plain = Baseline(
-        CPU_TORCH, bench.cpu.prepared(), bench.scratch
-    )  # vLLM's CPU build runs with no other torch.
+    plain = Baseline(bench.cpu.prepared(), bench.scratch)
     plain.write_recipe()
     if not plain.installed:
         plain.uninstall()
@@ -25,7 +23,7 @@ def cpu(bench: Bench) -> None:
         if not side.has_served:
             with serving(side.command()) as server:
                 server.first_answer()
-        settle(side.venv, bench.cpu.folder / "model-dir")
+        warm_page_cache(side.venv, bench.cpu.folder / "model-dir")
         with serving(side.command()) as server:
             bench.results.add("cpu-start", name, server.first_answer())
             _generate(bench, name, server)

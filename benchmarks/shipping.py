@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.baseline import tools
 from benchmarks.bench import Bench
-from benchmarks.processes import run, settle
+from benchmarks.processes import run, warm_page_cache
 from benchmarks.rows import BASELINE, OURS
 from ttbundle.runtime.base.files import remove_tree, write_atomic
 
@@ -18,7 +18,7 @@ def archive(bench: Bench) -> None:
     for side in bench.in_turn(OURS, BASELINE):
         with tempfile.TemporaryDirectory(dir=bench.scratch) as scratch:
             prefix, target = Path(scratch, "prefix"), Path(scratch, "unpacked")
-            settle(ours.venv)
+            warm_page_cache(ours.venv)
             if side == OURS:
                 file = Path(scratch, "bundle.tar.zst")
                 packed = ours.ttbundle("pack", ours.folder, "-o", file)
@@ -30,7 +30,7 @@ def archive(bench: Bench) -> None:
                 remove_tree(prefix)
             bench.results.add("pack", side, packed)
             if bench.results.wants("unpack"):
-                settle()
+                warm_page_cache()
                 if side == OURS:
                     unpacked = ours.ttbundle("unpack", file, "-o", target)
                 else:
@@ -43,7 +43,7 @@ def verify(bench: Bench) -> None:
     ours = bench.tenstorrent.prepared()
     folders = (ours.venv, ours.folder / "model-dir")
     summing = 'find -H "$1" -type f -exec sha256sum {} + >/dev/null && sha256sum "$2"/* >/dev/null'
-    settle(*folders)
+    warm_page_cache(*folders)
     for side in bench.in_turn(OURS, BASELINE):
         sample = (
             ours.ttbundle("verify", ours.folder) if side == OURS else run("sh", "-c", summing, "sh", *folders)

@@ -22,7 +22,7 @@ class Stage:
 
 
 STAGES = (
-    Stage(installing.cold, ("install-cold",), 1),
+    Stage(installing.cold, ("install-cold", "fresh-host"), 1),
     Stage(installing.warm, ("install-warm", "start", "size"), 3),
     Stage(serving.cpu, ("cpu", "load"), 3),
     Stage(overhead.commands, ("build", "help"), 3),

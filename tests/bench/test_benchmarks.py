@@ -17,7 +17,7 @@ def test_a_row_reports_the_ratio_of_its_medians_and_a_skipped_one_says_why(tmp_p
         for side in ("ttbundle", "baseline")
     )
     assert rows.keys() == {"help", "start-later"}
-    assert f"| {ours / theirs:.2f}x | ≤ 8x" in result.stdout
+    assert f"| {ours / theirs:.2f}x as much |" in result.stdout
     assert "TTBUNDLE_TEST_PLUGIN_WHEEL" in rows["start-later"]["note"]
     assert (tmp_path / "results.md").read_text() == result.stdout
 
