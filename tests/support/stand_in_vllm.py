@@ -138,11 +138,13 @@ class ServeSubcommand:
             time.sleep(1)
         time.sleep(float(os.environ.get("STAND_IN_LOAD_SECONDS", 0)))
         handler = _handler(about, client)
-        if MODE != "unguarded":
-            handler = _behind_middleware(handler, args.middleware, client)
         server = ThreadingHTTPServer(None, handler, bind_and_activate=False)
+        if MODE != "unguarded":
+            server.RequestHandlerClass = _behind_middleware(server, args.middleware, client)
+        listener.setblocking(False)  # Another version may accept the connection first.
         server.socket = listener
-        server.serve_forever()
+        server.serve_forever(0.05)
+        time.sleep(600)
 
 
 def main():
@@ -204,7 +206,7 @@ def _handler(about, client):
     return Handler
 
 
-def _behind_middleware(handler, middleware, client):
+def _behind_middleware(http, middleware, client):
     """Make a handler the ASGI app behind the middleware. /about is for tests, and passes it by."""
     loop, connections = asyncio.new_event_loop(), set()
     loop.set_default_executor(ThreadPoolExecutor(64))
@@ -219,15 +221,39 @@ def _behind_middleware(handler, middleware, client):
 
     module, _, name = middleware.rpartition(".")
     outermost = getattr(importlib.import_module(module), name)(app)
-    server = SimpleNamespace(server_state=SimpleNamespace(connections=connections))
+
+    class Protocol(asyncio.Protocol):
+        def __init__(self, config, server_state, app_state):
+            pass
+
+        def connection_made(self, transport):
+            connection = transport.get_extra_info("socket").dup()
+            transport.abort()
+            connection.setblocking(True)
+            http.process_request(connection, None)
+
+    server = SimpleNamespace(
+        server_state=SimpleNamespace(connections=connections),
+        servers=[SimpleNamespace(close=http.shutdown)],
+        config=SimpleNamespace(http_protocol_class=Protocol, ssl=None, backlog=2048),
+        lifespan=SimpleNamespace(state={}),
+    )
     vllm = SimpleNamespace(state=SimpleNamespace(server=server, engine_client=client))
     asyncio.run_coroutine_threadsafe(outermost({"type": "lifespan", "app": vllm}, None, None), loop).result()
 
-    class Guarded(handler):
+    class Guarded(http.RequestHandlerClass):
         transport = property(lambda self: self)
 
         def abort(self):
-            self.connection.shutdown(socket.SHUT_RDWR)
+            if hasattr(self, "body"):
+                self.connection.shutdown(socket.SHUT_RDWR)
+
+        def handle(self):
+            connections.add(self)
+            try:
+                super().handle()
+            finally:
+                connections.remove(self)
 
         def parse_request(self):
             if not (parsed := super().parse_request()) or self.path == "/about":
@@ -235,11 +261,9 @@ def _behind_middleware(handler, middleware, client):
             self.body = self.rfile.read(int(self.headers["content-length"] or 0))
             headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
             scope = {"type": "http", "method": self.command, "path": self.path, "headers": headers}
-            connections.add(self)
             call = outermost(scope | {"request": self}, self.receive, self.send)
             with suppress(ConnectionError):
                 asyncio.run_coroutine_threadsafe(call, loop).result()
-            connections.remove(self)
             return False
 
         async def receive(self):

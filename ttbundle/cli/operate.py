@@ -1,4 +1,4 @@
-"""ps, status, logs and stop."""
+"""ps, status, logs, stop, restart and rollback."""
 
 from __future__ import annotations
 
@@ -87,3 +87,30 @@ def stop(bundle: Path, port: int | None, force: bool, as_json: bool) -> int:
     from ttbundle.runtime.supervise.display import stop_server
 
     return stop_server(open_bundle(bundle, os.environ), port, force=force, as_json=as_json)
+
+
+@cli.command()
+@bundle_argument
+@port_option
+@json_option
+def restart(bundle: Path, port: int | None, as_json: bool) -> int:
+    """Have a server take up what was rebuilt, pulled or unpacked, and lose no request.
+
+    It keeps its arguments, key, port and pid. If the new version does not come up, the old one serves.
+    """
+    from ttbundle.runtime.bundle import open_bundle
+    from ttbundle.runtime.supervise.display import restart_server
+
+    return restart_server(open_bundle(bundle, os.environ), port, back=False, as_json=as_json)
+
+
+@cli.command()
+@bundle_argument
+@port_option
+@json_option
+def rollback(bundle: Path, port: int | None, as_json: bool) -> int:
+    """Have a server go back to the version that it served before its last restart."""
+    from ttbundle.runtime.bundle import open_bundle
+    from ttbundle.runtime.supervise.display import restart_server
+
+    return restart_server(open_bundle(bundle, os.environ), port, back=True, as_json=as_json)

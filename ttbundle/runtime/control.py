@@ -1,4 +1,4 @@
-"""Operating a bundle's servers from another process: start one, find it, read its log, stop it."""
+"""Operating a bundle's servers from another process: start one, find it, read its log, restart or stop it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,18 @@ from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.processes import ProcessTree, descendants, identity, is_running, lock_owners, send
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.supervise import logs, watchdog
-from ttbundle.runtime.supervise.status import READY, Status, all_statuses, folder_of, is_alive, read_status
+from ttbundle.runtime.supervise.status import (
+    READY,
+    RESTARTING,
+    UNRESPONSIVE,
+    Status,
+    all_statuses,
+    folder_of,
+    is_alive,
+    read_incoming,
+    read_restart,
+    read_status,
+)
 
 _POLL_SECONDS = 0.05
 _BRIEF_SECONDS = 5
@@ -95,6 +106,63 @@ def log_tail(status: Status, lines: int = 50) -> list[str]:
     return logs.tail(Path(status.log), lines)
 
 
+def restart(
+    bundle: Bundle,
+    port: int | None = None,
+    *,
+    back: bool = False,
+    watch: Callable[[Status], None] = lambda _: None,
+) -> Status:
+    """Have a server take up what its bundle now holds, or go `back` to the version that it served before.
+
+    Return once that serves, and call `watch` with its status meanwhile. If it does not come up, raise the
+    cause once the old version serves again. The server carries on whatever becomes of the caller.
+    """
+    status = find(bundle, port)
+    if not status.running:
+        raise Failure(f"nothing is running on port {status.port}", "Start it with ./run.sh.")
+    if status.state not in (READY, UNRESPONSIVE, RESTARTING):
+        raise Failure(f"the server is {status.state}", "Wait until it is ready, or stop it and start it.")
+    if not status.venv:
+        raise Failure(
+            f"the server on port {status.port} has the launcher of an older ttbundle, which cannot restart",
+            "Build the bundle again, then stop the server and start it.",
+        )
+    _ask(bundle, status, watchdog.ROLLBACK if back else watchdog.RESTART, watch)
+    return find(bundle, status.port)
+
+
+def forget_previous(bundle: Bundle) -> None:
+    """Have each of a bundle's servers let go of the version that a rollback would return to."""
+    for status in servers(bundle):
+        if status.state == READY and read_restart(folder_of(bundle.state, status.port)):
+            _ask(bundle, status, watchdog.FORGET, lambda _: None)
+
+
+def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status], None]) -> None:
+    """Make a request of the outer launcher, which takes them in turn, and wait for the outcome."""
+    folder, asked = folder_of(bundle.state, status.port), time.time()
+    if not _signal(status, request):
+        raise _out_of_reach(status)
+    busy_at = time.monotonic()
+    while True:
+        alive, last = is_alive(folder), read_restart(folder)
+        if last and last.done and last.began >= asked:
+            break
+        if not alive:
+            raise Failure("the server ended meanwhile", f"See {status.log}")
+        if last and not last.done:
+            busy_at = time.monotonic()
+            if incoming := read_incoming(folder):
+                watch(incoming)
+        elif time.monotonic() - busy_at > 2 * _BRIEF_SECONDS:
+            raise Failure("the server has recorded no outcome", f"Free some space if {folder} has none.")
+        time.sleep(_POLL_SECONDS)
+    if last.error:
+        serves = "The old version is serving." if find(bundle, status.port).running else ""
+        raise Failure(last.error, "\n".join(filter(None, [last.hint, serves])))
+
+
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
     """Stop a server, and return once no process of it is left.
 
@@ -131,26 +199,34 @@ def _within(seconds: float, condition: Callable[[], bool]) -> bool:
 
 
 def _ask_to_stop(status: Status, force: bool) -> set[int]:
+    return _signal(status, watchdog.AT_ONCE if force else signal.SIGTERM)
+
+
+def _signal(status: Status, number: int) -> set[int]:
     """Signal the recorded process if it is still that process, and return its pid if so."""
     if not status.process or identity(status.pid) != status.process:
         return set()
     try:
-        send([status.pid], watchdog.AT_ONCE if force else signal.SIGTERM)
+        send([status.pid], number)
         send([status.pid, *descendants(status.pid)], signal.SIGCONT)  # Ctrl-Z may have suspended it.
     except PermissionError:
         raise Failure(
             f"the server on port {status.port} is another user's",
-            "Stop it as that user, or with systemctl if it is a service.",
+            "Run this as that user. A service can also be stopped with systemctl.",
         ) from None
     return {status.pid}
 
 
+def _out_of_reach(status: Status) -> Failure:
+    return Failure(
+        f"the server on port {status.port} runs where it cannot be signalled from here",
+        "Run this in the container or on the host that started it.",
+    )
+
+
 def _kill(status: Status, launcher: Sequence[int]) -> None:
     if not launcher:
-        raise Failure(
-            f"the server on port {status.port} runs where it cannot be signalled from here",
-            "Stop it from the container or host that started it.",
-        )
+        raise _out_of_reach(status)
     tree = ProcessTree(*launcher)
     pids = [*tree.look(), *launcher]
     send(pids, signal.SIGKILL)

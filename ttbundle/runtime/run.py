@@ -43,7 +43,7 @@ def _run(root: Path, argv: Sequence[str]) -> int:
 
         leave_outdated_python(bundle, environ)
         return start(bundle, environ, options)
-    if options.action in ("status", "logs", "stop"):
+    if options.action in ("status", "logs", "stop", "restart", "rollback"):
         return _operate(bundle, options)
     if options.action == "vllm-help":
         return _vllm_help(bundle, environ, options)
@@ -66,6 +66,8 @@ def _operate(bundle: Bundle, options: Options) -> int:
         return display.show_status(bundle, port, as_json=options.json)
     if options.action == "logs":
         return display.show_log(bundle, port, follow=options.follow)
+    if options.action != "stop":
+        return display.restart_server(bundle, port, back=options.action == "rollback", as_json=options.json)
     return display.stop_server(bundle, port, force=options.force, as_json=options.json)
 
 

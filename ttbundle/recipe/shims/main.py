@@ -19,6 +19,7 @@ from pathlib import Path
 
 COMMANDS = {
     "run": "ttbundle.runtime.run",
+    "take-over": "ttbundle.runtime.supervise.start",
     "install": "ttbundle.runtime.install",
     "prepare": "ttbundle.runtime.weights.prepare",
 }

@@ -39,6 +39,8 @@ class Bundle:
     lock: Lock
     snapshot: Path | None = None
     """A server's own copy of the launcher and the adapter, which no rebuild touches."""
+    generation: int = 0
+    """How many versions the running server has started before this one."""
 
     @property
     def code(self) -> Path:

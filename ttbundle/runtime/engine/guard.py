@@ -7,8 +7,10 @@ import hmac
 import json
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.engine import GUARD, pulse
@@ -18,6 +20,10 @@ from ttbundle.runtime.engine.greedy import as_greedy, constraints, generates, sa
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+_ACCEPT_SECONDS = 0.2
+"""A connection that has just been accepted takes a moment to show."""
+_KEEP_ALIVE_SECONDS = 6
+"""vLLM closes an idle connection after 5 s. Closing it sooner could cross with the client's next request."""
 
 
 class Refusal(NamedTuple):
@@ -91,6 +97,9 @@ class Reporter:
         self.requests = 0
         self.had_work = False
         """Whether a request has ended since the engine was last asked."""
+        self.active_at = 0.0
+        """When the last request ended, or the last order came."""
+        self._accepting: asyncio.Task[None] | None = None
 
     async def report(self, app: Any) -> None:
         """Report for as long as the server runs, unless it was started by hand and has no launcher."""
@@ -105,25 +114,50 @@ class Reporter:
                 while True:
                     # An open question outlasts its requests, so clients that give up do not hide a hang.
                     moving = question is None or question.done()
-                    self._send(launcher, moving)
+                    self._send(launcher, app, moving)
                     if moving and (self.requests or self.had_work):
                         self.had_work, question = False, asyncio.create_task(_ask_engine(app))
                     await asyncio.sleep(pulse.PULSE_SECONDS)
             finally:
                 asyncio.get_running_loop().remove_reader(launcher)
 
-    def _send(self, launcher: socket.socket, moving: bool) -> None:
+    def _send(self, launcher: socket.socket, app: Any, moving: bool) -> None:
+        requests, idle = self.requests, time.monotonic() - self.active_at
+        if self.order == pulse.RETIRE and idle < _KEEP_ALIVE_SECONDS:  # Each connection may bring another.
+            requests += len(app.state.server.server_state.connections) + (idle < _ACCEPT_SECONDS)
         with suppress(OSError):
-            launcher.send(json.dumps(pulse.Pulse(self.order, self.requests, moving)).encode())
+            launcher.send(json.dumps(pulse.Pulse(self.order, requests, moving)).encode())
 
     def _obey(self, launcher: socket.socket, app: Any) -> None:
         with suppress(OSError):
-            before, self.order = self.order, launcher.recv(pulse.LONGEST_MESSAGE).decode()
-            if self.order != before:
-                self._send(launcher, False)
+            order, descriptors, _, _ = socket.recv_fds(launcher, pulse.LONGEST_MESSAGE, 1)
+            for listener in (socket.socket(fileno=each) for each in descriptors):
+                listener.set_inheritable(False)
+                if not self._accepting:
+                    self._accepting = asyncio.create_task(_accept_on(listener, app.state.server))
+            if order.decode() != self.order:
+                self.order, self.active_at = order.decode(), time.monotonic()
+                self._send(launcher, app, False)
+        if self.order == pulse.RETIRE:  # The socket stays open in the launcher, so clients queue there.
+            for server in getattr(app.state.server, "servers", ()):
+                server.close()
         if self.order == pulse.HANG_UP:  # vLLM aborts the requests whose client is gone.
             for connection in list(app.state.server.server_state.connections):
                 connection.transport.abort()
+
+
+async def _accept_on(listener: socket.socket, uvicorn: Any) -> None:
+    """Serve on one more socket, just as uvicorn does on those that it started with."""
+    config = uvicorn.config
+    protocol = partial(
+        config.http_protocol_class,
+        config=config,
+        server_state=uvicorn.server_state,
+        app_state=uvicorn.lifespan.state,
+    )
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(protocol, sock=listener, ssl=config.ssl, backlog=config.backlog)
+    uvicorn.servers.append(server)
 
 
 async def _ask_engine(app: Any) -> None:
@@ -149,11 +183,14 @@ class Guard:
             return await self._app(scope, receive, send)
         method, path = scope.get("method", ""), scope["path"].removeprefix(scope.get("root_path", ""))
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        if self._reporter.order == pulse.RETIRE:
+            send = _with_headers(send, {"connection": "close"})
         refused = refusal(self._rules, method, path, headers) or self._unavailable(path)
         if refused:
             return await _refuse(scope, send, refused)
         if path == "/v1/models":
-            send = _with_identity(send, self._rules.identity)
+            identity = self._rules.identity.items()
+            send = _with_headers(send, {f"x-ttbundle-{name}": value for name, value in identity})
         if method in ("GET", "HEAD", "OPTIONS"):
             return await self._app(scope, receive, send)
         self._reporter.requests += 1
@@ -161,7 +198,7 @@ class Guard:
             return await self._work(path, scope, receive, send)
         finally:
             self._reporter.requests -= 1
-            self._reporter.had_work = True
+            self._reporter.had_work, self._reporter.active_at = True, time.monotonic()
 
     def _unavailable(self, path: str) -> Refusal | None:
         if self._reporter.order in (pulse.DRAIN, pulse.HANG_UP):
@@ -215,8 +252,8 @@ def _with_body(scope: Message, receive: Receive, body: bytes) -> tuple[Message, 
     return {**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}, replay
 
 
-def _with_identity(send: Send, identity: Mapping[str, str]) -> Send:
-    added = [(f"x-ttbundle-{name}".encode(), value.encode()) for name, value in identity.items()]
+def _with_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    added = [(name.encode(), value.encode()) for name, value in headers.items()]
 
     async def send_more(message: Message) -> None:
         if message["type"] == "http.response.start":

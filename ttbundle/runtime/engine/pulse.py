@@ -1,12 +1,14 @@
 """How the launcher and the guard in each of vLLM's API servers talk: by datagrams, in the server's TMPDIR.
 
-A guard sends a Pulse several times a second, and the launcher answers each with its present order.
+A guard sends a Pulse several times a second, and the launcher answers each with its present order. A version
+that takes over proves itself on a private port, and then gets the server's own socket with an order.
 """
 
 from __future__ import annotations
 
 import json
 import socket
+import struct
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -23,6 +25,8 @@ DRAIN = "drain"
 """Answer each new request with 503."""
 HANG_UP = "hang up"
 """As DRAIN, and close every connection."""
+RETIRE = "retire"
+"""Leave new connections to the next version, and answer all that comes on those that are open."""
 
 
 class Pulse(NamedTuple):
@@ -45,6 +49,8 @@ class Guards:
         self._order = SERVE
         self._pulses: dict[bytes, Pulse] = {}
         self._stalled: dict[bytes, float] = {}
+        self._listener: socket.socket | None = None
+        self._given: set[bytes] = set()
         Thread(target=self._listen, daemon=True).start()
 
     @property
@@ -54,8 +60,15 @@ class Guards:
 
     @property
     def drained(self) -> bool:
-        """Whether every guard refuses new requests, and has none under way."""
-        return all(each.order in (DRAIN, HANG_UP) and not each.requests for each in [*self._pulses.values()])
+        """Whether every guard takes no new requests, and has none under way."""
+        ending = (DRAIN, HANG_UP, RETIRE)
+        return all(each.order in ending and not each.requests for each in [*self._pulses.values()])
+
+    def hand_over(self, listener: socket.socket) -> None:
+        """Have every guard accept connections on this socket too."""
+        self._listener = listener
+        for address in [*self._pulses]:
+            self._answer(address)
 
     def order(self, order: str) -> None:
         """Give every guard an order, at once if it is a new one."""
@@ -88,5 +101,10 @@ class Guards:
                 self._answer(address)
 
     def _answer(self, address: bytes) -> None:
+        rights = []
+        if self._listener and address not in self._given:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._listener.fileno()))]
         with suppress(OSError):  # A guard that is gone or frozen must not block the launcher.
-            self._socket.sendto(self._order.encode(), socket.MSG_DONTWAIT, address)
+            self._socket.sendmsg([self._order.encode()], rights, socket.MSG_DONTWAIT, address)
+            if rights:
+                self._given.add(address)

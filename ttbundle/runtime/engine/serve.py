@@ -13,7 +13,7 @@ from importlib import import_module
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, LISTENER, PLAIN
+from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, GATE, LISTENER, PLAIN
 from ttbundle.runtime.engine.fork import gc_paused, open_descriptors, run_in_fork
 from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
 from ttbundle.runtime.engine.prefork import prefork_engine
@@ -26,19 +26,28 @@ def main() -> None:
         signal_on_parent_death(signal.SIGTERM)
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
+    gate = int(os.environ.pop(GATE, 0))
     if os.environ.get(PLAIN):
-        _serve_plain(listener)
+        _serve_plain(listener, gate)
     else:
-        _serve_with_hooks(listener)
+        _serve_with_hooks(listener, gate)
 
 
-def _serve_with_hooks(listener: socket.socket | None) -> None:
+def _wait_at(gate: int) -> None:
+    if gate:
+        with socket.socket(fileno=gate) as launcher:
+            launcher.send(b".")
+            if not launcher.recv(1):
+                sys.exit(1)
+
+
+def _serve_with_hooks(listener: socket.socket | None, gate: int) -> None:
     inherited = open_descriptors()
     with gc_paused():
         booted = is_booted_version()
     if not booted:
         say(f"The start-up hooks are off: they are known to fit only vLLM {' and '.join(BOOTED_VERSIONS)}.")
-        _serve_plain(listener)
+        _serve_plain(listener, gate)
         return
     with gc_paused():
         from vllm.entrypoints.cli import serve
@@ -47,6 +56,7 @@ def _serve_with_hooks(listener: socket.socket | None) -> None:
         _inspect_models_in_a_fork()
     cli_env_setup()
     prefork_engine(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
+    _wait_at(gate)
     args = parse(sys.argv[1:])
     if configure_logging := getattr(import_module("vllm.logger"), "configure_logging_from_args", None):
         configure_logging(args)
@@ -56,9 +66,10 @@ def _serve_with_hooks(listener: socket.socket | None) -> None:
     serve.ServeSubcommand().cmd(args)
 
 
-def _serve_plain(listener: socket.socket | None) -> None:
+def _serve_plain(listener: socket.socket | None, gate: int) -> None:
     from vllm.entrypoints.cli.main import main as vllm
 
+    _wait_at(gate)
     parse(sys.argv[1:])
     if listener:
         use_socket(listener)

@@ -49,11 +49,23 @@ Instead of serving:
   --status             show this folder's servers; exit 0 only if ready
   --logs [-f]          show a server's log, and follow it
   --stop [--force]     stop a server gently, or at once
-  --json               with --detach, --status or --stop: print JSON
+  --restart            have a server take up what this folder now holds, and lose no request
+  --rollback           have it go back to the version that it served before
+  --json               with --detach, --status, --stop, --restart or --rollback: print JSON
   --help=all           list vLLM's arguments
 """
 
-_ACTIONS = ("--print", "--print-json", "--status", "--logs", "--stop", "--detach", "--help")
+_ACTIONS = (
+    "--print",
+    "--print-json",
+    "--status",
+    "--logs",
+    "--stop",
+    "--restart",
+    "--rollback",
+    "--detach",
+    "--help",
+)
 _SHORT = {"-h": "--help", "-f": "--follow"}
 _SWITCHES = {
     "--no-auth": (),
@@ -64,7 +76,7 @@ _SWITCHES = {
     "--no-wait": ("detach",),
     "--follow": ("logs",),
     "--force": ("stop",),
-    "--json": ("detach", "status", "stop"),
+    "--json": ("detach", "status", "stop", "restart", "rollback"),
 }
 """Each with the actions that it belongs to, if not all."""
 

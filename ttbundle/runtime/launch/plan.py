@@ -105,8 +105,9 @@ def served_name(launch: Launch) -> str:
 
 
 def scratch_dir(launch: Launch, port: int) -> Path:
-    """Return the folder for one server's sockets."""
-    return launch.private_dir / f"tmp-{digest_of([str(launch.bundle.state), port])[:8]}"
+    """Return the folder for one server's sockets. Two versions of it may run at once, and each has one."""
+    version = [launch.bundle.generation] if launch.bundle.generation else []
+    return launch.private_dir / f"tmp-{digest_of([str(launch.bundle.state), port, *version])[:8]}"
 
 
 def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_plan: TargetPlan) -> LaunchPlan:

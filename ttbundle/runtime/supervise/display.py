@@ -76,6 +76,28 @@ def stop_server(bundle: Bundle, port: int | None, *, force: bool, as_json: bool)
     return 0
 
 
+def restart_server(bundle: Bundle, port: int | None, *, back: bool, as_json: bool) -> int:
+    """Restart a server or roll it `back`, and show the progress."""
+    progress = Progress()
+    try:
+        status = control.restart(
+            bundle, port, back=back, watch=lambda new: progress.show(progress_line(new, ()))
+        )
+    except KeyboardInterrupt:
+        say("The server goes on with it. --status tells how far it is.")
+        raise
+    finally:
+        if sys.stderr.isatty():
+            say("")
+    for note in status.notes:
+        say(note)
+    if back and _restart_is_due(status, bundle):
+        say(f"{bundle.root} still holds the other version, which the next start or restart would serve.")
+    done = "is back on its previous version" if back else "has restarted"
+    _print(status, as_json, f"{status.model} {done}, and is ready at {status.url}/v1")
+    return 0
+
+
 def follow_start(bundle: Bundle, port: int, *, wait: bool, as_json: bool) -> int:
     """Show the progress of a detached start until it is ready, or without `wait` only that it has begun."""
     if not wait:

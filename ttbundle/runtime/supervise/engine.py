@@ -7,15 +7,14 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 
 from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.processes import ProcessTree, descendants, finished_work, send
-from ttbundle.runtime.engine import BOOT_SECONDS, LISTENER, SHUTDOWN_SECONDS, pulse
+from ttbundle.runtime.engine import BOOT_SECONDS, GATE, LISTENER, SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.exposure import Exposure
 from ttbundle.runtime.launch.plan import LaunchPlan
 from ttbundle.runtime.supervise import watchdog
@@ -39,7 +38,10 @@ class Engine:
         known_failures: Sequence[tuple[str, Failure]],
         output: Output,
         tree: ProcessTree,
+        *,
+        gated: bool = False,
     ) -> None:
+        """Start vLLM. If it is `gated`, it goes no further than its imports until `proceed` is called."""
         self._exposure, self._known, self._output, self._tree = exposure, known_failures, output, tree
         self.answered = False
         """Whether it has answered a real request."""
@@ -59,9 +61,26 @@ class Engine:
         self._terminated = self._rest_terminated = False
         self._finished_work = 0
         reader, writer = os.pipe()
-        self._pid = _spawn(plan, listener, writer)
+        self._gate, gate = socket.socketpair()
+        with gate:
+            self._pid = _spawn(plan, {LISTENER: listener} | ({GATE: gate} if gated else {}), writer)
         os.close(writer)
-        for work in (partial(self._pump, reader), self._reap, self._probe):
+        Thread(target=self._pump, args=(reader,), daemon=True).start()
+        if not gated:
+            self.proceed()
+
+    def wait_for_imports(self) -> None:
+        """Return once a gated engine has done its imports, and raise the cause if it dies of them."""
+        if not self._gate.recv(1):
+            self.code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self._output_ended.wait(0.5)
+            raise self._diagnose()
+
+    def proceed(self) -> None:
+        """Let it load, and watch it. From now on it reaps every child of this process."""
+        with self._gate, suppress(OSError):
+            self._gate.send(b".")
+        for work in (self._reap, self._probe):
             Thread(target=work, daemon=True).start()
 
     @property
@@ -105,11 +124,11 @@ class Engine:
         self.failure = failure
         self.end(0, grace)
 
-    def end(self, drain: float, grace: float) -> None:
+    def end(self, drain: float, grace: float, order: str = pulse.DRAIN) -> None:
         """Give the requests under way `drain` seconds, and then vLLM `grace` seconds to close its devices."""
         now = time.monotonic()
         if not self.ending:
-            self.guards.order(pulse.DRAIN)
+            self.guards.order(order)
             send(self._tree.look(), signal.SIGCONT)
         self._hang_up_at = min(self._hang_up_at, now + drain)
         self._kill_at = min(self._kill_at, now + drain + grace)
@@ -120,6 +139,7 @@ class Engine:
         self._tree.end(watchdog.BRIEF_GRACE)
         self._output_ended.wait(1)
         self.guards.close()
+        self._gate.close()
 
     def _continue_ending(self) -> None:
         now = time.monotonic()
@@ -190,13 +210,14 @@ class Engine:
         self._trouble = self._diagnose
 
 
-def _spawn(plan: LaunchPlan, listener: socket.socket, output: int) -> int:
+def _spawn(plan: LaunchPlan, sockets: Mapping[str, socket.socket], output: int) -> int:
     os.chdir(plan.cwd)
-    listener.set_inheritable(True)
+    for each in sockets.values():
+        each.set_inheritable(True)
     return os.posix_spawn(
         plan.argv[0],
         list(plan.argv),
-        {**plan.env, LISTENER: str(listener.fileno())},
+        {**plan.env, **{name: str(each.fileno()) for name, each in sockets.items()}},
         file_actions=[
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_DUP2, output, 1),

@@ -31,14 +31,15 @@ def _open_new(path: Path) -> int:
 
 
 class Log:
-    """The writing side of a log. The log of the last run is set aside."""
+    """The writing side of a log. The log of the last run is set aside, unless this one is already open."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with suppress(FileNotFoundError):
-            path.replace(path.with_name(f"previous-{path.name}"))
-        _older(path).unlink(missing_ok=True)
-        self.descriptor = _open_new(path)
+    def __init__(self, path: Path, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            with suppress(FileNotFoundError):
+                path.replace(path.with_name(f"previous-{path.name}"))
+            _older(path).unlink(missing_ok=True)
+            descriptor = _open_new(path)
+        self.path, self.descriptor = path, descriptor
 
     def write(self, data: bytes) -> None:
         """Add to the log if the disk has room, since a full disk must not take the server down."""

@@ -14,10 +14,12 @@ from ttbundle import runtime
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
-from ttbundle.runtime.base.locks import locked, try_lock
+from ttbundle.runtime.base.locks import keep_in_use, locked, try_lock
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import make_parents, walk
 from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
+from ttbundle.runtime.bundle.lockfile import read_lock
+from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.supervise.status import RUN
 
 _LIST, _FORMAT = "snapshot.json", 1
@@ -52,6 +54,12 @@ def take_snapshot(bundle: Bundle) -> Bundle:
     return replace(bundle, snapshot=folder)
 
 
+def reopen(root: Path, state: Path, snapshot: Path, venv: Path) -> Bundle:
+    """Open the version of a bundle that an earlier snapshot holds, whatever the bundle has become since."""
+    keep_in_use(snapshot)
+    return Bundle(root, state, venv, read_plan(snapshot / PLAN), read_lock(snapshot / LOCK), snapshot)
+
+
 def take_lock_again(bundle: Bundle) -> None:
     """Bring the snapshot's lock up to date, since an install may have pinned it."""
     write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
@@ -60,16 +68,22 @@ def take_lock_again(bundle: Bundle) -> None:
 
 def is_outdated(snapshot: Path, root: Path) -> bool:
     """Whether a start from `root` would now run other code, settings or packages than this snapshot has."""
-    then, now = (
-        {name: sha256 for name, sha256 in files.items() if "/__pycache__/" not in name}
-        for files in (_read_list(snapshot), _hashes(root))
-    )
-    return then != now
+    return listed_files(snapshot) != _without_bytecode(_hashes(root))
+
+
+def listed_files(snapshot: Path) -> dict[str, str]:
+    """Return the sha256 of each file that makes a snapshot the version that it is."""
+    return _without_bytecode(_read_list(snapshot))
+
+
+def _without_bytecode(files: Mapping[str, str]) -> dict[str, str]:
+    return {name: sha256 for name, sha256 in files.items() if "/__pycache__/" not in name}
 
 
 def _hashes(root: Path) -> dict[str, str]:
     """The sha256 of each file to copy. What is no file, such as a link to a checkout, has none."""
-    names = [PLAN, LOCK, *(name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))]
+    code = (name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))
+    names = [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
     return {name: sha256_file(root / name) if (root / name).is_file() else "" for name in names}
 
 
@@ -105,6 +119,7 @@ def _claim_folder(parent: Path) -> Path:
         if try_lock(descriptor):
             break
         os.close(descriptor)
+    try_lock(descriptor, shared=True, wait=True)  # The outer launcher may keep it too, for a rollback.
     return folder
 
 

@@ -5,35 +5,64 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, chown_hint, exit_code_of, shell_code
+from ttbundle.runtime.base.errors import (
+    BadUsage,
+    Failure,
+    NoDevices,
+    as_failure,
+    chown_hint,
+    exit_code_of,
+    shell_code,
+)
 from ttbundle.runtime.base.files import make_private, remove_tree
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
 from ttbundle.runtime.base.secrets import MASK
-from ttbundle.runtime.bundle import Bundle, compiling_meanwhile, ensure_installed
+from ttbundle.runtime.bundle import (
+    Bundle,
+    compiling_meanwhile,
+    ensure_installed,
+    leave_outdated_python,
+    open_bundle,
+    state_of,
+)
+from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.layout import lay_out, seed_caches
-from ttbundle.runtime.launch.options import Options
-from ttbundle.runtime.launch.plan import exposure_for, launch_of, plan_launch, scratch_dir, served_name
+from ttbundle.runtime.launch.options import Options, parse_options
+from ttbundle.runtime.launch.plan import (
+    LaunchPlan,
+    exposure_for,
+    launch_of,
+    plan_launch,
+    scratch_dir,
+    served_name,
+)
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.display import follow_start
 from ttbundle.runtime.supervise.engine import Engine
+from ttbundle.runtime.supervise.handover import Handover
 from ttbundle.runtime.supervise.logs import Log, Output
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
-from ttbundle.runtime.supervise.snapshot import take_lock_again, take_snapshot, unchanging
+from ttbundle.runtime.supervise.snapshot import reopen, take_lock_again, take_snapshot, unchanging
 from ttbundle.runtime.supervise.status import Record, Status
 from ttbundle.runtime.supervise.supervisor import Supervisor, stop_seconds
+from ttbundle.runtime.supervise.versions import Versions
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Claim, Launch
 from ttbundle.runtime.weights.prepare import ensure
+
+_RELEASE_SECONDS = 15
+"""How long a driver may take to free the devices of a version that has ended."""
 
 
 class _Stopped(BaseException):
@@ -49,17 +78,61 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
     return server.detach() if options.action == "detach" else server.run()
 
 
-def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -> _Server:
-    """Do all that is quick: check the arguments and the host, and take the port, a record and a snapshot."""
-    started = time.time()
-    refuse_edited_spec(bundle.root)
+def main(root: Path, argv: Sequence[str]) -> int:
+    """Be the inner launcher that takes over in a running server. `argv` has the Handover."""
+    handover, environ = Handover.from_word(argv[0]), dict(os.environ)
+    root, listener = Path(handover.root), socket.socket(fileno=handover.listener)
+    state = state_of(root, environ)
+    record = status.Incoming(status.folder_of(state, listener.getsockname()[1]))
+    try:
+        options = parse_options(handover.words, environ)
+        options = options._replace(wait=max(options.wait, _RELEASE_SECONDS))
+        if handover.snapshot:
+            bundle = reopen(root, state, Path(handover.snapshot), Path(handover.venv))
+            launch, exposure = _resolve(bundle, environ, options)
+        else:
+            leave_outdated_python(bundle := open_bundle(root, environ), environ)
+            with unchanging(bundle):
+                refuse_edited_spec(root)
+                launch, exposure = _resolve(bundle, environ, options)
+                launch = launch._replace(bundle=take_snapshot(bundle))
+        if exposure.host != record.status.host or exposure.port not in (0, record.status.port):
+            raise Failure(
+                f"this version would listen on {exposure.host}, port {exposure.port}",
+                "A restart keeps the address. Stop the server, and start it again.",
+            )
+        record.update(status.STARTING, snapshot=str(launch.bundle.code), **_described(launch))
+    except (Failure, OSError) as error:
+        record.fail(as_failure(error))
+        raise
+    for descriptor in (handover.listener, handover.log):
+        os.set_inheritable(descriptor, False)
+    launch = launch._replace(bundle=replace(launch.bundle, generation=handover.generation))
+    exposure, log = exposure._replace(port=record.status.port), Log(Path(record.status.log), handover.log)
+    return _Server(launch, options, exposure, listener, record, log, ProcessTree(), handover).work()
+
+
+def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tuple[Launch, Exposure]:
+    """Check the arguments and the host. Whatever is wrong with them is said now, and not after a download."""
     launch = launch_of(bundle, environ, options)
     exposure = exposure_for(launch, options)
     if missing := options.cpus - os.sched_getaffinity(0):
         raise BadUsage(f"--cpus names core {min(missing)}, which this process may not use", "See `nproc`.")
     _check(launch)
-    # Whatever is wrong with the arguments is said now, and not after a download.
     plan_launch(launch, options, exposure, target_for(bundle.plan.kind).plan(launch))
+    return launch, exposure
+
+
+def _described(launch: Launch) -> dict[str, Any]:
+    seconds = stop_seconds(launch.vllm_args)
+    return {"model": served_name(launch), "profile": launch.profile.name, "stop_seconds": seconds}
+
+
+def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -> _Server:
+    """Do all that is quick: check the arguments and the host, and take the port, a record and a snapshot."""
+    started = time.time()
+    refuse_edited_spec(bundle.root)
+    launch, exposure = _resolve(bundle, environ, options)
     if options.nice is not None:
         _renice(options.nice)
     make_private(launch.private_dir)
@@ -67,8 +140,6 @@ def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -
     exposure = exposure._replace(port=listener.getsockname()[1])
     first = Status(
         state=status.STARTING,
-        model=served_name(launch),
-        profile=launch.profile.name,
         host=exposure.host,
         port=exposure.port,
         url=exposure.url,
@@ -76,7 +147,7 @@ def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -
         started_at=started,
         changed_at=started,
         bundle=str(bundle.root),
-        stop_seconds=stop_seconds(launch.vllm_args),
+        **_described(launch),
     )
     try:
         record = Record(bundle.state, first)
@@ -126,6 +197,8 @@ class _Server(NamedTuple):
     record: Record
     log: Log
     tree: ProcessTree
+    handover: Handover | None = None
+    """Set in an inner launcher that takes over from another."""
 
     @property
     def _detached(self) -> bool:
@@ -156,19 +229,28 @@ class _Server(NamedTuple):
         self.record.update(status.STARTING, pid=os.getpid(), process=identity(os.getpid()))
         if notify is not None:
             os.close(notify)
-        code = watchdog.run_watched(self._work, self.tree)
-        self._remove_scratch()
+        root, descriptors = str(self.launch.bundle.root), (self.listener.fileno(), self.log.descriptor)
+        handover = Handover(root, self.options.words, 0, *descriptors, others=())
+        code = Versions(handover, self.record, self._remove_scratch).run(self.work, self.tree)
+        with suppress(OSError, Failure):
+            self.record.reload()
         if code >= 0:
+            if self.record.status.running:  # It was stopped between two versions.
+                self.record.try_update(status.STOPPED, exit_code=code)
             return code
         failure = Failure(f"the supervisor was ended by signal {-code}", "Start it again.", shell_code(code))
-        self.record.reload()
         self.record.fail(failure)
         raise failure
 
-    def _remove_scratch(self) -> None:
-        remove_tree(scratch_dir(self.launch, self.exposure.port))
+    def _remove_scratch(self, generation: int | None = None) -> None:
+        bundle = (
+            self.launch.bundle if generation is None else replace(self.launch.bundle, generation=generation)
+        )
+        remove_tree(scratch_dir(self.launch._replace(bundle=bundle), self.exposure.port))
 
-    def _work(self) -> int:
+    def work(self) -> int:
+        """Do the inner launcher's part, from the install to the end of the last engine."""
+
         def interrupt(number: int) -> None:
             watchdog.block_signals()
             raise _Stopped(number)
@@ -195,27 +277,76 @@ class _Server(NamedTuple):
         return code
 
     def _serve(self, launch: Launch) -> int:
-        target = target_for(launch.bundle.plan.kind)
-        with target.claim(launch, self._waiting) as claim:
+        with ExitStack() as stack:
+            output = stack.enter_context(closing(self._output(launch.bundle)))
+            # An incoming version proves itself on a private port, where it can fail no client's request.
+            listener, exposure = self.listener, self.exposure
+            if self.handover:
+                listener = claim_port("127.0.0.1", 0)
+                exposure = exposure._replace(host="127.0.0.1", port=listener.getsockname()[1])
+            known = target_for(launch.bundle.plan.kind).known_failures
+
+            def new_engine(plan: LaunchPlan, gated: bool = False) -> Engine:
+                self._remove_scratch()
+                lay_out(plan)
+                return Engine(plan, listener, exposure, known, output, self.tree, gated=gated)
+
+            claim, imported = self._claim(launch, stack, partial(new_engine, gated=True))
             plan = plan_launch(launch, self.options, self.exposure, claim.plan)
-            self._pin(claim)
+            self._pin(claim, started=bool(imported))
             notes = (*_passed_over(launch), *plan.notes)
             for note in notes:
                 self._say(note)
-            self.record.update(status.LOADING, chips=tuple(claim.chips), notes=notes)
-            # A traceback then leads to the bundle's own files, and not to their copies.
-            replacements = {self.exposure.key: MASK, f"{launch.bundle.code}/": f"{launch.bundle.root}/"}
-            output = Output(self.log, replacements, detached=self._detached)
+            weights = [str(each) for each in (launch.weights.model_dir, launch.weights.drafter_dir) if each]
+            self.record.update(
+                status.LOADING,
+                chips=tuple(claim.chips),
+                notes=notes,
+                venv=str(launch.bundle.venv),
+                weights=weights,
+            )
 
             def start_engine() -> Engine:
-                self._remove_scratch()
                 claim.recover()
-                lay_out(plan)
-                return Engine(plan, self.listener, self.exposure, target.known_failures, output, self.tree)
+                if imported:
+                    expected, engine = imported.pop()
+                    if expected == plan:
+                        lay_out(plan)
+                        engine.proceed()
+                        return engine
+                    engine.close()  # It got other devices than it expected.
+                return new_engine(plan)
 
-            with closing(output):
-                supervisor = Supervisor(self.options, self.record, output, claim.step_seconds)
-                return supervisor.run(start_engine, claim.confirm)
+            supervisor = Supervisor(self.options, self.record, output, claim.step_seconds)
+            supervisor.listener = self.listener if self.handover else None
+            return supervisor.run(start_engine, claim.confirm)
+
+    def _claim(
+        self, launch: Launch, stack: ExitStack, gated_engine: Callable[[LaunchPlan], Engine]
+    ) -> tuple[Claim, list[tuple[LaunchPlan, Engine]]]:
+        """Lock the devices. If another version must end first, an engine does its imports before that."""
+        target = target_for(launch.bundle.plan.kind)
+        if not self.handover:
+            return stack.enter_context(target.claim(launch, self._waiting)), []
+        if self.handover.has_memory():
+            with suppress(NoDevices):
+                return stack.enter_context(target.claim(launch._replace(wait=0), self._waiting)), []
+        expected = plan_launch(launch, self.options, self.exposure, target.plan(launch))
+        self.record.update(status.LOADING)
+        engine = gated_engine(expected)
+        engine.wait_for_imports()
+        self._waiting("The old version must end first, as there is no room for both. New requests wait.")
+        self.handover.make_room()
+        return stack.enter_context(target.claim(launch, self._waiting)), [(expected, engine)]
+
+    def _output(self, bundle: Bundle) -> Output:
+        # A traceback then leads to files that can be edited, and not to their copies.
+        replacements = {self.exposure.key: MASK}
+        if source := self.launch.environ.get(ADAPTER_SOURCE):
+            replacements[f"{bundle.code}/vllm_models/{bundle.plan.name}/"] = f"{source}/"
+        return Output(
+            self.log, replacements | {f"{bundle.code}/": f"{bundle.root}/"}, detached=self._detached
+        )
 
     def _install(self) -> Bundle:
         launch, bundle, environ = self.launch, self.launch.bundle, self.launch.environ
@@ -244,9 +375,14 @@ class _Server(NamedTuple):
             self.record.update(status.WAITING, detail=reason)
             self._say(reason)
 
-    def _pin(self, claim: Claim) -> None:
+    def _pin(self, claim: Claim, *, started: bool) -> None:
+        """Keep this process to the server's cores, and with it any engine that has `started` already."""
         if cores := self.options.cpus or os.sched_getaffinity(0).intersection(claim.cpus):
             os.sched_setaffinity(0, cores)
+            for pid in self.tree.look() if started else ():
+                with suppress(OSError):
+                    for thread in Path(f"/proc/{pid}/task").iterdir():
+                        os.sched_setaffinity(int(thread.name), cores)
 
     def _say(self, line: str) -> None:
         say(line)

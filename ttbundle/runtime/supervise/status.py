@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.engine.exposure import port_taken
@@ -22,6 +22,10 @@ FORMAT = 2
 RUN = ".run"
 LOG = "server.log"
 _STATUS = "status.json"
+INCOMING = "incoming.json"
+"""The status of the version that is coming up, until it takes over."""
+RESTART = "restart.json"
+_RESTART_FORMAT = 1
 _REMEMBERED = 10
 
 STARTING = "starting"
@@ -73,11 +77,52 @@ class Status(NamedTuple):
     """How long a stop may take before all is killed."""
     task: str | None = None
     """What it serves, once it has been ready. Format 1 does not say."""
+    venv: str = ""
+    weights: Sequence[str] = ()
+    """The environment and the folders of weights that it serves from, once it loads."""
 
     @property
     def running(self) -> bool:
         """Whether it has started and not yet ended."""
         return self.state not in (FAILED, STOPPED)
+
+
+class Restart(NamedTuple):
+    """How far the outer launcher is with the last restart or rollback that it was asked for."""
+
+    began: float
+    done: bool = False
+    error: str = ""
+    hint: str = ""
+
+    def write(self, folder: Path) -> None:
+        """Store it beside the server's record."""
+        write_atomic(folder / RESTART, json_bytes({"format": _RESTART_FORMAT, **self._asdict()}))
+
+
+def read_restart(folder: Path) -> Restart | None:
+    """Return a server's last restart, or None if it has had none."""
+    with suppress(FileNotFoundError):
+        data = read_versioned(folder / RESTART, _RESTART_FORMAT, f"Delete {folder / RESTART}.")
+        return Restart(*(data[name] for name in Restart._fields))
+    return None
+
+
+def read_incoming(folder: Path) -> Status | None:
+    """Return the status of the version that is coming up, or that last did."""
+    with suppress(OSError, Failure):
+        return _read(folder, INCOMING)
+    return None
+
+
+def incoming_failure(folder: Path, code: int) -> Failure:
+    """Return why the incoming version's launcher has ended with this code."""
+    if (status := read_incoming(folder)) and status.state == FAILED:
+        return Failure(status.detail, status.hint, status.exit_code)
+    return Failure(
+        f"the incoming version's launcher ended with status {shell_code(code)}",
+        f"See {folder / LOG}, and check that its disk is not full.",
+    )
 
 
 def folder_of(state: Path, port: int) -> Path:
@@ -90,14 +135,14 @@ def is_alive(folder: Path) -> bool:
     return is_locked(folder, shared=True)
 
 
-def _read(folder: Path) -> Status:
-    remedy = f"Delete {folder / _STATUS}."
-    data = read_versioned(folder / _STATUS, FORMAT, remedy)
-    del data["format"]
+def _read(folder: Path, file: str = _STATUS) -> Status:
+    remedy = f"Delete {folder / file}."
+    data = read_versioned(folder / file, FORMAT, remedy)
     try:
-        status = Status(**data)
+        # After a restart, a newer launcher than this one may be writing it.
+        status = Status(**{name: value for name, value in data.items() if name in Status._fields})
     except TypeError:
-        raise Failure(f"{folder / _STATUS} is damaged", remedy) from None
+        raise Failure(f"{folder / file} is damaged", remedy) from None
     # A bundle that is its own state is stored as ".", so that its records move with it.
     bundle = status.bundle and str(folder.parents[1] / status.bundle)
     return status._replace(log=str(folder / LOG), bundle=bundle)
@@ -143,7 +188,7 @@ def forget_old(state: Path) -> None:
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
         for folder in ended[:-_REMEMBERED]:
-            for name in (_STATUS, LOG, f"{LOG}.1", f"previous-{LOG}"):
+            for name in (_STATUS, INCOMING, RESTART, LOG, f"{LOG}.1", f"previous-{LOG}"):
                 (folder / name).unlink(missing_ok=True)
             with suppress(OSError):  # What else lies there is the user's.
                 folder.rmdir()
@@ -151,6 +196,9 @@ def forget_old(state: Path) -> None:
 
 class Record:
     """The writing side of a status. Its lock passes to the processes forked from this one."""
+
+    file: str | None = _STATUS
+    """None once another version has the record."""
 
     def __init__(self, state: Path, status: Status) -> None:
         self.folder = folder_of(state, status.port)
@@ -160,7 +208,8 @@ class Record:
         if not try_lock(self._lock, shared=True):
             raise port_taken(status.port)
         # What a crash left must be gone before the lock could vouch for it.
-        (self.folder / _STATUS).unlink(missing_ok=True)
+        for name in (_STATUS, RESTART):
+            (self.folder / name).unlink(missing_ok=True)
         deadline = time.monotonic() + 1
         while not try_lock(self._lock):
             # A reader has it for an instant.
@@ -176,7 +225,8 @@ class Record:
         stored = {"format": FORMAT, **self.status._asdict()}
         if self.status.bundle == str(self.folder.parents[1]):
             stored["bundle"] = "."
-        write_atomic(self.folder / _STATUS, json_bytes(stored))
+        if self.file:
+            write_atomic(self.folder / self.file, json_bytes(stored))
 
     def try_update(self, state: str, **changes: Any) -> None:
         """Update the record if the disk has room, since a full disk must not end a server or a clean-up."""
@@ -194,3 +244,24 @@ class Record:
     def release(self) -> None:
         """Give up this process's share in the lock."""
         os.close(self._lock)
+
+
+class Incoming(Record):
+    """The record of a version that is coming up in a running server, whose outer launcher has the lock."""
+
+    file: str | None = INCOMING
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._server = folder, _read(folder)
+        self.status = self._server._replace(
+            started_at=time.time(), seconds_to_ready=None, restarts=0, notes=()
+        )
+
+    def take_over(self) -> None:
+        """Become the server's own record."""
+        self.file = _STATUS
+        try:
+            self.update(READY, started_at=self._server.started_at)
+        except OSError:
+            self.file = INCOMING
+            raise

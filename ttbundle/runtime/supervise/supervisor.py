@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from ttbundle.runtime.base.errors import Failure, shell_code
+from ttbundle.runtime.base.processes import send
 from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.arguments import convert, last_value, within
 from ttbundle.runtime.launch.options import Options
@@ -20,6 +21,8 @@ from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Output
 
 _DRAIN_SECONDS = 10
+_RETIRE_SECONDS = 600
+"""How long the requests under way get to finish in a restart, unless a stop would give them longer."""
 _SHORTEST_STALL = 1.5
 """A healthy engine can seem stalled for a pulse or two."""
 _FAILED_BOOTS = 3
@@ -47,6 +50,8 @@ class Supervisor:
         """When the present engine got ready."""
         self._failed_boots = 0
         self._pause = 1
+        self.listener: socket.socket | None = None
+        """The server's socket, if each engine is to get it only once it has answered on a private one."""
 
     def run(self, start_engine: Callable[[], Engine], confirm: Callable[[Collection[int]], None]) -> int:
         """Return the exit code if it was asked to stop, and raise the cause if it ended otherwise.
@@ -91,6 +96,8 @@ class Supervisor:
                 engine.fail(failure)
             else:
                 self._on_ready()
+                if self.listener:
+                    engine.guards.hand_over(self.listener)
 
     def _on_ready(self) -> None:
         self._ready_at, self._failed_boots = time.monotonic(), 0
@@ -99,6 +106,11 @@ class Supervisor:
             return
         seconds = round(time.time() - self._record.status.started_at, 2)
         self._record.update(status.READY, seconds_to_ready=seconds)
+        if isinstance(self._record, status.Incoming):
+            self._record.take_over()
+            send([os.getppid()], watchdog.TOOK_OVER)
+            self._output.say(f"Restarted in {seconds:.1f} s.")
+            return
         self._output.say(welcome(self._record.status))
         if self._options.action == "serve" and (path := os.environ.get("NOTIFY_SOCKET")):
             _notify_systemd(path)
@@ -151,8 +163,13 @@ class Supervisor:
             drain, grace = 0, 0
         elif number == watchdog.ORPHANED:
             drain, grace = 0, watchdog.BRIEF_GRACE
-        engine.end(drain, grace)
-        if not self._stopped_by and self._record.status.running:
+        if number == watchdog.RETIRE:
+            self._record.file = None
+            moving = self._record.status.state == status.READY
+            engine.end(max(drain, _RETIRE_SECONDS) if moving else 0, grace, pulse.RETIRE)
+        else:
+            engine.end(drain, grace)
+        if not self._stopped_by and self._record.status.running and self._record.file:
             again = " Ctrl-C again kills it at once." if number == signal.SIGINT else ""
             self._change(status.STOPPING, f"Stopping.{again}")
         self._stopped_by = self._stopped_by or number

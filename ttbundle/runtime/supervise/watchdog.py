@@ -1,6 +1,6 @@
-"""Two processes that watch each other, so that killing either, even with SIGKILL, ends all the rest.
+"""The launcher's processes watch each other, so that killing the outer or the serving one, ends all the rest.
 
-The outer one is the process that was started: it only passes signals on. The inner one does the work, in a
+The outer one is the process that was started, and passes signals on. An inner one serves one version, in a
 session of its own, where a terminal's Ctrl-C cannot reach the engine before it has closed the chips.
 """
 
@@ -12,13 +12,21 @@ from collections.abc import Callable
 from types import FrameType
 
 from ttbundle.runtime.base.errors import exit_code_of
-from ttbundle.runtime.base.processes import ProcessTree, adopt_orphans, send, signal_on_parent_death
+from ttbundle.runtime.base.processes import adopt_orphans, signal_on_parent_death
 
 ORPHANED = signal.SIGUSR2
 """What the inner process gets when the outer one dies."""
 AT_ONCE = signal.SIGQUIT
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, AT_ONCE, ORPHANED)
 BRIEF_GRACE = 5
+
+RESTART, ROLLBACK, FORGET = range(40, 43)
+"""Real-time signals by which a command asks the outer process. FORGET lets go of the previous version."""
+NEEDS_ROOM, TOOK_OVER = range(43, 45)
+"""What an incoming inner process tells the outer one."""
+RETIRE = 45
+"""Tells an inner process to leave new connections and the record to the next one, and then to end."""
+_ALL = (*STOP_SIGNALS, signal.SIGCHLD, *range(RESTART, RETIRE))
 
 
 def on_stop(handler: Callable[[int], None]) -> None:
@@ -27,28 +35,29 @@ def on_stop(handler: Callable[[int], None]) -> None:
     def handle(number: int, _: FrameType | None) -> None:
         handler(number)
 
-    for number in STOP_SIGNALS:
+    for number in (*STOP_SIGNALS, RETIRE):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handle)
 
 
 def block_signals() -> None:
     """Make a request to stop wait until there is someone to act on it."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*_ALL, RETIRE))
 
 
 def unblock_signals() -> None:
     """Let requests to stop arrive again."""
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_ALL, RETIRE))
 
 
-def run_watched(work: Callable[[], int], tree: ProcessTree) -> int:
-    """Run `work` in the inner process, and return its exit code, or minus the signal that killed it.
+def awaited_signals() -> set[int]:
+    """List the signals that the outer process acts on."""
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    return {*_ALL} - ignored
 
-    Call it with the signals blocked; `work` unblocks them once it has set its handlers.
-    """
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignored it, no child could be waited for.
-    adopt_orphans()
+
+def fork_inner(work: Callable[[], int]) -> int:
+    """Start an inner process that does `work`, and return its pid."""
     outer, inner = os.getpid(), os.fork()
     if inner == 0:
         code = 1
@@ -64,11 +73,4 @@ def run_watched(work: Callable[[], int], tree: ProcessTree) -> int:
             traceback.print_exc()
         finally:
             os._exit(code)
-    on_stop(lambda number: send([inner], number))
-    unblock_signals()
-    # It is not reaped until the signals are blocked again, so that its pid cannot be another's by then.
-    ended = os.waitid(os.P_PID, inner, os.WEXITED | os.WNOWAIT)
-    block_signals()
-    tree.end(BRIEF_GRACE)
-    assert ended
-    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+    return inner

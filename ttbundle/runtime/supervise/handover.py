@@ -1,0 +1,89 @@
+"""How a running server passes from one version of its bundle to another, seen from the incoming version.
+
+The outer launcher keeps the code that it started with, so what it and an inner one tell each other is a
+format: a Handover, and the signals in watchdog.py.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.processes import descendants, is_running, send
+from ttbundle.runtime.supervise import watchdog
+
+FORMAT = 1
+_MEMORY_MARGIN = 1.25
+
+
+class Handover(NamedTuple):
+    """What the outer launcher gives an inner one that is to take over. The key stays in the environment."""
+
+    root: str
+    words: Sequence[str]
+    """The server's own command line."""
+    generation: int
+    """How many inner launchers came before this one."""
+    listener: int
+    log: int
+    """These two are inherited descriptors."""
+    others: Sequence[int]
+    """The inner launchers that still run."""
+    snapshot: str = ""
+    venv: str = ""
+    """These two name an earlier version to go back to. Without them, it serves what the bundle now holds."""
+
+    def to_word(self) -> str:
+        """Write it as one argument."""
+        return json.dumps({"format": FORMAT, **self._asdict()})
+
+    @classmethod
+    def from_word(cls, word: str) -> Handover:
+        """Read what `to_word` wrote."""
+        fields = json.loads(word)
+        if fields.pop("format") != FORMAT:
+            raise Failure("another version of ttbundle started this server", "Stop it, and start it again.")
+        return cls(**fields)
+
+    def has_memory(self) -> bool:
+        """Guess whether there is memory for another server like those that run."""
+        used = sum(_kilobytes(Path(f"/proc/{pid}/status"), "VmRSS") for pid in self._processes())
+        return used * _MEMORY_MARGIN <= min(
+            _kilobytes(Path("/proc/meminfo"), "MemAvailable"), *_cgroup_room()
+        )
+
+    def make_room(self) -> None:
+        """Have the other versions finish their requests and end, and wait for that."""
+        send([os.getppid()], watchdog.NEEDS_ROOM)
+        while any(map(is_running, self.others)):
+            time.sleep(0.02)
+
+    def _processes(self) -> list[int]:
+        return descendants(*self.others) if self.others else []
+
+
+def _kilobytes(file: Path, field: str) -> int:
+    with suppress(OSError):
+        if found := re.search(rf"^{field}:\s+(\d+)", file.read_text(errors="replace"), re.MULTILINE):
+            return int(found[1])
+    return 0
+
+
+def _cgroup_room() -> list[float]:
+    """List the kilobytes that each limit on this process leaves, as in a container or a systemd unit."""
+    own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+    room = [float("inf")]
+    for group in (Path(own), *Path(own).parents):
+        with suppress(OSError, ValueError, KeyError):  # With no limit, the file says "max".
+            folder = "/sys/fs/cgroup" / group
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            used = int(counts["anon"]) + int(counts["shmem"])
+            room.append((int((folder / "memory.max").read_text()) - used) / 1024)
+    return room
