@@ -112,6 +112,7 @@ class _WithRunOptions(click.Command):
 @_wheels
 @target_option
 @mesh_option
+@click.option("--reload", is_flag=True, help="Rebuild and restart whenever the spec or its code changes.")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM ARGUMENTS]")
 def serve(
     source: str,
@@ -119,8 +120,9 @@ def serve(
     wheels: Sequence[str],
     target: str | None,
     mesh: str | None,
+    reload: bool,
     args: Sequence[str],
-) -> None:
+) -> int:
     """Serve a model, a spec or a bundle, building and installing as needed.
 
     A MODEL is a Hub repo or a folder. Its spec is drafted here as by `init`, and used again the next time.
@@ -128,4 +130,4 @@ def serve(
     """
     from ttbundle.operate.serve import serve
 
-    serve(source, output, wheels, target, mesh, args, os.environ)
+    return serve(source, output, wheels, target, mesh, args, os.environ, reload=reload)

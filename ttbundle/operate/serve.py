@@ -26,20 +26,31 @@ def serve(
     mesh: str | None,
     args: Sequence[str],
     environ: Mapping[str, str],
-) -> None:
-    """Draft and build as needed, and become the bundle's run.sh with `args`."""
+    *,
+    reload: bool = False,
+) -> int:
+    """Draft and build as needed, and become the bundle's run.sh with `args`, or with `reload` run it."""
     if "-o" in args:
         raise BadUsage(
             "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
         )
-    serves = parse_options(args, environ).action in ("serve", "detach")
+    action = parse_options(args, environ).action
+    serves = action in ("serve", "detach")
+    if reload and action != "serve":
+        raise BadUsage(
+            f"--reload serves in the foreground, and does not go with --{action}", "Give one of them."
+        )
     # A name in the catalog always means the spec, as it does for `build`.
     folder, variables = (Path(source), {}) if source in catalog() else locate(source, environ)
     environ = {**environ, **variables}
     folder = bundle_from(source, folder, environ, output, wheels, target, mesh, serves=serves)
     if serves:
         remember(folder, environ, state_of(folder, environ))
-    os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+    if reload:
+        from ttbundle.operate.reload import serve_with_reload
+
+        return serve_with_reload(folder, args, environ)
+    return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
 
 
 def bundle_from(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.engine import ADAPTER_SOURCE
 
 Frame = tuple[str, int]
 """A file and a line."""
@@ -78,7 +80,8 @@ def place_among(frames: Sequence[Frame]) -> str:
 
 
 def _authors(frames: Sequence[Frame]) -> list[Frame]:
-    found = ([frame for frame in frames if folder in frame[0]] for folder in _AUTHORS_CODE)
+    folders = filter(None, (os.environ.get(ADAPTER_SOURCE), *_AUTHORS_CODE))
+    found = ([frame for frame in frames if folder in frame[0]] for folder in folders)
     return next(filter(None, found), [])
 
 
