@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import socket
@@ -9,6 +10,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from threading import Event
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
@@ -29,8 +31,22 @@ def main() -> None:
     gate = int(os.environ.pop(GATE, 0))
     if os.environ.get(PLAIN):
         _serve_plain(listener, gate)
-    else:
-        _serve_with_hooks(listener, gate)
+        return
+    served = Event()
+    atexit.register(_exit_early, served)  # As the first to be registered, it runs last.
+    _serve_with_hooks(listener, gate)
+    served.set()
+
+
+def _exit_early(served: Event) -> None:
+    """Spare an API server that has ended well the seconds of unloading torch, since it has no device.
+
+    The engine's process never gets this far, and exits in full: that is when it closes the chips.
+    """
+    if served.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 def _wait_at(gate: int) -> None:
