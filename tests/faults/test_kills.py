@@ -3,6 +3,7 @@
 TTBUNDLE_TEST_KILLS and TTBUNDLE_TEST_FULL_DISKS set how many times in all. `pytest -s` prints the outcomes.
 """
 
+import json
 import math
 import os
 import random
@@ -17,12 +18,15 @@ from types import SimpleNamespace
 
 import pytest
 from support.bundles import run, succeeds, ttbundle
-from support.faults import can_mount, left_running, on_small_disk, writes
+from support.faults import can_mount, left_running, on_small_disk, started, writes
 from support.hub import tiny_model
 from support.mirror import SITE, make_wheel, tiny_spec
 from support.small import flip, put, small_bundle, snapshot
+from support.stand_in import about, eventually
 
+from ttbundle.runtime.base.processes import descendants, send
 from ttbundle.runtime.bundle.recipe_files import finish_update
+from ttbundle.runtime.supervise.status import read_status
 from ttbundle.ship.archive.pack import pack
 from ttbundle.verify.check import check
 
@@ -232,3 +236,57 @@ def test_a_full_disk_is_named_loses_nothing_and_the_next_run_succeeds(at):
         outcomes[recovers(at) if result.returncode else "fitted"] += 1
     print(f"\nfull disks in {at.scene.__name__}: {dict(outcomes)}")
     assert outcomes.keys() - {"fitted"}
+
+
+# A restart's work is done by the server, so these have scenes of their own.
+
+
+@pytest.mark.parametrize("command", ["--restart", "--rollback"])
+def test_a_killed_restart_leaves_one_version_serving_and_the_next_succeeds(scene, command):
+    scene.cpu_bundle("a", more='[env]\nVERSION = "old"')
+    port, _ = scene.serve("a")
+    scene.edit("a.toml", "old", "new")
+    scene.must("build", "a.toml")
+    began = time.monotonic()
+    succeeds(scene.run_sh("a", "--restart"))
+    seconds, outer = time.monotonic() - began, read_status(scene / "a", port).pid
+    for seed in times("TTBUNDLE_TEST_KILLS", 2):
+        before = {*descendants(outer)}
+        with started([scene / "a/run.sh", command], scene.env):
+            incoming = eventually(lambda old=before: {*descendants(outer)} - old)
+            # Once it has taken over, killing it is killing the server.
+            time.sleep(seconds * random.Random(f"{command} {seed}").random() / 4)
+            send(incoming, signal.SIGKILL)
+        assert about(port)["env"]["VERSION"] in ("old", "new")
+        assert json.loads(succeeds(scene.run_sh("a", command, "--json")).stdout)["pid"] == outer
+    scene.must("stop", "a")
+    assert not left_running(scene / "a")
+
+
+_RESTART_ON_A_FULL_DISK = """
+set -e; run=$1/run.sh; trap '"$run" --stop' EXIT
+"$run" --detach --port 0
+echo >> "$1/.ttbundle/plan.json"; "$run" --restart
+cat /dev/zero > "$1/filler" || truncate -s "-$3" "$1/filler"
+"$run" "$2" || echo refused
+"$run" --status
+rm "$1/filler"; "$run" "$2"
+"""
+
+
+@pytest.mark.parametrize("command", ["--restart", "--rollback"])
+def test_a_restart_on_a_full_disk_leaves_the_old_version_serving_and_the_next_succeeds(scene, command):
+    root = scene.cpu_bundle("a")
+    if not can_mount(root):
+        pytest.skip("this user cannot mount a tmpfs in a namespace of its own")
+    for seed in times("TTBUNDLE_TEST_FULL_DISKS", 1):
+        pages = (
+            random.Random(f"{command} {seed}").randrange(300 if command == "--restart" else 4) if seed else 0
+        )
+        script = ["sh", "-c", _RESTART_ON_A_FULL_DISK, "sh", root, command, pages * 4096]
+        result = succeeds(on_small_disk(root, 16 << 20, script, scene.env))
+        assert "Traceback" not in result.stderr
+        assert seed or "refused" in result.stdout
+        assert (
+            "refused" not in result.stdout or "disk is full" in result.stderr or "Free some" in result.stderr
+        )

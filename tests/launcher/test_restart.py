@@ -5,16 +5,20 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from support.bundles import succeeds
+from support.bundles import free_port, run, succeeds
+from support.hub import tiny_model
+from support.scene import COMMIT, SHARD
 from support.small import put
 from support.stand_in import about, eventually
 
 from ttbundle.runtime.base.processes import descendants, is_running
+from ttbundle.runtime.base.programs import start
 from ttbundle.runtime.supervise.status import read_incoming, read_status
 
 ROOM = {"spare chips": ("p150a", "p150a"), "no spare chips": ("p150a",)}
@@ -198,4 +202,76 @@ def test_a_stop_during_a_restart_ends_both_versions(scene, cards):
         scene.must("stop", "tt")
         assert "the server ended meanwhile" in restart.communicate()[1]
     assert read_status(scene / "tt", port).state == "stopped"
+    assert not any(map(is_running, processes))
+
+
+def test_new_weights_go_beside_the_old_which_stay_until_the_next_update_or_a_prune(scene):
+    def update(fill):
+        scene.spec("a", f'repo = "org/model"\nrevision = "{scene.hub.add("org/model", tiny_model(fill))}"')
+        scene.must("build", "a.toml")
+        folder = Path(
+            succeeds(run(sys.executable, scene / "a/prepare_model_dir.py", env=scene.env)).stdout.strip()
+        )
+        assert served() != folder
+        scene.must("restart", "a")
+        assert served() == folder
+        assert (folder / SHARD).read_bytes() == tiny_model(fill)[SHARD]
+        return folder
+
+    def served():
+        return Path(read_status(scene / "a", port).weights[0])
+
+    scene.cpu_bundle("a", f'repo = "org/model"\nrevision = "{COMMIT}"')
+    port, _ = scene.serve("a")
+    first, second = served(), update(2)
+    put(first / "notes.md", "my own notes")
+    downloads = len(scene.hub.downloads)
+    scene.must("rollback", "a")
+    eventually(lambda: about(port)["argv"][0] == str(first))
+    assert (first / SHARD).read_bytes() == tiny_model()[SHARD]
+    scene.must("rollback", "a")
+    assert (served(), len(scene.hub.downloads)) == (second, downloads)
+    eventually(lambda: len(children_of(read_status(scene / "a", port).pid)) == 1)
+    third = update(3)
+    assert {*(scene / "a").glob("model-dir*")} == {second, third}
+    assert len(scene.holding("a/.saved", b"my own notes")) == 1
+    eventually(lambda: len(children_of(read_status(scene / "a", port).pid)) == 1)
+    scene.must("caches", "a", "--prune")
+    assert [*(scene / "a").glob("model-dir*")] == [third]
+    assert "no earlier version" in scene.ttbundle("rollback", "a").stderr
+
+
+def children_of(pid):
+    below = descendants(pid)
+    return {*below}.difference(*map(descendants, below))
+
+
+def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
+    scene.cards("p150a", "p150a")
+    put(scene / "adapter/version.py", "V = 1 / 0\n")
+    scene.tt_bundle('__import__("version").V')
+    scene.started.add("tt")
+    port, output = free_port(), scene / "output"
+    command = [sys.executable, "-m", "ttbundle", "serve", "tt.toml", "--reload", "--port", str(port)]
+
+    def edit(name, text, outcome):
+        count = output.read_text().count(outcome)
+        put(scene / name, text)
+        eventually(lambda: output.read_text().count(outcome) > count, 60)
+
+    with output.open("w") as file, start(command, env=scene.env, cwd=scene.folder, stderr=file) as reload:
+        eventually(lambda: "Waiting for an edit" in output.read_text(), 60)
+        assert f'File "{scene / "adapter/version.py"}", line 1' in output.read_text()
+        edit("adapter/version.py", "V = 1\n", "is ready at")
+        spec = (scene / "tt.toml").read_text()
+        with steady_requests(port):
+            edit("tt.toml", "not a spec", "Not reloaded")
+            edit("tt.toml", spec, "the same as before")
+            edit("adapter/version.py", "from added import V\n", "Not reloaded")
+            assert version_on(port) == "1"
+            edit("adapter/added.py", "V = 2\n", "Restarted in")
+            assert version_on(port) == "2"
+        processes = descendants(reload.pid)
+        reload.send_signal(signal.SIGINT)
+        assert reload.wait(60) == 128 + signal.SIGINT
     assert not any(map(is_running, processes))

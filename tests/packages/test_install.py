@@ -181,8 +181,10 @@ def test_an_environment_that_a_server_runs_from_is_not_replaced(build, env, tmp_
     build("--wheel", make_wheel(tmp_path, "mine", "1.0"))
     held = os.open(bundle / "venv", os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_SH)
-    result = install(bundle, env)
+    succeeds(install(bundle, env))
+    result = install(bundle, env, bundle / "venv")
     os.close(held)
+    assert [path.parts[len(bundle.parts)] for path in bundle.glob(f"*/{SITE}/mine*.dist-info")] == [".venv.1"]
     assert result.returncode == 1
     assert "a server is running" in result.stderr
 
@@ -363,3 +365,37 @@ def test_pruning_the_store_leaves_bundles_and_other_files_alone(build, env, tmp_
     assert json.loads(ttbundle("cache", "info", "--json", env=env).stdout)["bytes"] == 0
     assert (tmp_path / "store/mine.txt").exists()
     assert tool_says(bundle) == "original"
+
+
+def test_a_restart_installs_beside_the_packages_that_a_rollback_needs(build, env, tmp_path):
+    def run_sh(*args):
+        status = json.loads(succeeds(run(bundle / "run.sh", "--json", *args, env=env)).stdout)
+        return [path.name for path in Path(status["venv"], SITE).glob("mine-*")], Path(status["venv"]).name
+
+    bundle = build("--install", "--wheel", make_wheel(tmp_path, "mine", "1.0"))
+    first = run_sh("--detach", "--port", "0")
+    try:
+        build("--wheel", make_wheel(tmp_path, "mine", "2.0"))
+        assert run_sh("--restart") == (["mine-2.0.dist-info"], ".venv.1")
+        succeeds(ttbundle("verify", bundle, env=env))
+        assert run_sh("--rollback") == first == (["mine-1.0.dist-info"], "venv")
+    finally:
+        succeeds(run(bundle / "run.sh", "--stop", env=env))
+    put(bundle / ".venv.1" / SITE / "notes.txt", "mine")
+    succeeds(install(bundle, env))
+    succeeds(ttbundle("caches", bundle, "--prune", env=env))
+    assert [path.relative_to(bundle).parts[0] for path in bundle.glob(f"*/{SITE}/mine-2*")] == ["venv"]
+    assert [path.read_text() for path in (bundle / ".saved").rglob("*.txt")] == ["mine"]
+
+
+def test_after_a_failed_import_check_each_start_checks_again(build, env):
+    bundle = build(rest='[env]\nSTAND_IN = "unimportable"')
+    failed = install(bundle, env)
+    assert "this vLLM is broken" in failed.stderr
+    again = run(bundle / "run.sh", "--port", "0", env=env)
+    assert (again.returncode, "this vLLM is broken" in again.stderr) == (1, True)
+    assert not (bundle / "model-dir").exists()
+    succeeds(ttbundle("verify", bundle, env=env))
+    build()
+    succeeds(run(bundle / "run.sh", "--detach", "--port", "0", env=env))
+    succeeds(run(bundle / "run.sh", "--stop", env=env))

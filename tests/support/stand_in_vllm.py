@@ -46,6 +46,8 @@ for name in (
     sys.modules[f"vllm.{name}"] = sys.modules[__name__]
 serve = sys.modules[__name__]
 
+if MODE == "unimportable":
+    raise ImportError("this vLLM is broken")
 if MODE == "thread":
     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 if MODE == "handle":

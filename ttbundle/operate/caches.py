@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ttbundle.runtime import control
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.options import Options
@@ -13,12 +14,14 @@ from ttbundle.runtime.targets.interface import StoredCache
 
 
 def caches_of(bundle: Bundle, environ: Mapping[str, str], *, prune: bool) -> Sequence[StoredCache]:
-    """List the caches of a bundle, and with `prune` remove those that nothing uses."""
+    """List the caches of a bundle, and with `prune` remove those that nothing uses, and earlier versions."""
     if prune and not bundle.installed:
         raise Failure(
             "which caches the profiles use depends on the installed code, and the install is not current",
             "Run ./install.sh, then prune.",
         )
+    if prune:
+        control.forget_previous(bundle)
     # An override that happens to be exported must not make the spec's own caches look unused.
     plain = without_overrides(bundle, environ)
     launches = [launch_of(bundle, plain, Options(profile=name)) for name in bundle.plan.profiles]

@@ -7,11 +7,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, shell_code
 from ttbundle.runtime.base.processes import ProcessTree, descendants, identity, is_running, lock_owners, send
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.supervise import logs, watchdog
@@ -28,6 +29,7 @@ from ttbundle.runtime.supervise.status import (
     read_status,
 )
 
+RESTARTABLE = (READY, UNRESPONSIVE, RESTARTING)
 _POLL_SECONDS = 0.05
 _BRIEF_SECONDS = 5
 """Enough for a launcher that is not stuck to record itself, or to clear up."""
@@ -121,7 +123,7 @@ def restart(
     status = find(bundle, port)
     if not status.running:
         raise Failure(f"nothing is running on port {status.port}", "Start it with ./run.sh.")
-    if status.state not in (READY, UNRESPONSIVE, RESTARTING):
+    if status.state not in RESTARTABLE:
         raise Failure(f"the server is {status.state}", "Wait until it is ready, or stop it and start it.")
     if not status.venv:
         raise Failure(
@@ -129,14 +131,26 @@ def restart(
             "Build the bundle again, then stop the server and start it.",
         )
     _ask(bundle, status, watchdog.ROLLBACK if back else watchdog.RESTART, watch)
-    return find(bundle, status.port)
+    after = find(bundle, status.port)
+    _remove_leftovers(bundle, {*status.weights} - {*after.weights})
+    return after
+
+
+def _remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
+    from ttbundle.runtime.supervise.leftovers import remove_leftovers
+
+    try:
+        remove_leftovers(bundle, replaced)
+    except (Failure, OSError) as error:
+        say(f"What earlier versions have left could not all be removed: {as_failure(error).message}")
 
 
 def forget_previous(bundle: Bundle) -> None:
-    """Have each of a bundle's servers let go of the version that a rollback would return to."""
+    """Remove the versions that a rollback of a bundle's servers would return to."""
     for status in servers(bundle):
         if status.state == READY and read_restart(folder_of(bundle.state, status.port)):
             _ask(bundle, status, watchdog.FORGET, lambda _: None)
+    _remove_leftovers(bundle, ())
 
 
 def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status], None]) -> None:

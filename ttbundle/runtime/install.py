@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced
+from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced, venv_to_install
 from ttbundle.runtime.launch.import_check import check_imports
 from ttbundle.runtime.packages.install import compile_launcher, finish_bytecode, install_packages
 from ttbundle.runtime.packages.store import open_store
@@ -42,7 +42,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
 
 def _open(root: Path, environ: Mapping[str, str], venv: Path | None) -> Bundle:
     bundle = open_bundle(root, environ)
-    return replace(bundle, venv=(venv or bundle.root / "venv").resolve())
+    return replace(bundle, venv=(venv or venv_to_install(bundle)).resolve())
 
 
 def install(

@@ -69,6 +69,11 @@ def keep_in_use(folder: Path) -> None:
     try_lock(os.open(folder, os.O_RDONLY), shared=True, wait=True)
 
 
+def is_in_use(folder: Path) -> bool:
+    """Whether a server uses a folder, or keeps it for a rollback. A writer's lock does not count."""
+    return folder.is_dir() and is_locked(folder) and not is_locked(folder, shared=True)
+
+
 def not_in_use(folder: Path) -> AbstractContextManager[object]:
     """Refuse a folder that a server is using, and keep servers off it meanwhile."""
     refusal = Failure(f"a server is running from {folder}", "Stop it first: ./run.sh --stop")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.files import read_versioned
+from ttbundle.runtime.base.locks import is_in_use
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import finish_update
@@ -27,6 +28,8 @@ STAMP = ".ttbundle/installed.json"
 STAMP_FORMAT = 1
 UNCOMPILED = ".ttbundle/uncompiled"
 """Inside the environment: an empty file that is there while some package has no bytecode."""
+CHECK_FAILED = ".ttbundle/check-failed"
+"""Inside the environment: an empty file that is there from a failed import check until one passes."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,20 @@ def installed_from(venv: Path, lock: Lock) -> bool:
     return stamp.get("lock") == lock.digest and (venv / "bin/python").exists()
 
 
+def side_environments(root: Path) -> list[Path]:
+    """List the environments that were installed beside venv/ because a server was using that."""
+    return sorted(stamp.parents[1] for stamp in root.glob(f".venv.[1-9]/{STAMP}"))
+
+
+def venv_to_install(bundle: Bundle) -> Path:
+    """Return where a bundle's packages are to go: venv/, unless a server uses other packages there."""
+    usual, *others = (bundle.root / name for name in ("venv", *(f".venv.{n}" for n in range(1, 10))))
+    current = [venv for venv in (usual, *others) if installed_from(venv, bundle.lock)]
+    if not is_in_use(usual):
+        return usual
+    return next(iter(current or [venv for venv in others if not is_in_use(venv)]), usual)
+
+
 def state_of(folder: Path, environ: Mapping[str, str]) -> Path:
     """Return the folder for all that serving writes: the bundle's own, unless the caller names another."""
     return Path(environ.get(STATE_DIR) or folder).resolve()
@@ -83,12 +100,13 @@ def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     root = folder.resolve()
     finish_update(root)
     lock = read_lock(root / LOCK)
-    other = environ.get("VENV")
+    # Many shells export a VENV of their own, so it counts only if it came from this lock.
+    named = [Path(environ["VENV"]).resolve()] if environ.get("VENV") else []
+    venvs = (*named, root / "venv", *side_environments(root))
     return Bundle(
         root=root,
         state=state_of(root, environ),
-        # Many shells export a VENV of their own, so it counts only if it came from this lock.
-        venv=Path(other).resolve() if other and installed_from(Path(other), lock) else root / "venv",
+        venv=next((venv for venv in venvs if installed_from(venv, lock)), root / "venv"),
         plan=read_plan(root / PLAN),
         lock=lock,
     )

@@ -17,7 +17,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import make_private, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.programs import in_child
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import CHECK_FAILED, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
@@ -42,11 +42,18 @@ def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> N
     if not record.exists():
         say("Checking that the server can start")
         make_private(private_dir(environ))
-        with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
-            whole = _run(bundle, check, Path(scratch))
+        try:
+            with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
+                whole = _run(bundle, check, Path(scratch))
+        except Failure:
+            with suppress(OSError):  # The next start then checks again, though all is installed.
+                (bundle.venv / CHECK_FAILED).touch()
+            raise
         if whole:
             with suppress(OSError):  # With a read-only store, it is checked again next time.
                 write_atomic(record, b"")
+    with suppress(OSError):
+        (bundle.venv / CHECK_FAILED).unlink()
     if check.blocker:
         say(f"It cannot serve yet: {check.blocker}")
 

@@ -177,6 +177,14 @@ def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str], ad
     save_aside(venv, not_ours(venv, lost), venv.parent)
 
 
+def remove_environment(venv: Path) -> None:
+    """Remove an environment that no server uses. What the user changed or added in it is saved first."""
+    with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
+        _save_edits(venv, read_contents(venv), ())
+        _clear_staging(venv)
+        venv.rename(staging)  # A kill must not leave half of it.
+
+
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:
     """Put back these recorded files of the environment, from the store or else from their sources."""
     venv, wanted = bundle.venv, set(names)

@@ -27,6 +27,7 @@ from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
 from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.bundle import (
+    CHECK_FAILED,
     Bundle,
     compiling_meanwhile,
     ensure_installed,
@@ -357,6 +358,11 @@ class _Server(NamedTuple):
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
                 take_lock_again(bundle)
             _check(launch._replace(bundle=bundle))
+        elif (bundle.venv / CHECK_FAILED).exists() and not (self.handover and self.handover.snapshot):
+            from ttbundle.runtime.launch.import_check import check_imports
+
+            self.record.update(status.INSTALLING)
+            check_imports(replace(bundle, snapshot=None), environ, open_store(environ).import_checks)
         keep_in_use(bundle.venv)
         if not bundle.installed:
             raise Failure(f"{bundle.root} got other packages during this start", "Start it again.")

@@ -121,7 +121,7 @@ def incoming_failure(folder: Path, code: int) -> Failure:
         return Failure(status.detail, status.hint, status.exit_code)
     return Failure(
         f"the incoming version's launcher ended with status {shell_code(code)}",
-        f"See {folder / LOG}, and check that its disk is not full.",
+        f"See {folder / LOG}. Free some space if its disk has none.",
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hub import HubRef, is_commit
+from ttbundle.runtime.base.locks import is_in_use
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights.marker import Digests, Marker, read_marker, read_note
@@ -123,7 +124,7 @@ def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
         if place := _holding(bundle.state / name, source):
             return place
     if bundle.state == bundle.root:
-        return Place(source, bundle.state / names[0], None)
+        return Place(source, bundle.state / names[-1 if is_in_use(bundle.state / names[0]) else 0], None)
     for name in (*names, LOCAL_WEIGHTS):
         place = _holding(bundle.root / name, source)
         if place and place.marker and all((place.folder / file).exists() for file in place.marker.files):

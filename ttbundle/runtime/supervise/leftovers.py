@@ -1,0 +1,53 @@
+"""Removing the packages and weights of the versions that a bundle's servers have left behind."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.locks import is_in_use, not_in_use
+from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.bundle import STATE_DIR, Bundle, open_bundle, side_environments
+from ttbundle.runtime.packages.install import remove_environment
+from ttbundle.runtime.weights.folders import places, prepared_folders, staging_of
+from ttbundle.runtime.weights.marker import Digests, files_in, read_note, weights_lock, write_note
+
+_REPLACED = "replaced"
+"""The note that names the folders of weights which a restart has taken out of service."""
+
+
+def remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
+    """Remove what neither the bundle, a server nor a rollback needs. `replaced` are folders of weights."""
+    root = bundle.root
+    bundle = open_bundle(root, {STATE_DIR: str(bundle.state)})  # It may have changed meanwhile.
+    for venv in side_environments(root):
+        if venv != bundle.venv and not is_in_use(venv):
+            remove_environment(venv)
+            say(f"Removed {venv}, the packages of an earlier version")
+    # In a separate state, another bundle may need the same weights.
+    if bundle.state == root and (replaced or read_note(root, _REPLACED)):
+        with weights_lock(root):
+            names = {*read_note(root, _REPLACED), *(Path(folder).name for folder in replaced)}
+            write_note(root, _REPLACED, dict.fromkeys(sorted(names)))
+            left = [name for name in sorted(names) if not _remove_weights(bundle, root / name)]
+            write_note(root, _REPLACED, dict.fromkeys(left))
+
+
+def _remove_weights(bundle: Bundle, folder: Path) -> bool:
+    """Return whether the folder is gone. What the user changed or added in it is saved first."""
+    profiles = bundle.plan.profiles.values()
+    if is_in_use(folder) or any(
+        place.folder == folder for each in profiles for place in places(bundle, each, {})
+    ):
+        return False
+    if marker := prepared_folders(bundle).get(folder):
+        with not_in_use(folder):
+            known = Digests.of(bundle.state, folder, marker).known
+            save_aside(folder, not_ours(folder, files_in(folder), marker.digests, known=known), bundle.root)
+            remove_tree(staging_of(folder))
+            folder.rename(staging_of(folder))  # A kill must not leave half of it.
+        say(f"Removed {folder}, the weights of an earlier version")
+    remove_tree(staging_of(folder))
+    return True
