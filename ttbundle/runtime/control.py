@@ -167,7 +167,7 @@ def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status],
             raise Failure("the server ended meanwhile", f"See {status.log}")
         if last and not last.done:
             busy_at = time.monotonic()
-            if incoming := read_incoming(folder):
+            if (incoming := read_incoming(folder)) and incoming.running and incoming.state != READY:
                 watch(incoming)
         elif time.monotonic() - busy_at > 2 * _BRIEF_SECONDS:
             raise Failure("the server has recorded no outcome", f"Free some space if {folder} has none.")

@@ -78,17 +78,12 @@ def stop_server(bundle: Bundle, port: int | None, *, force: bool, as_json: bool)
 
 def restart_server(bundle: Bundle, port: int | None, *, back: bool, as_json: bool) -> int:
     """Restart a server or roll it `back`, and show the progress."""
-    progress = Progress()
     try:
-        status = control.restart(
-            bundle, port, back=back, watch=lambda new: progress.show(progress_line(new, ()))
-        )
+        with Progress(time.time()) as progress:
+            status = control.restart(bundle, port, back=back, watch=lambda new: progress.draw(phase_of(new)))
     except KeyboardInterrupt:
-        say("The server goes on with it. --status tells how far it is.")
+        say("The server goes on with it.")
         raise
-    finally:
-        if sys.stderr.isatty():
-            say("")
     for note in status.notes:
         say(note)
     if back and _restart_is_due(status, bundle):

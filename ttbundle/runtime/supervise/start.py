@@ -75,7 +75,6 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
     """Serve a bundle until it is stopped, or detach such a server, and return the exit code."""
     with unchanging(bundle):
         server = _open_server(bundle, environ, options)
-    watchdog.block_signals()
     return server.detach() if options.action == "detach" else server.run()
 
 
@@ -150,6 +149,7 @@ def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -
         bundle=str(bundle.root),
         **_described(launch),
     )
+    watchdog.block_signals()  # From the record on, a stop must leave a true one.
     try:
         record = Record(bundle.state, first)
         launch = launch._replace(bundle=take_snapshot(bundle))

@@ -95,17 +95,17 @@ class Supervisor:
             except Failure as failure:
                 engine.fail(failure)
             else:
-                self._on_ready()
+                self._on_ready(engine.task)
                 if self.listener:
                     engine.guards.hand_over(self.listener)
 
-    def _on_ready(self) -> None:
+    def _on_ready(self, task: str | None) -> None:
         self._ready_at, self._failed_boots = time.monotonic(), 0
         if self._record.status.restarts:
             self._change(status.READY, "It is ready again.")
             return
         seconds = round(time.time() - self._record.status.started_at, 2)
-        self._record.update(status.READY, seconds_to_ready=seconds)
+        self._record.update(status.READY, seconds_to_ready=seconds, task=task)
         if isinstance(self._record, status.Incoming):
             self._record.take_over()
             send([os.getppid()], watchdog.TOOK_OVER)
