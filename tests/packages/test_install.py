@@ -376,7 +376,10 @@ def test_a_restart_installs_beside_the_packages_that_a_rollback_needs(build, env
     first = run_sh("--detach", "--port", "0")
     try:
         build("--wheel", make_wheel(tmp_path, "mine", "2.0"))
+        checkout = put(bundle / "venv" / SITE / "checkout.pth", str(tmp_path))
         assert run_sh("--restart") == (["mine-2.0.dist-info"], ".venv.1")
+        checkout.unlink()
+        (bundle / ".venv.1" / SITE / checkout.name).unlink()  # It was carried over.
         succeeds(ttbundle("verify", bundle, env=env))
         assert run_sh("--rollback") == first == (["mine-1.0.dist-info"], "venv")
     finally:

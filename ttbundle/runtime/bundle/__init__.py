@@ -22,6 +22,7 @@ LOCAL_WEIGHTS = "weights"
 LOCAL_LORA = "lora"
 """Part of the recipe: a folder for each LoRA adapter that is not on the Hub."""
 WHEELS = "wheels"
+SIDE_ENVIRONMENTS = ".venv.[1-9]"
 STATE_DIR = "TTBUNDLE_STATE_DIR"
 STAMP = ".ttbundle/installed.json"
 """Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""
@@ -77,7 +78,7 @@ def installed_from(venv: Path, lock: Lock) -> bool:
 
 def side_environments(root: Path) -> list[Path]:
     """List the environments that were installed beside venv/ because a server was using that."""
-    return sorted(stamp.parents[1] for stamp in root.glob(f".venv.[1-9]/{STAMP}"))
+    return sorted(stamp.parents[1] for stamp in root.glob(f"{SIDE_ENVIRONMENTS}/{STAMP}"))
 
 
 def venv_to_install(bundle: Bundle) -> Path:

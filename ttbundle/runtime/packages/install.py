@@ -24,7 +24,15 @@ from ttbundle.runtime.base.locks import locked, not_in_use
 from ttbundle.runtime.base.ownership import SCRATCH, is_bytecode, not_ours, save_aside, source_of
 from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.base.workers import workers
-from ttbundle.runtime.bundle import LOCK, STAMP, STAMP_FORMAT, UNCOMPILED, Bundle
+from ttbundle.runtime.bundle import (
+    LOCK,
+    SIDE_ENVIRONMENTS,
+    STAMP,
+    STAMP_FORMAT,
+    UNCOMPILED,
+    Bundle,
+    side_environments,
+)
 from ttbundle.runtime.bundle.lockfile import Lock, Package
 from ttbundle.runtime.bundle.recipe_files import changing, read_recipe_files, replace_file
 from ttbundle.runtime.packages import bytecode, pin
@@ -130,6 +138,9 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
         kept = _unchanged_packages(bundle, store, old or {})
         new = assemble(store, bundle, staging, kept)
         added = carry_over(bundle, old, staging, new.trees) if old else set()
+        for other in _other_environments(bundle):
+            with suppress(Failure, FileNotFoundError):
+                carry_over(replace(bundle, venv=other), read_contents(other), staging, new.trees)
         if venv.exists():
             # With its record gone, whatever differs from the new environment may be an edit.
             _save_edits(venv, old or new.trees, {each.sha256 for each in kept}, added)
@@ -140,6 +151,13 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
         write_atomic(staging / STAMP, json_bytes(stamp))
         flush_disk(staging)  # Otherwise a power cut could leave empty files that count as installed.
         swap_in(staging, venv)
+
+
+def _other_environments(bundle: Bundle) -> list[Path]:
+    """List those of the bundle's own environments that this one takes turns with."""
+    own = [bundle.root / "venv", *side_environments(bundle.root)]
+    is_own = bundle.venv == own[0] or bundle.venv.match(SIDE_ENVIRONMENTS)
+    return [venv for venv in own if is_own and venv != bundle.venv]
 
 
 def _whole_in(venv: Path) -> list[str]:
@@ -180,7 +198,7 @@ def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str], ad
 def remove_environment(venv: Path) -> None:
     """Remove an environment that no server uses. What the user changed or added in it is saved first."""
     with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
-        _save_edits(venv, read_contents(venv), ())
+        _save_edits(venv, read_contents(venv), (), ())
         _clear_staging(venv)
         venv.rename(staging)  # A kill must not leave half of it.
 
