@@ -115,8 +115,9 @@ def test_a_terminal_gets_colour_unless_it_is_turned_off(env, coloured):
 def test_a_table_fits_the_terminal_and_shows_control_characters_escaped():
     rows = [("NAME", "ABOUT"), ("a\x1b[2J", "short"), ("b", "word " * 20)]
     assert screen(python(f"console.print_table({rows})")) == [
-        "NAME        ABOUT",
-        "'a\\x1b[2J'  short",
+        "NAME",
+        "'a\\x1b[2J'",
+        "  short",
         "b",
         "  " + " ".join(["word"] * 15),
         "  " + " ".join(["word"] * 5),

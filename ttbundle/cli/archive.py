@@ -10,7 +10,6 @@ import click
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
 from ttbundle.runtime.base.console import report, say, size
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.hints import point_hints_at
 
 
 @cli.command("verify")
@@ -53,7 +52,7 @@ def pack_bundle(
     if as_json:
         echo_json(vars(result))
         return
-    tell = say if is_standard_output(output) else click.echo
+    tell = say if is_standard_output(output) else report
     for name in result.edits:
         tell(f"Kept your change to {name}")
     tell(f"Packed {size(result.unpacked_bytes)} into {size(result.packed_bytes)}: {result.archive}")
@@ -80,8 +79,5 @@ def unpack_bundle(archive: Path, output: Path | None, as_json: bool) -> None:
     if as_json:
         echo_json(vars(result))
         return
-    click.echo(
-        f"{'Updated' if result.updated else 'Unpacked'} {result.bundle}\nBundle's digest: {result.digest}"
-    )
-    point_hints_at(bundle=result.bundle)
+    report(f"{'Updated' if result.updated else 'Unpacked'} {result.bundle}\nBundle's digest: {result.digest}")
     report("Next: ./run.sh")

@@ -11,7 +11,7 @@ from ttbundle.cli.common import cli, echo_json, json_option
 
 @cli.group()
 def cache() -> None:
-    """The package store that installs copy from (TTBUNDLE_CACHE_DIR)."""
+    """Show or prune the package store that installs copy from (TTBUNDLE_CACHE_DIR)."""
 
 
 @cache.command()

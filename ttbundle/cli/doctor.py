@@ -10,7 +10,7 @@ import click
 
 from ttbundle.cli.common import BundleType, bundle_argument, cli, echo_json, json_option
 from ttbundle.runtime.base.console import columns, paint, size, wrap
-from ttbundle.runtime.base.hints import with_real_commands
+from ttbundle.runtime.base.hints import point_hints_at, with_real_commands
 
 
 class _WithTargetOptions(click.Command):
@@ -48,6 +48,7 @@ def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target
     elif profile or given:
         raise click.UsageError(f"{next(iter(given), '--profile')} needs a BUNDLE.")
     else:
+        point_hints_at(spec="SPEC")
         findings = examine_host(os.environ)
     failures = [finding.failure for finding in findings if finding.failure]
     if as_json:

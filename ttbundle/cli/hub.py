@@ -31,10 +31,10 @@ def push_bundle(bundle: Path, repo: str, private: bool | None, as_json: bool) ->
         echo_json(vars(result))
         return
     for name in result.edited:
-        click.echo(f"Pushed {name} as you edited it in the bundle")
+        report(f"Pushed {name} as you edited it in the bundle")
     visibility = "private" if result.private else "public"
-    click.echo(f"{result.url} ({visibility}): {len(result.uploaded)} uploaded, {len(result.deleted)} deleted")
-    click.echo(f"Next: ttbundle pull {result.repo}@{result.commit}")
+    report(f"{result.url} ({visibility}): {len(result.uploaded)} uploaded, {len(result.deleted)} deleted")
+    report(f"Next: ttbundle pull {result.repo}@{result.commit}")
 
 
 @cli.command("pull")
@@ -53,5 +53,5 @@ def pull_bundle(repo: str, output: Path | None, as_json: bool) -> None:
     if as_json:
         echo_json(vars(result))
         return
-    click.echo(f"{result.bundle} is {result.repo}@{result.commit}: {len(result.downloaded)} downloaded")
+    report(f"{result.bundle} is {result.repo}@{result.commit}: {len(result.downloaded)} downloaded")
     report("Next: ./run.sh")

@@ -16,7 +16,7 @@ from ttbundle.cli.common import (
     spec_argument,
     target_option,
 )
-from ttbundle.runtime.base.console import print_table
+from ttbundle.runtime.base.console import print_table, report
 from ttbundle.runtime.base.errors import BadUsage
 
 
@@ -55,8 +55,8 @@ def check(spec: str, as_json: bool) -> int:
         echo_json(result := verdict(spec))
         return 0 if result["ok"] else BadUsage.exit_code
     result = summary(spec)
-    click.echo(f"{result['name']} is valid: {result['weights']} on {result['hardware']}")
-    click.echo(f"profiles: {', '.join(result['profiles'])}")
+    report(f"{result['name']} is valid: {result['weights']} on {result['hardware']}")
+    report(f"profiles: {', '.join(result['profiles'])}")
     return 0
 
 
@@ -77,7 +77,7 @@ def init(
     if as_json:
         echo_json({"spec": path})
     else:
-        click.echo(f"Wrote {path}. Next: ttbundle serve {shlex.quote(str(path))}")
+        report(f"Wrote {path}. Next: ttbundle serve {shlex.quote(str(path))}")
 
 
 @cli.command()

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from ttbundle.cli.common import bundle_argument, cli, echo_json, json_option
+from ttbundle.runtime.base.console import report
 
 
 @cli.command("register")
@@ -24,10 +25,10 @@ def register_bundle(bundle: Path, name: str | None, as_json: bool) -> None:
     if as_json:
         echo_json(vars(result))
         return
-    click.echo(
+    report(
         f"{result.id} is now {result.bundle}" + (f", and was {result.replaced}" if result.replaced else "")
     )
-    click.echo(f"Next: tt-model serve {result.id} --local-only")
+    report(f"Next: tt-model serve {result.id} --local-only")
 
 
 @cli.command("import")
@@ -42,8 +43,8 @@ def import_tt_model(source: str, output: Path | None, as_json: bool) -> None:
     if as_json:
         echo_json(vars(result))
         return
-    click.echo(f"Wrote {result.spec}")
+    report(f"Wrote {result.spec}")
     for title, lines in (("Not carried over", result.not_carried_over), ("To fix first", result.problems)):
         if lines:
-            click.echo("\n  ".join([f"{title}:", *lines]))
-    click.echo(f"Next: ttbundle {'check' if result.problems else 'build'} {shlex.quote(str(result.spec))}")
+            report("\n  ".join([f"{title}:", *lines]))
+    report(f"Next: ttbundle {'check' if result.problems else 'build'} {shlex.quote(str(result.spec))}")

@@ -13,6 +13,7 @@ from ttbundle.recipe.card import licence_notice
 from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
@@ -50,6 +51,7 @@ def build(
     `online` says that an install or a download follows, so the build too may use the network.
     """
     folder = output or loaded.bundle or Path(loaded.spec.name)
+    point_hints_at(bundle=folder)
     _require_writable(folder)
     loaded = with_needed_task(loaded, folder, ask_hub=online)
     with writer.opened(folder), ExitStack() as staging:

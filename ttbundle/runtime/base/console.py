@@ -78,21 +78,23 @@ def print_table(
 ) -> None:
     """Print a heading and rows in columns. `notes` go below each row, and `colours` are by a cell's text.
 
-    A last cell that would overflow the terminal goes below its row too.
+    If the table would overflow the terminal, its last column goes below the rows too.
     """
     # A terminal would obey some characters.
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths, room = [max(map(len, column)) for column in zip(*cells, strict=True)], columns(sys.stdout)
-    for number, (row, below) in enumerate(zip(cells, [(), *(notes or [()] * (len(rows) - 1))], strict=True)):
-        if 0 < room < sum(widths[:-1]) + 2 * len(widths[:-1]) + len(row[-1]):
-            row, below = row[:-1], [row[-1], *below]
+    if 0 < room < sum(widths) + 2 * (len(widths) - 1):
+        widths.pop()
+    heading, *body = cells
+    print(paint("  ".join(map(str.ljust, heading, widths)).rstrip(), "bold", sys.stdout))
+    for row, below in zip(body, notes or [()] * len(body), strict=True):
         painted = (
-            paint(cell, colours.get(cell, "") if number else "bold", sys.stdout) + " " * (width - len(cell))
+            paint(cell, colours.get(cell, ""), sys.stdout) + " " * (width - len(cell))
             for cell, width in zip(row, widths, strict=False)
         )
         print("  ".join(painted).rstrip())
-        for note in below:
-            print("  " + wrap(with_real_commands(note), room, 2))
+        for note in filter(None, (*row[len(widths) :], *map(with_real_commands, below))):
+            print("  " + wrap(note, room, 2))
 
 
 def size(count: float) -> str:

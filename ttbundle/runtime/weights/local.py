@@ -9,11 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import remove_tree, require_space, swap_in
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.weights.assemble import seal
@@ -110,7 +111,7 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
         Digests.of(root, target, old).remember(copied)
         return
 
-    staging, digests, progress = staging_of(target), dict(kept), Progress()
+    staging, digests = staging_of(target), dict(kept)
     with not_in_use(target):
         remove_tree(staging)
         staging.mkdir(parents=True)
@@ -118,8 +119,7 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
             fresh = [name for name in names if name not in kept]
             needed = sum((source / name).stat().st_size for name in fresh)
             require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
-            for count, name in enumerate(fresh, 1):
-                progress.show(f"Copying the weights: file {count} of {len(fresh)}")
+            for name in track("Copying the weights", fresh, len(fresh), "files"):
                 digests[name] = copy_file(source / name, staging / name, modes_allowed_in(source))
             marker = _marker(source, digests)
 

@@ -16,6 +16,7 @@ from ttbundle.recipe import writer
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import remove_tree, require_space
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN
@@ -56,6 +57,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
             if not {PLAN, LOCK, RECIPE_FILES} <= manifest.digests.keys():
                 raise Refused("the archive holds no bundle")
             root = (output or Path(manifest.name)).resolve()
+            point_hints_at(bundle=root)
             with writer.opened(root) as staging, ExitStack() as cleanup:
                 # As after an install, the bundle's own folder decides who gets in.
                 cleanup.callback(os.umask, os.umask(0o022))
