@@ -1,4 +1,4 @@
-"""Finding syntax errors in an adapter, without running it."""
+"""Reading a model's code without running it, for its syntax errors and its imports."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import ast
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage
@@ -34,27 +35,32 @@ def syntax_problems(spec: Spec) -> Iterator[Problem]:
         stem = folder / module.replace(".", "/")
         if not (file := next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)):
             continue
-        if file.stat().st_size > MAX_PARSED:
-            continue
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(file.read_bytes())
+            tree = parse(file)
         except SyntaxError as error:
             line = error.text or ""
             if sys.version_info >= (3, 12) or not ("f-string" in error.msg or re.search(_NEW_IN_312, line)):
                 yield Problem(
                     ("adapter", "code"), f"has a syntax error: {error.msg} ({file}, line {error.lineno})"
                 )
-        except (OSError, ValueError, RecursionError, MemoryError):
-            continue  # The build or the install says what is wrong with such a file.
         else:
             package = file.parent.relative_to(folder).parts
-            modules += [name for name in dict.fromkeys(_imports(tree, package)) if name not in modules]
+            modules += [name for name in dict.fromkeys(imports(tree.body, package)) if name not in modules]
 
 
-def _imports(tree: ast.Module, package: tuple[str, ...]) -> Iterator[str]:
-    for node in tree.body:
+def parse(file: Path) -> ast.Module:
+    """Parse a file, or raise its SyntaxError. One that is too large or cannot be read counts as empty."""
+    # The build or the install says what is wrong with such a file.
+    with suppress(OSError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if file.stat().st_size <= MAX_PARSED:
+            return ast.parse(file.read_bytes())
+    return ast.Module([], [])
+
+
+def imports(nodes: Iterable[ast.AST], package: Sequence[str]) -> Iterator[str]:
+    """Yield the full name of every module that these nodes of a file in `package` may import."""
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

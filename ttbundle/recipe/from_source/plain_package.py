@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -14,11 +13,10 @@ from ttbundle.recipe.from_source.files import SourceTree, write_wheel
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.packages.names import TT_METAL_MODELS, name_of
+from ttbundle.spec import adapter
 
 _TEST = re.compile(r"(^|/)(tests?/|(test_[^/]*|conftest)\.py$)")
 _ENTRY_POINT = re.compile(r"vllm[^/]*\.py$")
-_LARGEST_MODULE = 2_000_000
-"""Anything larger is generated data, whose syntax tree would take gigabytes."""
 _IN_EVERY_BUNDLE = ("torch", "torchvision", "tracy", "tt_lib", "ttnn", "vllm", "vllm_tt_plugin")
 _SAME_NAME = """
     accelerate blobfile click datasets diffusers einops ftfy huggingface_hub jinja2 librosa loguru matplotlib
@@ -47,7 +45,7 @@ def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> No
             "Name a wheel, an sdist, a project, or the folder that is imported, such as tt-metal's models.",
         )
     say(f"Building a wheel from {tree.shown}")
-    imports = cache(lambda file: set(_imports(file, files[file])))
+    imports = cache(lambda file: _imports(file, files[file]))
     imported = _reached(code, files, imports)
     kept = {
         file: path
@@ -90,21 +88,9 @@ def _reached(start: Iterable[str], files: Collection[str], imports: Callable[[st
     return reached
 
 
-def _imports(file: str, path: Path) -> Iterator[str]:
+def _imports(file: str, path: Path) -> set[str]:
     """The full name of every module that a file may import, also from inside a function."""
-    if path.stat().st_size > _LARGEST_MODULE:
-        return
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return  # Python reports it, with its place, if serving ever imports this file.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            above = file.split("/")[: -node.level] if node.level else []
-            if module := ".".join(filter(None, [*above, node.module])):
-                yield module
-                yield from (f"{module}.{alias.name}" for alias in node.names)
+        return set(adapter.imports(ast.walk(adapter.parse(path)), Path(file).parent.parts))
+    except SyntaxError:
+        return set()  # Python reports it, with its place, if serving ever imports this file.

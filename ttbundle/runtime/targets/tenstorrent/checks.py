@@ -142,8 +142,8 @@ def plugin(bundle: Bundle) -> Finding:
         "plugin",
         Failure(
             f"{bundle.plan.name} has no {_PLUGIN}, which vLLM needs to reach ttnn and which is on no index",
-            "Make its wheel from https://github.com/tenstorrent/vllm-tt-plugin (`pip wheel --no-deps .`), "
-            "and build the bundle again with `--wheel FILE`.",
+            "Name your copy of tenstorrent/vllm-tt-plugin under [wheels] in ~/.config/ttbundle/config.toml, "
+            "or with `--wheel SOURCE`, and build again. docs/supported-models.md says which commit fits.",
         ),
     )
 
