@@ -183,6 +183,9 @@ def _handler(about, client):
         def do_POST(self):
             """The body may ask for "seconds" of short steps, or one step that runs so many "compilers"."""
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            if request.get("stream") and "messages" in request:
+                self.stream(request["messages"])
+                return
             done_at = time.monotonic() + request.get("seconds", 0)
             client.requests += 1
             step = threading.Thread(target=client.step, args=(request.get("compilers", 0),), daemon=True)
@@ -194,6 +197,17 @@ def _handler(about, client):
             client.requests -= 1
             choice = {"text": "Paris", "message": {"role": "assistant", "content": "Paris"}}
             self.answer(500 if MODE == "mute" else 200, {"choices": [choice]})
+
+        def stream(self, messages):
+            """Repeat the whole conversation, a turn at a time. The turn "die" cuts the answer off."""
+            self.send_response(200)
+            self.end_headers()
+            for text in (message["content"] for message in messages):
+                if text == "die":
+                    return
+                event = {"choices": [{"delta": {"content": f"<{text}>"}}]}
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
 
         def answer(self, status, value=None):
             body = json.dumps(value).encode() if value else b""

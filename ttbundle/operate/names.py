@@ -17,11 +17,10 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.bundle import PLAN, is_bundle
+from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle
 from ttbundle.runtime.bundle import plan as plan_file
 from ttbundle.runtime.supervise.status import RUN, Status, read_status
 
-STATE_DIR = "TTBUNDLE_STATE_DIR"
 _FORMAT = 1
 _LAUNCHER = b"/.ttbundle/main.py"
 _RECORD = re.compile(rf"(.*)/{re.escape(RUN)}/(\d+)( \(deleted\))?", re.DOTALL)
@@ -96,11 +95,6 @@ def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) 
             write_atomic(
                 note, json_bytes({"format": _FORMAT, "bundle": str(root), "state": str(state or root)})
             )
-
-
-def state_of(root: Path, environ: Mapping[str, str]) -> Path:
-    """Return the folder that a server started with these variables writes to."""
-    return Path(environ.get(STATE_DIR) or root).resolve()
 
 
 def known_bundles(environ: Mapping[str, str]) -> list[Place]:

@@ -1,4 +1,4 @@
-"""`ttbundle serve`: from a model, a spec or a bundle to its run.sh."""
+"""`serve` and `exec`: from a model, a spec or a bundle to its launcher."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 
-from ttbundle.operate.names import locate, remember, state_of
+from ttbundle.operate.names import locate, remember
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.base.hints import point_hints_at
+from ttbundle.runtime.bundle import is_bundle, open_bundle, state_of
 from ttbundle.runtime.control import with_own_python
-from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.packages.store import open_store
+from ttbundle.runtime.supervise.execute import execute
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
 from ttbundle.spec.catalog import catalog
 
@@ -51,6 +53,17 @@ def serve(
 
         return serve_with_reload(folder, args, environ)
     return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+
+
+def run_command(source: str, options: Options, environ: Mapping[str, str]) -> None:
+    """Become `--exec`'s command, once the bundle is up to date with its source as for a start."""
+    folder, variables = locate(source, environ)
+    environ = with_own_python({**environ, **variables})
+    if is_bundle(folder):
+        folder = bundle_from(source, folder, environ)
+    point_hints_at(bundle=folder)
+    # This process plans the launch itself, which is quicker, and works for a launcher that has no --exec.
+    execute(open_bundle(folder, environ), environ, options)
 
 
 def bundle_from(

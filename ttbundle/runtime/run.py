@@ -43,6 +43,11 @@ def _run(root: Path, argv: Sequence[str]) -> int:
 
         leave_outdated_python(bundle, environ)
         return start(bundle, environ, options)
+    if options.action == "exec":
+        from ttbundle.runtime.supervise.execute import execute
+
+        leave_outdated_python(bundle, environ)
+        execute(bundle, environ, options)
     if options.action in ("status", "logs", "stop", "restart", "rollback"):
         return _operate(bundle, options)
     if options.action == "vllm-help":

@@ -46,6 +46,7 @@ Serving:
 Instead of serving:
   --print              print shell that repeats the launch (or TT_MODEL_PRINT=1)
   --print-json         print the launch as JSON
+  --exec [-- COMMAND]  run a command, or a shell, with the server's environment and its locked devices
   --status             show this folder's servers; exit 0 only if ready
   --logs [-f]          show a server's log, and follow it
   --stop [--force]     stop a server gently, or at once
@@ -64,6 +65,7 @@ _ACTIONS = (
     "--restart",
     "--rollback",
     "--detach",
+    "--exec",
     "--help",
 )
 _SHORT = {"-h": "--help", "-f": "--follow"}
@@ -108,6 +110,8 @@ class Options(NamedTuple):
     """Those of TARGET_OPTIONS that were given, by flag."""
     words: Sequence[str] = ()
     """The whole command line with its paths made absolute, to repeat it from another directory."""
+    command: Sequence[str] = ()
+    """What `--exec` runs."""
     cpus: frozenset[int] = frozenset()
     nice: int | None = None
     wait: float = 0
@@ -141,7 +145,8 @@ def profile_in(environ: Mapping[str, str]) -> str:
 
 def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
     """Read run.sh's command line, or refuse it."""
-    found: dict[str, Any] = {"profile": profile_in(environ)}
+    argv, command = _split_command(list(argv))
+    found: dict[str, Any] = {"profile": profile_in(environ), "command": tuple(command)}
     actions: set[str] = set()
     env: dict[str, str] = {}
     target: dict[str, str] = {}
@@ -177,6 +182,17 @@ def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
             raise BadUsage(f"{flag} goes with --{' or --'.join(homes)}", "See ./run.sh --help.")
     words = tuple(word for option in given for word in option.words)
     return Options(action=action, env=env, vllm_args=tuple(vllm_args), target=target, words=words, **found)
+
+
+def _split_command(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return run.sh's own words, and the command of `--exec`, which follows it directly or after `--`."""
+    if "--exec" not in words:
+        return words, []
+    end = words.index("--exec") + 1
+    if words[end:] and not words[end].startswith("-"):
+        return words[:end], words[end:]
+    end = [*words, "--"].index("--", end)
+    return words[:end], words[end + 1 :]
 
 
 def _refuse_value(option: Option) -> None:

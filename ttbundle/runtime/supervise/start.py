@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import (
-    BadUsage,
     Failure,
     NoDevices,
     as_failure,
@@ -37,6 +36,7 @@ from ttbundle.runtime.bundle import (
 )
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
+from ttbundle.runtime.launch.host import pin, require_host, take_priority
 from ttbundle.runtime.launch.layout import lay_out, seed_caches
 from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.launch.plan import (
@@ -116,9 +116,7 @@ def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tu
     """Check the arguments and the host. Whatever is wrong with them is said now, and not after a download."""
     launch = launch_of(bundle, environ, options)
     exposure = exposure_for(launch, options)
-    if missing := options.cpus - os.sched_getaffinity(0):
-        raise BadUsage(f"--cpus names core {min(missing)}, which this process may not use", "See `nproc`.")
-    _check(launch)
+    require_host(launch)
     plan_launch(launch, options, exposure, target_for(bundle.plan.kind).plan(launch))
     return launch, exposure
 
@@ -133,8 +131,7 @@ def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -
     started = time.time()
     refuse_edited_spec(bundle.root)
     launch, exposure = _resolve(bundle, environ, options)
-    if options.nice is not None:
-        _renice(options.nice)
+    take_priority(options)
     make_private(launch.private_dir)
     listener = claim_port(exposure.host, exposure.port)
     exposure = exposure._replace(port=listener.getsockname()[1])
@@ -162,22 +159,6 @@ def _open_server(bundle: Bundle, environ: Mapping[str, str], options: Options) -
             or "Set TTBUNDLE_STATE_DIR to a folder for what serving writes.",
         ) from None
     return _Server(launch, options, exposure, listener, record, Log(Path(record.status.log)), ProcessTree())
-
-
-def _check(launch: Launch) -> None:
-    findings = target_for(launch.bundle.plan.kind).check(launch)
-    if failures := [finding.failure for finding in findings if finding.failure]:
-        first, *rest = failures
-        raise type(first)(
-            first.message, "\n".join([first.hint, *(f"error: {each}" for each in rest)]).strip()
-        )
-
-
-def _renice(niceness: int) -> None:
-    try:
-        os.setpriority(os.PRIO_PROCESS, 0, niceness)
-    except PermissionError:
-        raise BadUsage(f"only root may lower the niceness to {niceness}", "Give a higher --nice.") from None
 
 
 def _passed_over(launch: Launch) -> Iterator[str]:
@@ -357,7 +338,7 @@ class _Server(NamedTuple):
             if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
                 take_lock_again(bundle)
-            _check(launch._replace(bundle=bundle))
+            require_host(launch._replace(bundle=bundle))
         elif (bundle.venv / CHECK_FAILED).exists() and not (self.handover and self.handover.snapshot):
             from ttbundle.runtime.launch.import_check import check_imports
 
@@ -383,8 +364,7 @@ class _Server(NamedTuple):
 
     def _pin(self, claim: Claim, *, started: bool) -> None:
         """Keep this process to the server's cores, and with it any engine that has `started` already."""
-        if cores := self.options.cpus or os.sched_getaffinity(0).intersection(claim.cpus):
-            os.sched_setaffinity(0, cores)
+        if cores := pin(self.options, claim):
             for pid in self.tree.look() if started else ():
                 with suppress(OSError):
                     for thread in Path(f"/proc/{pid}/task").iterdir():

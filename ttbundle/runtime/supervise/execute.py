@@ -1,0 +1,110 @@
+"""`--exec`: run any command in a server's place, with its environment and its devices."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shlex
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import make_private
+from ttbundle.runtime.base.locks import keep_in_use
+from ttbundle.runtime.bundle import Bundle, ensure_installed
+from ttbundle.runtime.engine import GUARD
+from ttbundle.runtime.engine.exposure import exposure_in
+from ttbundle.runtime.launch.environment import aliases
+from ttbundle.runtime.launch.host import pin, require_host, take_priority
+from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.options import Options
+from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, plan_launch
+from ttbundle.runtime.supervise.origin import refuse_edited_spec
+from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets.interface import Launch
+from ttbundle.runtime.weights.prepare import ensure
+
+_SHELL = ("bash", "--norc")
+"""The user's own start-up files would undo the environment."""
+_FROM_THE_CALLER = (
+    "TERM",
+    "COLORTERM",
+    "TERMINFO",
+    "TERMINFO_DIRS",
+    "NO_COLOR",
+    "COLUMNS",
+    "LINES",
+    "TMPDIR",
+)
+_HOST_TERMINALS = "/etc/terminfo:/lib/terminfo:/usr/share/terminfo"
+"""The bundle's ncurses comes with no descriptions of terminals."""
+_FIRST_LOCK = 100
+"""Shell scripts take the low descriptors for their own use."""
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
+
+
+def execute(bundle: Bundle, environ: Mapping[str, str], options: Options) -> NoReturn:
+    """Install and fetch as a start would, lock the devices, and become the command."""
+    refuse_edited_spec(bundle.root)
+    target = target_for(bundle.plan.kind)
+    launch = launch_of(bundle, environ, options)
+    require_host(launch)
+    take_priority(options)
+    if not bundle.installed:
+        bundle = ensure_installed(bundle, environ)
+        require_host(launch._replace(bundle=bundle))
+    make_private(launch.private_dir)
+    keep_in_use(bundle.venv)
+    keep_in_use(launch.private_dir)
+    launch = launch_of(bundle, environ, options, ensure(bundle, launch.profile, environ))._replace(
+        serves=False
+    )
+    with target.claim(launch, say) as claim:
+        plan = plan_launch(launch, options, exposure_in(launch.vllm_args), claim.plan)
+        lay_out(
+            plan._replace(directories=[each for each in plan.directories if str(each) != plan.env["TMPDIR"]])
+        )
+        for note in plan.notes:
+            say(note)
+        pin(options, claim)
+        _become(options.command or _SHELL, _environment(launch, plan))
+
+
+def _environment(launch: Launch, plan: LaunchPlan) -> dict[str, str]:
+    root = launch.bundle.root
+    root = next((alias for alias, folder in aliases(launch).items() if folder == root), root)
+    # In a server, the plugin puts these on the path.
+    adapters = sorted(map(str, filter(Path.is_dir, root.glob("vllm_models/*"))))
+    return {
+        **{name: value for name, value in plan.env.items() if name not in ("TMPDIR", GUARD)},
+        "PYTHONPATH": ":".join([plan.env["PYTHONPATH"], *adapters]),
+        "TERMINFO_DIRS": _HOST_TERMINALS,
+        "PS1": rf"({launch.bundle.plan.name}) \w\$ ",
+        **{name: launch.environ[name] for name in _FROM_THE_CALLER if name in launch.environ},
+        **launch.extra_env,
+    }
+
+
+def _become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Hand this process over with its locks, which so last exactly as long as the command."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        with suppress(OSError):  # The listing's own is closed by now.
+            if not os.get_inheritable(descriptor):
+                fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_LOCK)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except (FileNotFoundError, ValueError):
+        python = shlex.quote(f"{env['PATH'].partition(':')[0]}/python")
+        raise Failure(
+            f"{command[0]!r} is not in the bundle's environment, or among the system's programs",
+            f"Give its path. To add a package for development: uv pip install --python {python} PACKAGE",
+            _NOT_FOUND,
+        ) from None
+    except OSError as error:
+        raise Failure(f"cannot run {command[0]}: {error.strerror}", "", _NOT_RUNNABLE) from None
