@@ -174,6 +174,12 @@ def test_serve_does_not_move_a_supported_model_to_the_cpu_unasked(drafted, tmp_p
         drafted(repo, target=None)
 
 
+def test_cards_with_no_driver_do_not_send_a_supported_model_to_the_cpu(drafted, tmp_path):
+    put(tmp_path / "host/sys/bus/pci/devices/0000:01:00.0/vendor", "0x1e52\n")
+    with pytest.raises(BadUsage, match=r"(?s)cards but no device to open.*doctor.*--target cpu"):
+        drafted(LLAMA, target=None)
+
+
 def test_list_marks_what_fits_this_host_and_needs_the_network_only_once(environ, tmp_path):
     Cards(tmp_path / "host", "p300c")
     succeeds(ttbundle("list", "--supported"))

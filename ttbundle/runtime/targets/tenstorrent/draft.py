@@ -74,11 +74,13 @@ def draft(model: Model, wish: Wish) -> Draft:
     mesh = _mesh_name(wish.keys["mesh"]) if "mesh" in wish.keys else None
     counts = {} if mesh else host_chips(wish.environ)
     if not mesh and not counts:
-        has = "Tenstorrent cards but no device to open" if Host.of(wish.environ).has_card() else None
-        raise Unsuitable(
-            f"this host has {has or 'no Tenstorrent card'}",
-            "See `ttbundle doctor`, or draft for another host with --mesh, such as --mesh N300.",
-        )
+        hint = "See `ttbundle doctor`, or draft for another host with --mesh, such as --mesh N300."
+        if not Host.of(wish.environ).has_card():
+            raise Unsuitable("this host has no Tenstorrent card", hint)
+        problem = "this host has Tenstorrent cards but no device to open"
+        if wish.to_serve and _rows_of(model, list(supported_rows(wish.environ))):
+            raise _not_here(problem, hint, wish)
+        raise Unsuitable(problem, hint)
     catalog = list(supported_rows(wish.environ))
     rows = _rows_of(model, catalog)
     usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
@@ -97,11 +99,16 @@ def draft(model: Model, wish: Wish) -> Draft:
     if usable:
         problem = f"Tenstorrent marks {rows[0].repo} broken on {usable[0].machine.name}: {usable[0].broken}"
     working = ", ".join(row.machine.name for row in reversed(rows) if not row.broken)
-    hint = f"It is supported on {working}. See also `ttbundle list --supported`."
+    raise _not_here(problem, f"It is supported on {working}. See also `ttbundle list --supported`.", wish)
+
+
+def _not_here(problem: str, hint: str, wish: Wish) -> BadUsage:
+    """Refuse a supported model. A card's owner would not want `serve` to download it for the CPU instead."""
     if wish.to_serve and not wish.named:
-        # The owner of a card means this model for it, and would not want it downloaded for the CPU.
-        raise BadUsage(problem, f"{hint}\nTo serve it without the cards, give --target cuda or --target cpu.")
-    raise Unsuitable(problem, hint)
+        return BadUsage(
+            problem, f"{hint}\nTo serve it without the cards, give --target cuda or --target cpu."
+        )
+    return Unsuitable(problem, hint)
 
 
 def _shape(mesh_name: str) -> tuple[int, int]:
