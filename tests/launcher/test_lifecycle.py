@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import signal
 import socket
@@ -190,18 +189,6 @@ def test_the_key_shows_nowhere(host):
     texts += [host.run(flag, VLLM_API_KEY=key).stdout for flag in ("--print", "--print-json", "--status")]
     assert "loading with key ********" in host.output
     assert key not in "".join([host.output, *texts])
-
-
-def test_a_terminal_gets_progress_and_a_request_to_paste_instead_of_the_log(host):
-    ours, theirs = pty.openpty()
-    command = [host.bundle / "run.sh", "--port", str(host.port), "--env", "STAND_IN=slow"]
-    host.processes.append(subprocess.Popen(command, env=clean_env(**host.env), stderr=theirs))
-    os.close(theirs)
-    with os.fdopen(ours, "rb", buffering=0) as terminal:
-        shown = b""
-        while shown.count(b"\r\x1b[KLoading") < 10:
-            shown += terminal.read(4096)
-    assert b"engine is up" not in shown
 
 
 def test_systemd_is_told_once_it_is_ready(host):

@@ -1,9 +1,14 @@
+import json
 import os
+import re
 import time
 from itertools import groupby
 from pathlib import Path
 
+import pytest
 from support.small import put
+from support.stand_in import eventually
+from support.terminal import on_terminal, screen
 
 from ttbundle.runtime.engine.phases import Boot, Evidence
 from ttbundle.runtime.targets.tenstorrent.caches import Cache, Pair
@@ -67,3 +72,47 @@ def test_only_what_this_boot_adds_to_the_caches_is_counted(tmp_path, monkeypatch
     later = time.monotonic() + 60
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert looked(boot) == "Warming up"
+
+
+# The model converts a tensor, and goes on only once the file `go` is there.
+SLOW_MODEL = """
+def load(args):
+    import os, pathlib, time
+    print("multidevice with 1 devices and grid (1, 1) is created")
+    time.sleep(0.05)
+    pathlib.Path(os.environ["TT_CACHE_PATH"], "w.tensorbin").write_text("x" * 2000)
+    while not os.path.exists(os.environ["GO"]):
+        time.sleep(0.05)
+"""
+CONVERTING = "Converting tensors: 2 kB"
+
+
+@pytest.mark.parametrize("detach", [[], ["--detach"]])
+def test_the_terminal_and_status_show_the_same_phase_and_none_of_vllms_log(scene, detach):
+    bundle = scene.tt_bundle()
+    put(scene / "adapter/mine.py", SLOW_MODEL)
+    scene.must("build", "tt.toml")
+    scene.started.add("tt")
+
+    def act(written):
+        if CONVERTING in written and not (scene / "go").exists():
+            assert eventually(lambda: f"\n  {CONVERTING}\n" in scene.run_sh("tt", "--status").stdout)
+            (scene / "go").touch()
+        if "Its log is" in written:
+            assert json.loads(scene.run_sh("tt", "--status", "--json").stdout)[0]["phase"] == ""
+            scene.run_sh("tt", "--stop")
+            return True
+        return False
+
+    command = [bundle / "run.sh", "--mock-mesh", "--port", "0", "--env", f"GO={scene / 'go'}", *detach]
+    written = on_terminal(*command, until=act, env=scene.env | {"TERM": "xterm"})
+    assert re.search(rf"\[\d+:\d\d\] {CONVERTING}", written)
+    assert "multidevice" not in written and "engine is up" not in written
+    assert any(line.startswith("tt is ready at") for line in screen(written))
+    assert not any(line.startswith("[") for line in screen(written))
+
+
+def test_a_log_gets_the_phase_too(host):
+    host.spawn("--env", "STAND_IN=slow")
+    eventually(lambda: re.search(r"(?m)^\[\d+:\d\d\] Starting vLLM$", host.output))
+    assert "\x1b" not in host.output

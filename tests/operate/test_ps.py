@@ -39,7 +39,7 @@ def test_an_ambiguous_name_is_refused_with_the_choices_and_a_folder_wins(scene, 
 
     port, _ = scene.serve("copy")
     running = succeeds(elsewhere("status", name))
-    assert f"port {port}" in running.stdout
+    assert f"\n{port}  ready" in running.stdout
     assert str(scene / "copy") in running.stderr
     assert f"no server has run from {scene / name}" in scene.ttbundle("status", name).stderr
 

@@ -4,28 +4,29 @@ import fcntl
 import os
 import pty
 import re
+import select
 import struct
 import subprocess
 import termios
-from contextlib import suppress
+import time
 
 
-def open_terminal():
-    """Return the side that a person reads, and the descriptor for a command."""
+def on_terminal(*command, until=lambda written: False, **options):
+    """Run a command, and return what it has written when it ends, or once `until` is content with that."""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    return os.fdopen(ours, "rb", buffering=0), theirs
-
-
-def on_terminal(*command, **options):
-    """Run a command, and return all that it wrote."""
-    terminal, theirs = open_terminal()
-    written = b""
-    with terminal, subprocess.Popen(command, stdout=theirs, stderr=theirs, **options):
+    written, deadline = b"", time.monotonic() + 90
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, **options) as process:
         os.close(theirs)
-        with suppress(OSError):  # This is how a terminal ends.
-            while data := terminal.read(4096):
-                written += data
+        try:
+            while not until(written.decode(errors="replace")):
+                assert select.select([ours], [], [], 90)[0] and time.monotonic() < deadline, written
+                written += os.read(ours, 4096)
+        except OSError:  # This is how a terminal ends.
+            pass
+        finally:
+            process.terminate()
+            os.close(ours)
     return written.decode()
 
 

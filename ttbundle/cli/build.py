@@ -19,7 +19,6 @@ from ttbundle.cli.common import (
     target_option,
 )
 from ttbundle.runtime.base.console import report
-from ttbundle.runtime.base.hints import point_hints_at
 
 _output = click.option(
     "-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]"
@@ -84,7 +83,6 @@ def build(
         echo_json({"bundle": built.folder.resolve(), "unpinned": built.lock.unpinned, **vars(built.updated)})
     else:
         state = "is built" if built.updated.written or built.updated.removed else "is up to date"
-        point_hints_at(bundle=built.folder)
         report(f"{built.folder} {state}. Serve it with: ./run.sh")
 
 

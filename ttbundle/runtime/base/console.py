@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
@@ -113,21 +112,3 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours // 24} d {hours % 24} h" if hours >= 24 else f"{hours} h {minutes} min"
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-
-
-class Progress:
-    """One line that a terminal redraws, and that a log gets every few seconds."""
-
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._shown = time.monotonic()
-
-    def show(self, line: str) -> None:
-        if time.monotonic() - self._shown < (0.1 if self._live else 5):
-            return
-        self._shown = time.monotonic()
-        if self._live:
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            print(f"\r\x1b[K{line[: width - 1]}", end="", file=sys.stderr, flush=True)
-        else:
-            say(line)

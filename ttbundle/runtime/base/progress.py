@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -140,10 +140,21 @@ def track(doing: str, items: Iterable[T], total: int, unit: str) -> Iterator[T]:
             yield item
 
 
-def published_in(file: Path) -> Phase | None:
-    """Return the phase that a `Progress` keeps in this file, if any."""
+def publish_in(folder: Path) -> None:
+    """From now on, keep this process's progress in a server's folder too."""
+    os.environ[PROGRESS_FILE] = str(folder / PHASE)
+    Progress().withdraw()  # A server that was killed leaves its last phase.
+
+
+def publishing(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which a child keeps its progress where this process does."""
+    return {**environ, PROGRESS_FILE: os.environ.get(PROGRESS_FILE, "")}
+
+
+def published_in(folder: Path) -> Phase | None:
+    """Return the phase that is kept in a server's folder, if any."""
     try:
-        return Phase(*json.loads(file.read_bytes()))
+        return Phase(*json.loads((folder / PHASE).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
 

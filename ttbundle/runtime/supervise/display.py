@@ -6,12 +6,13 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ttbundle.runtime import control
 from ttbundle.runtime.base.console import duration, print_table, report, say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.progress import PHASE, Phase, Progress, published_in
+from ttbundle.runtime.base.progress import Phase, Progress, published_in
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.tasks import CHAT, TASKS
 from ttbundle.runtime.supervise import logs
@@ -30,6 +31,8 @@ from ttbundle.runtime.supervise.status import (
     WAITING,
     Status,
     is_alive,
+    read_incoming,
+    read_restart,
 )
 
 _COLOURS = {READY: "green", FAILED: "red", UNRESPONSIVE: "red", STOPPED: "dim"} | dict.fromkeys(
@@ -44,14 +47,12 @@ def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     servers = control.servers(bundle, port)
     found = [each._replace(restart_due=_restart_is_due(each, bundle)) for each in servers]
     if as_json:
-        print(
-            json.dumps([{**each._asdict(), "phase": str(_published(each) or "")} for each in found], indent=2)
-        )
+        objects = [{**each._asdict(), "phase": str(_published(each) or "")} for each in found]
+        print(json.dumps(objects, indent=2))
     else:
         newest = sorted(found or [control.find(bundle, port)], key=lambda status: -status.started_at)
-        shown = [each for each in newest if each.running] + [each for each in newest if not each.running][
-            :_ENDED
-        ]
+        ended = [each for each in newest if not each.running]
+        shown = [each for each in newest if each.running] + ended[:_ENDED]
         heading = ("PORT", "STATE", "TIME", "PROFILE", "MODEL")
         print_servers([heading, *map(_row, shown)], [_notes(each, newest[0]) for each in shown])
     return 0 if {status.state for status in found if status.running} == {READY} else 1
@@ -82,7 +83,7 @@ def restart_server(bundle: Bundle, port: int | None, *, back: bool, as_json: boo
         with Progress(time.time()) as progress:
             status = control.restart(bundle, port, back=back, watch=lambda new: progress.draw(phase_of(new)))
     except KeyboardInterrupt:
-        say("The server goes on with it.")
+        say("The server goes on with it. To see how far it is: ./run.sh --status")
         raise
     for note in status.notes:
         say(note)
@@ -97,11 +98,8 @@ def follow_start(bundle: Bundle, port: int, *, wait: bool, as_json: bool) -> int
     """Show the progress of a detached start until it is ready, or without `wait` only that it has begun."""
     if not wait:
         status = control.find(bundle, port)
-        _print(
-            status,
-            as_json,
-            f"{status.model} is starting on port {port}. To see how far it is: ./run.sh --status",
-        )
+        begun = f"{status.model} is starting on port {port}. To see how far it is: ./run.sh --status"
+        _print(status, as_json, begun)
         return 0
     try:
         status = watch_start(bundle, port)
@@ -151,14 +149,9 @@ def phase_of(status: Status) -> Phase:
     return _published(status) or Phase(status.state.capitalize(), status.detail)
 
 
-def progress_line(status: Status, last_lines: Sequence[str] = ()) -> str:
-    """Return a start's phase in words."""
-    return str(phase_of(status))
-
-
 def _published(status: Status) -> Phase | None:
     booting = status.running and status.state not in (READY, UNRESPONSIVE, STOPPING)
-    return published_in(Path(status.log).with_name(PHASE)) if booting else None
+    return published_in(Path(status.log).parent) if booting else None
 
 
 def welcome(status: Status) -> str:
@@ -178,7 +171,13 @@ def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]])
 
 def news_of(status: Status) -> list[str]:
     """Return what a server's state leaves unsaid: its phase, what it waits for, or why it failed."""
-    return [str(each) for each in (status.detail, _published(status)) if each]
+    news = [str(each) for each in (status.detail, _published(status)) if each]
+    folder = Path(status.log).parent
+    with suppress(OSError, Failure):
+        restart = status.state == READY and read_restart(folder)
+        if restart and not restart.done and (incoming := read_incoming(folder)):
+            news.append(f"A restart is under way. {phase_of(incoming)}")
+    return news
 
 
 def _row(status: Status) -> list[str]:

@@ -13,7 +13,9 @@ from pathlib import Path
 from queue import Full, Queue
 from threading import Event, Thread
 
-from ttbundle.runtime.base.console import Progress, say
+from ttbundle.runtime.base.console import columns, say
+from ttbundle.runtime.base.progress import Progress
+from ttbundle.runtime.engine.phases import Boot, Evidence
 
 LIMIT = 8 << 20
 """Past this size the log starts afresh, and its text so far replaces the older log."""
@@ -66,19 +68,28 @@ class Output:
     def __init__(self, log: Log, replacements: Mapping[str, str], *, detached: bool) -> None:
         self._log, self._detached = log, detached
         self._replacements = {os.fsencode(old): os.fsencode(new) for old, new in replacements.items() if old}
-        self._progress = Progress() if sys.stderr.isatty() else None
+        self._boot, self._progress = Boot(Evidence()), Progress()
+        self._echoes = not columns(sys.stderr)
         self._writes: Queue[Callable[[], None]] = Queue(maxsize=1000)
         Thread(target=self._write, daemon=True).start()
 
     def say(self, line: str) -> None:
-        """Say one of the launcher's own lines."""
+        """Say one of the launcher's own lines. Each marks the end of a boot."""
+        self._progress.withdraw()
         self._log.write(f"{line}\n".encode(errors="replace"))
         self._show(partial(say, line))
 
-    def progress(self, line: Callable[[], str]) -> None:
-        """Redraw the line that a terminal gets in place of vLLM's output."""
-        if self._progress and self._writes.empty():
-            self._show(partial(self._progress.show, line()))
+    def begin_boot(self, evidence: Evidence, started_at: float) -> None:
+        """Follow a new engine's boot, on a clock that began at this Unix time."""
+        self._boot, self._progress = Boot(evidence), Progress(started_at)
+
+    def progress(self) -> None:
+        """Show the boot's phase. A terminal gets that in place of vLLM's output."""
+        phase = self._boot.phase()
+        self._progress.publish(phase)
+        if self._writes.empty():
+            with suppress(Full):
+                self._writes.put_nowait(partial(self._progress.draw, phase))
 
     def relay(self, reader: int) -> Iterator[bytes]:
         """Pass on and yield what comes from a pipe until it closes, with the replacements made."""
@@ -93,13 +104,16 @@ class Output:
                 end = len(data) - longest
             whole, rest = data[:end], data[end:]
             self._log.write(whole)
-            if not self._progress:
+            self._boot.read(whole)
+            if self._echoes:
                 self._show(partial(_echo, whole))
             yield whole
 
     def close(self) -> None:
         """Give standard error a moment to catch up."""
         done = Event()
+        self._progress.withdraw()
+        self._show(self._progress.erase)
         self._show(done.set)
         done.wait(0 if self._detached else 1)
 

@@ -22,8 +22,10 @@ from ttbundle.runtime.base.errors import (
     shell_code,
 )
 from ttbundle.runtime.base.files import make_private, remove_tree
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.processes import ProcessTree, identity
+from ttbundle.runtime.base.progress import publish_in, publishing
 from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.bundle import (
     CHECK_FAILED,
@@ -82,6 +84,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
     """Be the inner launcher that takes over in a running server. `argv` has the Handover."""
     handover, environ = Handover.from_word(argv[0]), dict(os.environ)
     root, listener = Path(handover.root), socket.socket(fileno=handover.listener)
+    point_hints_at(bundle=root)
     state = state_of(root, environ)
     record = status.Incoming(status.folder_of(state, listener.getsockname()[1]))
     try:
@@ -240,6 +243,7 @@ class _Server(NamedTuple):
         try:
             watchdog.on_stop(interrupt)
             watchdog.unblock_signals()
+            publish_in(self.record.folder)
             bundle = self._install()
             with compiling_meanwhile(bundle, self.launch.environ):
                 code = self._serve(self._fetch(bundle))
@@ -290,6 +294,8 @@ class _Server(NamedTuple):
 
             def start_engine() -> Engine:
                 claim.recover()
+                now = self.record.status
+                output.begin_boot(claim.evidence, time.time() if now.restarts else now.started_at)
                 if imported:
                     expected, engine = imported.pop()
                     if expected == plan:
@@ -331,7 +337,7 @@ class _Server(NamedTuple):
         )
 
     def _install(self) -> Bundle:
-        launch, bundle, environ = self.launch, self.launch.bundle, self.launch.environ
+        launch, bundle, environ = self.launch, self.launch.bundle, publishing(self.launch.environ)
         if not bundle.installed:
             self.record.update(status.INSTALLING)
             installed = ensure_installed(bundle, environ, "--bytecode=later")
@@ -353,7 +359,7 @@ class _Server(NamedTuple):
     def _fetch(self, bundle: Bundle) -> Launch:
         launch, environ = self.launch, self.launch.environ
         self.record.update(status.FETCHING)
-        located = ensure(bundle, launch.profile, environ)
+        located = ensure(bundle, launch.profile, publishing(environ))
         seed_caches(bundle)
         return launch_of(bundle, environ, self.options, located)
 

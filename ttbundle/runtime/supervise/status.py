@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import is_locked, try_lock
+from ttbundle.runtime.base.progress import PHASE
 from ttbundle.runtime.engine.exposure import port_taken
 
 FORMAT = 2
@@ -188,7 +189,7 @@ def forget_old(state: Path) -> None:
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
         for folder in ended[:-_REMEMBERED]:
-            for name in (_STATUS, INCOMING, RESTART, LOG, f"{LOG}.1", f"previous-{LOG}"):
+            for name in (_STATUS, INCOMING, RESTART, PHASE, LOG, f"{LOG}.1", f"previous-{LOG}"):
                 (folder / name).unlink(missing_ok=True)
             with suppress(OSError):  # What else lies there is the user's.
                 folder.rmdir()

@@ -16,7 +16,7 @@ from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.arguments import convert, last_value, within
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.supervise import status, watchdog
-from ttbundle.runtime.supervise.display import progress_line, welcome
+from ttbundle.runtime.supervise.display import welcome
 from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Output
 
@@ -88,7 +88,7 @@ class Supervisor:
         if self._ready_at:
             self._check_progress(engine)
         elif not engine.answered:
-            self._output.progress(lambda: progress_line(self._record.status, engine.last_lines()[-1:]))
+            self._output.progress()
         else:
             try:
                 confirm(engine.processes())
