@@ -89,7 +89,7 @@ def _place(root: Path, state: Path) -> Place:
 def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) -> None:
     """Note a bundle, so that its name works while it is stopped, and the `state` that it was served with."""
     root = root.resolve()
-    note = _notes(environ) / f"{digest_of(str(root))[:32]}.json"
+    note = _notes(environ) / f"{_tag(_place(root, root).name)}-{_tag(str(root))}.json"
     with suppress(OSError, UnicodeError):  # No command fails for want of a note.
         if state or not note.exists():
             write_atomic(
@@ -97,18 +97,22 @@ def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) 
             )
 
 
-def known_bundles(environ: Mapping[str, str]) -> list[Place]:
-    """List the noted bundles that are still there, and forget the others."""
-    found = []
-    for note in _notes(environ).glob("*.json"):
+def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[Place]:
+    """List the noted bundles that are still there, or those with this `name`, and forget the others."""
+    found = {}
+    for note in _notes(environ).glob(f"{_tag(name)}-*.json" if name else "*.json"):
         with suppress(OSError, Failure, KeyError, TypeError):
             noted = read_versioned(note, _FORMAT, "")
             root, state = Path(noted["bundle"]), Path(noted["state"])
             if is_bundle(root):
-                found.append(_place(root, state if state.is_dir() else root))
+                found[root] = _place(root, state if state.is_dir() else root)
             else:
                 note.unlink()
-    return sorted(found)
+    return sorted(place for place in found.values() if name in (None, place.name))
+
+
+def _tag(text: str) -> str:
+    return digest_of(text)[:16]
 
 
 def _notes(environ: Mapping[str, str]) -> Path:
@@ -127,7 +131,7 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, dict[str, str]]
     given = Path(environ[STATE_DIR]).resolve() if environ.get(STATE_DIR) else None
     running = [server for server in running_servers() if server.place.name == word]
     running = [server for server in running if server.place.state == given] or running
-    noted = [place for place in known_bundles(environ) if place.name == word]
+    noted = known_bundles(environ, word)
     usable = [server.place for server in running if server.status and is_bundle(server.place.root)]
     places = sorted({*usable} or {place._replace(state=given or place.state) for place in noted})
     if len(places) > 1:
