@@ -9,7 +9,7 @@ import pytest
 from support.bundles import succeeds
 from support.hub import tiny_model
 from support.scene import COMMIT, MADE_UP_TOKEN, SHARD
-from support.small import flip, put
+from support.small import flip, put, saved_in
 
 FROM_HUB = f'repo = "org/model@{COMMIT}"'
 SNAPSHOT = f"hf/hub/models--org--model/snapshots/{COMMIT}"
@@ -44,6 +44,7 @@ def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene)
 
 def test_dense_layers_and_licences_are_served(scene):
     model, names = scene.model("m"), ["1_Pooling/config.json", "2_Dense/config.json", "LICENSE", "NOTICE"]
+    names.append("tokenizer.jsonl")  # PLaMo's vocabulary, which is named like training data.
     for name in names:
         put(model / name, "{}")
     shutil.copy(model / SHARD, model / "2_Dense/model.safetensors")
@@ -59,6 +60,31 @@ def test_private_weights_stay_private(scene):
     bundle = scene.cpu_bundle("a", 'path = "m"')
     succeeds(scene.prepare("a"))
     assert [path.stat().st_mode & 0o077 for path in bundle.glob(f"*/{SHARD}")] == [0, 0]
+
+
+def test_weights_that_are_made_private_later_are_private_after_a_rebuild(scene):
+    bundle = scene.cpu_bundle("a")
+    succeeds(scene.prepare("a"))
+    for folder in (scene / "a-model", bundle / "weights"):
+        folder.chmod(0o700)
+    scene.must("build", "a.toml")
+    succeeds(scene.prepare("a"))
+    assert [path.stat().st_mode & 0o077 for path in (bundle / "weights", *bundle.glob(f"*/{SHARD}"))] == [
+        0
+    ] * 3
+    assert not (bundle / ".saved").exists()
+
+
+def test_a_file_written_into_the_weights_just_before_they_are_replaced_is_saved(scene):
+    bundle = scene.cpu_bundle("a")
+    succeeds(scene.prepare("a"))
+    scene.model("a-model", 2)
+    scene.must("build", "a.toml")
+    files = bundle / ".ttbundle/ttbundle/runtime/base/files.py"
+    late = "swap_in = lambda new, old, swap=swap_in: ((old / 'late').write_text('mine'), swap(new, old))"
+    put(files, f"{files.read_text()}\n{late}\n")
+    succeeds(scene.prepare("a"))
+    assert saved_in(bundle)["model-dir/late"] == b"mine"
 
 
 def test_a_token_beside_local_weights_is_not_bundled(scene):

@@ -243,6 +243,8 @@ def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[
     checks.check_model(staging, marker.files, where, "It was published that way: choose another revision.")
     carry_over(edits)
     marker.write(staging)
+    if folder.is_dir():  # Its owner may have closed it to others.
+        staging.chmod(staging.stat().st_mode & (folder.stat().st_mode | ~0o077))
     return (staging / MARKER).stat().st_mtime_ns
 
 

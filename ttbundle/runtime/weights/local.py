@@ -105,7 +105,9 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
         marker.write(target)
         return
     copied = Digests.of(root, target, old).hash_all() if old else {}
-    kept = dict(originals.known.items() & copied.items())
+    allowed = modes_allowed_in(source)
+    same = originals.known.items() & copied.items()
+    kept = {name: sha256 for name, sha256 in same if not (target / name).stat().st_mode & 0o077 & ~allowed}
     if old and kept == old.digests and len(kept) == len(names):
         yield Staged(kept)
         Digests.of(root, target, old).remember(copied)
@@ -120,7 +122,7 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
             needed = sum((source / name).stat().st_size for name in fresh)
             require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
             for name in track("Copying the weights", fresh, len(fresh), "files"):
-                digests[name] = copy_file(source / name, staging / name, modes_allowed_in(source))
+                digests[name] = copy_file(source / name, staging / name, allowed)
             marker = _marker(source, digests)
 
             def save_outgoing() -> list[Path]:

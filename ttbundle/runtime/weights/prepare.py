@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.base.hub import is_commit
+from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.bundle import Bundle, ensure_installed, leave_outdated_python, open_bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
@@ -68,11 +69,22 @@ def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> N
             result()
 
 
+def _keep_private(copy: Path, original: Path, names: Iterable[str]) -> None:
+    """Close a copy's files to whoever has lost the right to read their originals since it was made."""
+    for name in names:
+        with suppress(OSError):
+            mode, allowed = (copy / name).stat().st_mode, (original / name).stat().st_mode | 0o700
+            if mode & ~allowed and not (copy / name).is_symlink():
+                (copy / name).chmod(mode & allowed)
+
+
 def _check_and_keep(bundle: Bundle, place: Place, accept: bool) -> None:
     source, folder, marker = place
     keep_in_use(folder)
     if marker is None or read_marker(folder) != marker:
         raise Failure(f"the bundle was rebuilt while {folder} was being prepared", "Start it again.")
+    if not isinstance(source.origin, HubRef):
+        _keep_private(folder, bundle.root / source.local_folder, marker.files)
     digests = Digests.of(bundle.state, folder, marker).remember()
     if not marker.confirmed:
         check_modules(folder, digests, folder, "Start it once where the Hub can be reached, to fetch that.")

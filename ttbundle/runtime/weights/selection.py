@@ -26,7 +26,7 @@ _UNNEEDED_FILE = (
     r"|.*\.(h5|msgpack)\.index\.json|openvino_.*|consolidated.*\.pth?"
     # The state, logs and data of training.
     r"|(optimizer|scheduler|scaler|rng_state|training_args).*\.(pt|pth|bin|safetensors)|.*_states\.pt"
-    r"|trainer_state\.json|events\.out\..*|.*\.(log|out|jsonl|parquet|arrow|ipynb)"
+    r"|trainer_state\.json|events\.out\..*|.*\.(log|out|parquet|arrow|ipynb)|(?!tokenizer|vocab).*\.jsonl"
     # The model card's pictures, and what ttbundle itself may have put beside local weights.
     r"|.*\.(png|jpe?g|gif|svg|webp|mp4|pdf|toml|lock|whl|tar\.zst)"
     # Secrets.
@@ -37,7 +37,7 @@ _SAFETENSORS_COPY = r"model(-\d+-of-\d+|\.\w+(-\d+-of-\d+)?)?\.safetensors"
 _DOCUMENT = r"(.*/)?(.*\.md|(LICEN[CS]E|NOTICE|COPYING)[^/]*)"
 _SETTING = (
     r"((generation|\w*processor|\w*quant\w*|sentence_bert)_)?config\.json|.*/config\.json"
-    r"|tokenizer[\w.]*\.(json|model(\.v\d+)?)|vocab\.(json|txt)|merges\.txt"
+    r"|tokenizer[\w.]*\.(jsonl?|model(\.v\d+)?)|vocab\.(json|txt)|merges\.txt"
     r"|(special_tokens_map|added_tokens|tekken|params|modules|config_sentence_transformers)\.json"
     r"|chat_template\.json|.*\.(jinja|model|tiktoken)|(modeling|configuration|tokenization)_\w+\.py"
 )
