@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from support.bundles import offline_env, run, succeeds, ttbundle
 from support.mirror import PYTHON, SITE, make_wheel
-from support.small import put, saved_in
+from support.small import flip, put, saved_in
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.programs import in_child
@@ -272,6 +272,27 @@ def test_a_changed_lock_touches_only_the_packages_that_differ(build, env, mirror
     assert not (bundle / f"venv/{SITE}/extra.py").exists()
     assert not (bundle / ".saved").exists()
     succeeds(ttbundle("verify", bundle, env=env))
+
+
+def test_damage_that_keeps_a_files_size_and_time_is_not_carried_into_the_next_environment(build, env, mirror):
+    mirror.add_wheel("other", "1.0")
+    bundle = build("--install")
+    flip(bundle / TOOL)
+    damaged = (bundle / TOOL).read_bytes()
+    succeeds(install(build(packages='requirements = ["other"]'), env))
+    assert saved_in(bundle) == {TOOL: damaged}
+    succeeds(ttbundle("verify", bundle, env=env))
+
+
+def test_a_file_written_into_the_environment_just_before_it_is_replaced_is_saved(build, env, mirror):
+    mirror.add_wheel("other", "1.0")
+    build("--install")
+    bundle = build(packages='requirements = ["other"]')
+    files = bundle / ".ttbundle/ttbundle/runtime/base/files.py"
+    late = "swap_in = lambda new, old, swap=swap_in: ((old / 'late').write_text('mine'), swap(new, old))"
+    put(files, f"{files.read_text()}\n{late}\n")
+    succeeds(install(bundle, env))
+    assert saved_in(bundle) == {"venv/late": b"mine"}
 
 
 def digest(bundle, env):

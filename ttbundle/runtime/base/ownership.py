@@ -99,10 +99,12 @@ def save_latecomers(old: Path, since: int, was: Path, home: Path) -> list[Path]:
 
     `since` is when that search began, in nanoseconds by the disk's clock.
     """
-    late = []
-    for name, entry in walk(old) if old.is_dir() and not old.is_symlink() else ():
-        status = entry.stat(follow_symlinks=False)
-        # Saving a file aside, or carrying it over, gives it a second link, and that changes its ctime.
-        if since <= (status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns):
-            late.append(name)
+    entries = walk(old) if old.is_dir() and not old.is_symlink() else ()
+    late = [name for name, entry in entries if since <= changed_at(entry.stat(follow_symlinks=False))]
     return save_aside(old, not_ours(old, late), home, was)
+
+
+def changed_at(status: os.stat_result) -> int:
+    """When a file was last written or moved, in nanoseconds. No program can set a ctime back."""
+    # Saving a file aside, or carrying it over, gives it a second link, and that changes its ctime too.
+    return status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import Damaged
 from ttbundle.runtime.base.files import read_versioned, write_atomic
-from ttbundle.runtime.base.ownership import is_bytecode
+from ttbundle.runtime.base.ownership import changed_at, is_bytecode
 from ttbundle.runtime.base.tree import Tree, differing, walk
 from ttbundle.runtime.base.workers import batches
 
@@ -74,13 +74,17 @@ def changes_in(
 
 
 def looks_untouched(venv: Path, tree: Tree, since_ns: int) -> bool:
-    """Whether a package's files all have their sizes, and none was written since. No file is read."""
+    """Whether a package's files are as recorded. Only those that were written or copied since are read."""
+    doubtful = {}
     try:
         for name, file in tree.files.items():
             status = os.lstat(f"{venv}/{name}")
-            written = status.st_mtime_ns > since_ns and not is_bytecode(name)  # That may be compiled later.
-            if written or (status.st_size, bool(status.st_mode & 0o100)) != (file.size, file.executable):
+            if (status.st_size, bool(status.st_mode & 0o100)) != (file.size, file.executable):
                 return False
+            if changed_at(status) > since_ns and not is_bytecode(name):  # That may be compiled later.
+                doubtful[name] = file
+        if differing(venv, doubtful):
+            return False
         return all(os.readlink(f"{venv}/{name}") == link for name, link in tree.links.items())  # noqa: PTH115
     except OSError:
         return False

@@ -21,7 +21,14 @@ from ttbundle.runtime.base.files import (
     write_atomic,
 )
 from ttbundle.runtime.base.locks import locked, not_in_use
-from ttbundle.runtime.base.ownership import SCRATCH, is_bytecode, not_ours, save_aside, source_of
+from ttbundle.runtime.base.ownership import (
+    SCRATCH,
+    is_bytecode,
+    not_ours,
+    save_aside,
+    save_latecomers,
+    source_of,
+)
 from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import (
@@ -38,7 +45,13 @@ from ttbundle.runtime.bundle.recipe_files import changing, read_recipe_files, re
 from ttbundle.runtime.packages import bytecode, pin
 from ttbundle.runtime.packages.additions import carry_over
 from ttbundle.runtime.packages.assemble import assemble
-from ttbundle.runtime.packages.contents import changes_in, looks_untouched, read_contents, write_contents
+from ttbundle.runtime.packages.contents import (
+    CONTENTS,
+    changes_in,
+    looks_untouched,
+    read_contents,
+    write_contents,
+)
 from ttbundle.runtime.packages.store import Store, open_store
 
 _WAITING = "Waiting for another install of this bundle"
@@ -141,16 +154,19 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
         for other in _other_environments(bundle):
             with suppress(Failure, FileNotFoundError):
                 carry_over(replace(bundle, venv=other), read_contents(other), staging, new.trees)
+        write_contents(staging, new.trees)
+        surveyed = (staging / CONTENTS).stat().st_mtime_ns
         if venv.exists():
             # With its record gone, whatever differs from the new environment may be an edit.
             _save_edits(venv, old or new.trees, {each.sha256 for each in kept}, added)
-        write_contents(staging, new.trees)
         if any(map(bytecode.uncompiled, new.trees.values())):
             write_atomic(staging / UNCOMPILED, b"")
         stamp = {"format": STAMP_FORMAT, "lock": bundle.lock.digest, "whole": new.whole}
         write_atomic(staging / STAMP, json_bytes(stamp))
         flush_disk(staging)  # Otherwise a power cut could leave empty files that count as installed.
         swap_in(staging, venv)
+        save_latecomers(staging, surveyed, venv, venv.parent)
+    (venv / STAMP).touch()  # Removing the old environment changed the ctime of all that was carried over.
 
 
 def _other_environments(bundle: Bundle) -> list[Path]:
@@ -169,7 +185,6 @@ def _whole_in(venv: Path) -> list[str]:
 
 
 def _is_untouched(venv: Path, tree: Tree) -> bool:
-    """An edit that keeps a file's size and time goes unseen. It is carried over, and `verify` names it."""
     return looks_untouched(venv, tree, (venv / STAMP).stat().st_mtime_ns)
 
 
