@@ -92,7 +92,8 @@ def test_its_compiler_reads_no_header_or_library_of_the_hosts(bundle, scene, as_
     said = as_the_server("g++", "-shared", "-fPIC", "-H", "-Wl,--trace", f"-I{headers}", source)
     read = re.findall(r"^\.* ?(/\S+)", said.stdout + said.stderr, re.MULTILINE)
     assert {"Python.h", "stdio.h", "libc.so.6"} <= {Path(each).name for each in read}
-    assert [each for each in read if not Path(each).resolve().is_relative_to(bundle.venv)] == []
+    own = (f"{bundle.venv}/", f"{scene.env['TTBUNDLE_RUNTIME_DIR']}/")  # The second has its temporary files.
+    assert [each for each in read if not os.path.realpath(each).startswith(own)] == []
 
 
 def test_triton_builds_and_loads_its_own_extension_against_the_driver(scene, as_the_server):
@@ -118,4 +119,5 @@ def test_doctor_fails_a_gpu_that_only_nvidia_smi_can_see(bundle, scene, as_the_s
     examined = scene.ttbundle("doctor", "--json", bundle.root)
     (failed,) = (each for each in json.loads(examined.stdout)["checks"] if not each["ok"])
     assert (examined.returncode, failed["subject"]) == (3, "copy")
-    assert "torch/cuda" in failed["detail"]
+    assert "RuntimeError" in failed["detail"]
+    assert "Traceback" not in failed["detail"]

@@ -39,5 +39,7 @@ def by_torch() -> bool:
     return bool((sent.cuda() + 1).cpu().equal(sent + 1))
 
 
-if __name__ == "__main__" and not {"libcuda": by_libcuda, "torch": by_torch}[sys.argv[1]]():
-    sys.exit("the data came back changed")
+if __name__ == "__main__":
+    sys.tracebacklimit = 0  # `doctor` shows what this prints, and the error alone says it all.
+    if not {"libcuda": by_libcuda, "torch": by_torch}[sys.argv[1]]():
+        sys.exit("the data came back changed")
