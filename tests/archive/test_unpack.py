@@ -11,6 +11,7 @@ from support.small import SITE, put, saved_in, snapshot
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.bundle import open_bundle
 from ttbundle.ship.archive.pack import pack
 from ttbundle.ship.archive.reader import extract
 from ttbundle.ship.archive.unpack import unpack
@@ -98,14 +99,25 @@ def test_the_folder_may_be_empty_or_behind_a_link_or_left_unnamed(newer, tmp_pat
 
 
 @pytest.mark.parametrize("held", ["venv", "model-dir"])
-def test_a_folder_that_a_server_runs_from_is_not_replaced(bundle, newer, held):
-    put(bundle / "model-dir/config.json")
+def test_a_folder_that_a_server_runs_from_is_not_replaced(bundle, packed, held):
+    archive = packed(bundle, weights=True)
+    put(bundle / held / "config.json")
     before, descriptor = snapshot(bundle), os.open(bundle / held, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     with pytest.raises(Failure, match="--stop"):
-        unpack(newer[1].archive, bundle, {})
+        unpack(archive, bundle, {})
     os.close(descriptor)
     assert snapshot(bundle) == before
+
+
+def test_other_packages_go_beside_those_that_a_server_uses(bundle, newer):
+    before = snapshot(bundle / "venv")
+    with locked(bundle / "venv", shared=True, folder=True):
+        for _ in range(2):
+            unpack(newer[0].archive, bundle, {})
+    assert snapshot(bundle / "venv") == before
+    assert [*bundle.glob(".venv.[0-9]")] == [open_bundle(bundle, {}).venv]
+    assert (open_bundle(bundle, {}).site_packages / "demo/__init__.py").read_text() == "ANSWER = 2\n"
 
 
 def test_folders_that_are_the_same_stay_as_they_are_under_a_running_server(bundle, packed):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -68,17 +69,6 @@ def serving(scene, cards, *args):
     put(scene / "adapter/version.py", "V = 1\n")
     scene.tt_bundle('__import__("version").V')
     return scene.serve("tt", *args)[0]
-
-
-def test_a_released_launcher_is_refused_and_not_signalled(scene):
-    root = scene.cpu_bundle("a")
-    port, _ = scene.serve("a")
-    record = root / f".run/{port}/status.json"
-    record.write_text(
-        json.dumps({name: value for name, value in json.loads(record.read_text()).items() if name != "venv"})
-    )
-    assert "older ttbundle" in scene.ttbundle("restart", "a").stderr
-    assert not record.with_name("restart.json").exists()
 
 
 def version_on(port):
@@ -239,6 +229,22 @@ def test_new_weights_go_beside_the_old_which_stay_until_the_next_update_or_a_pru
     scene.must("caches", "a", "--prune")
     assert [*(scene / "a").glob("model-dir*")] == [third]
     assert "no earlier version" in scene.ttbundle("rollback", "a").stderr
+
+
+def test_a_restart_takes_up_the_weights_that_an_archive_brought(scene):
+    scene.cpu_bundle("a", f'repo = "org/model"\nrevision = "{COMMIT}"')
+    shutil.copytree(scene / "a", scene / "newer", symlinks=True)
+    port, _ = scene.serve("a")
+    scene.edit("a.toml", COMMIT, scene.hub.add("org/model", tiny_model(2)))
+    scene.must("build", "a.toml", "-o", "newer")
+    succeeds(scene.prepare("newer"))
+    scene.must("pack", "newer", "--weights", "-o", "a.tar.zst")
+    downloads = len(scene.hub.downloads)
+    scene.must("unpack", "a.tar.zst", "-o", "a")
+    for command, fill in (("restart", 2), ("rollback", 1)):
+        (folder,) = json.loads(scene.must(command, "a", "--json").stdout)["weights"]
+        assert Path(folder, SHARD).read_bytes() == tiny_model(fill)[SHARD]
+    assert (ask(port), len(scene.hub.downloads)) == ((200, True), downloads)
 
 
 def children_of(pid):

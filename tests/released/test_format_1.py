@@ -110,6 +110,7 @@ def test_a_released_launcher_is_told_apart_in_a_shared_state_and_stopped_with_it
         try:
             eventually(lambda: stored.run_sh("local", "--status").returncode == 0)
             assert report(stored, "status", "tt") == []
+            assert "launcher of an older ttbundle" in stored.ttbundle("restart", "local").stderr
             filler = os.open(f"/proc/self/fd/{writer}", os.O_WRONLY | os.O_NONBLOCK)
             with suppress(BlockingIOError):
                 while os.write(filler, b"x"):

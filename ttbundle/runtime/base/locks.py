@@ -76,5 +76,9 @@ def is_in_use(folder: Path) -> bool:
 
 def not_in_use(folder: Path) -> AbstractContextManager[object]:
     """Refuse a folder that a server is using, and keep servers off it meanwhile."""
-    refusal = Failure(f"a server is running from {folder}", "Stop it first: ./run.sh --stop")
-    return locked(folder, refusal, folder=True) if folder.is_dir() else nullcontext()
+    return locked(folder, in_use(folder), folder=True) if folder.is_dir() else nullcontext()
+
+
+def in_use(folder: Path) -> Failure:
+    """Return the refusal to change a folder that a server is using."""
+    return Failure(f"a server is running from {folder}", "Stop it first: ./run.sh --stop")

@@ -22,7 +22,7 @@ LOCAL_WEIGHTS = "weights"
 LOCAL_LORA = "lora"
 """Part of the recipe: a folder for each LoRA adapter that is not on the Hub."""
 WHEELS = "wheels"
-SIDE_ENVIRONMENTS = ".venv.[1-9]"
+SIDE_ENVIRONMENTS = tuple(f".venv.{number}" for number in range(1, 10))
 STATE_DIR = "TTBUNDLE_STATE_DIR"
 STAMP = ".ttbundle/installed.json"
 """Inside the environment: {"format": 1, "lock": the digest of the lock that it was installed from}."""
@@ -78,12 +78,12 @@ def installed_from(venv: Path, lock: Lock) -> bool:
 
 def side_environments(root: Path) -> list[Path]:
     """List the environments that were installed beside venv/ because a server was using that."""
-    return sorted(stamp.parents[1] for stamp in root.glob(f"{SIDE_ENVIRONMENTS}/{STAMP}"))
+    return [root / name for name in SIDE_ENVIRONMENTS if os.access(root / name / STAMP, os.F_OK)]
 
 
 def venv_to_install(bundle: Bundle) -> Path:
     """Return where a bundle's packages are to go: venv/, unless a server uses other packages there."""
-    usual, *others = (bundle.root / name for name in ("venv", *(f".venv.{n}" for n in range(1, 10))))
+    usual, *others = (bundle.root / name for name in ("venv", *SIDE_ENVIRONMENTS))
     current = [venv for venv in (usual, *others) if installed_from(venv, bundle.lock)]
     if not is_in_use(usual):
         return usual

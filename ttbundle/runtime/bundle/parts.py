@@ -106,6 +106,13 @@ class Part:
         """
         return nullcontext({})
 
+    def beside(self, root: Path, arrived: Path) -> str | None:
+        """Name another place for an archive's folder, whose own a server uses, or None if it has none.
+
+        `arrived` lies in the extracted archive. A place that exists must hold the same version.
+        """
+        return None
+
 
 def below(path: str, digests: Mapping[str, str]) -> dict[str, str]:
     """Select the digests of one folder's files, by their names within it."""

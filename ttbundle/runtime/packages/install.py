@@ -172,7 +172,7 @@ def _replace_environment(bundle: Bundle, store: Store) -> None:
 def _other_environments(bundle: Bundle) -> list[Path]:
     """List those of the bundle's own environments that this one takes turns with."""
     own = [bundle.root / "venv", *side_environments(bundle.root)]
-    is_own = bundle.venv == own[0] or bundle.venv.match(SIDE_ENVIRONMENTS)
+    is_own = bundle.venv.parent == bundle.root and bundle.venv.name in ("venv", *SIDE_ENVIRONMENTS)
     return [venv for venv in own if is_own and venv != bundle.venv]
 
 
@@ -213,9 +213,12 @@ def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str], ad
 def remove_environment(venv: Path) -> None:
     """Remove an environment that no server uses. What the user changed or added in it is saved first."""
     with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
-        _save_edits(venv, read_contents(venv), (), ())
         _clear_staging(venv)
+        staging.mkdir()
+        surveyed = staging.stat().st_ctime_ns
+        _save_edits(venv, read_contents(venv), (), ())
         venv.rename(staging)  # A kill must not leave half of it.
+        save_latecomers(staging, surveyed, venv, venv.parent)
 
 
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:

@@ -9,12 +9,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.locks import locked, not_in_use
+from ttbundle.runtime.base.locks import is_in_use, locked, not_in_use
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, remove_files, save_aside, source_of
 from ttbundle.runtime.base.programs import ProgramFailed, run
 from ttbundle.runtime.base.tree import Tree, differing, walk
 from ttbundle.runtime.base.workers import workers
-from ttbundle.runtime.bundle import STAMP, Bundle, ensure_installed
+from ttbundle.runtime.bundle import (
+    LOCK,
+    SIDE_ENVIRONMENTS,
+    STAMP,
+    Bundle,
+    ensure_installed,
+    installed_from,
+    side_environments,
+)
+from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.bytecode import bytecode_name
@@ -125,9 +134,16 @@ class Packages(Part):
                 edits = [*wrong, *sorted(extra)]
                 held = {name: file.sha256 for name, file in recorded.files.items()}
                 same = not wrong and all(map(is_bytecode, extra)) and _holds(venv, held, brought)
-            if not same:
+            if not same and not is_in_use(venv):
                 locks.enter_context(not_in_use(venv))
             yield {self.folder: None if same else edits}
+
+    def beside(self, root: Path, arrived: Path) -> str | None:
+        lock = read_lock(arrived.with_name(LOCK))
+        if arrived.name != self.folder or installed_from(root / self.folder, lock):
+            return None
+        current = [venv.name for venv in side_environments(root) if installed_from(venv, lock)]
+        return next(iter(current or [name for name in SIDE_ENVIRONMENTS if not (root / name).exists()]), None)
 
 
 def _holds(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.locks import not_in_use
+from ttbundle.runtime.base.locks import is_in_use, not_in_use
 from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.workers import workers
@@ -17,7 +17,7 @@ from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle, state_of
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.weights import assemble
 from ttbundle.runtime.weights.checks import missing_layers
-from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, places, prepared_folders
+from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, MODEL_DIR, places, prepared_folders
 from ttbundle.runtime.weights.local import copy_local
 from ttbundle.runtime.weights.marker import MARKER, NOTES, Digests, files_in, read_marker, weights_lock
 from ttbundle.runtime.weights.prepare import ensure
@@ -106,19 +106,28 @@ class Weights(Part):
         tops = {Path(path.partition("/")[0]) for path in digests}
         names = sorted(str(top) for top in tops if any(map(top.match, (LOCAL_WEIGHTS, *FOLDERS))))
         incoming: dict[str, Sequence[str] | None] = {_COMMITS: ()} if _COMMITS in digests else {}
+        in_use = []
         with ExitStack() as locks:
             if (root / NOTES / "lock").exists():
                 locks.enter_context(weights_lock(root))
             for name in names:
                 incoming[name] = _displaced(root / name, below(name, digests))
-                if incoming[name] is not None:
+                if incoming[name] is not None and not is_in_use(root / name):
                     locks.enter_context(not_in_use(root / name))
+                elif incoming[name] is not None:
+                    in_use.append(name)
             yield incoming
         # Without this note, the first start would read all the weights again.
         for name in names if state_of(root, environ) == root.resolve() else ():
-            if marker := read_marker(root / name):
+            if name not in in_use and (marker := read_marker(root / name)):
                 checked = {file: sha256 for file, sha256 in below(name, digests).items() if file != MARKER}
                 Digests.of(root, root / name, marker).remember(checked)
+
+    def beside(self, root: Path, arrived: Path) -> str | None:
+        new, old = read_marker(arrived), read_marker(root / arrived.name)
+        if arrived.name == MODEL_DIR and new and old and new.identity != old.identity:
+            return f"{MODEL_DIR}-{new.identity[:12]}"
+        return None
 
 
 def _expected(bundle: Bundle) -> dict[Path, Mapping[str, str]]:

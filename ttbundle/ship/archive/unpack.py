@@ -17,6 +17,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import remove_tree, require_space
 from ttbundle.runtime.base.hints import point_hints_at
+from ttbundle.runtime.base.locks import in_use, is_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN
@@ -82,6 +83,7 @@ def _update(
             writer.require_movable(root, [name for name, theirs in incoming.items() if theirs is not None])
 
         claim(COMMON_PARTS)  # Whatever they refuse is refused now, and not after gigabytes.
+        busy = [name for name, theirs in incoming.items() if theirs is not None and is_in_use(root / name)]
         needed = manifest.size + len(manifest.members) * _SLACK_PER_FILE
         require_space(
             root, needed, "the archive", "Free some space, or name a folder on another disk with -o."
@@ -91,6 +93,7 @@ def _update(
         read_lock(unpacked / LOCK)
         claim(of_target)
 
+        _make_way(root, unpacked, incoming, [name for name in busy if os.path.lexists(unpacked / name)])
         swaps, saved = _set_apart(root, unpacked, incoming)
         # All that no part claimed is the recipe, with the edits that were packed.
         files: dict[str, Path] = {name: unpacked / name for name, _ in walk(unpacked)}
@@ -101,6 +104,20 @@ def _update(
         unwanted = [name for name in old if name not in links]
         done = writer.change(files, unwanted, root, writer.Swaps(swaps | links, began), save_wheels=True)
     return saved + done.saved
+
+
+def _make_way(root: Path, unpacked: Path, incoming: dict[str, Sequence[str] | None], busy: list[str]) -> None:
+    """Send the folders whose places a server uses to places beside those, for a restart to take up."""
+    for name in busy:
+        other = next(filter(None, (part.beside(root, unpacked / name) for part in COMMON_PARTS)), None)
+        if not other:
+            raise in_use(root / name)
+        incoming[name] = None
+        if not os.path.lexists(root / other):
+            incoming[other] = ()
+            (unpacked / name).rename(unpacked / other)
+        else:
+            say(f"Keeping {root / other}, which has the same version as the archive's {name}/")
 
 
 def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str, Path], list[Path]]:
