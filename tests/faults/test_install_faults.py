@@ -268,6 +268,6 @@ def test_a_read_only_bundle_or_store_is_named_with_the_way_out(at, tmp_path):
         return run("unshare", "-rm", "sh", "-c", script, read_only, *at.install, *args, env=at.env)
 
     assert "Set TTBUNDLE_CACHE_DIR" in install(tmp_path / "store").stderr
-    assert "./install.sh FOLDER" in install(at.bundle).stderr
+    assert f"{at.bundle}/install.sh FOLDER" in install(at.bundle).stderr
     succeeds(install(at.bundle, tmp_path / "elsewhere"))
     assert open_bundle(at.bundle, {"VENV": str(tmp_path / "elsewhere")}).installed

@@ -263,7 +263,7 @@ def test_a_changed_lock_touches_only_the_packages_that_differ(build, env, mirror
     before = {name: (bundle / name).stat().st_ino for name in (TOOL, "venv/lib/libgcc.so")}
     shutil.rmtree(tmp_path / "store/packages")
     said = succeeds(install(build(packages='requirements = ["extra"]'), env)).stderr
-    assert re.findall("Fetching .*", said) == ["Fetching 1 Python packages"]
+    assert re.findall(r"Fetching \d.*", said) == ["Fetching 1 Python packages"]
     assert before == {name: (bundle / name).stat().st_ino for name in before}
 
     # The file that the two packages share goes to the one that is left.

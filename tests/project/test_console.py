@@ -26,7 +26,7 @@ def python(code, **env):
 
 def test_every_command_is_in_one_group():
     listed = [name for group in (*GROUPS.values(), SUBCOMMANDS) for name in group]
-    assert all(listed.count(name) == 1 for name in COMMANDS)
+    assert sorted(listed) == sorted(COMMANDS)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -66,6 +66,16 @@ def test_a_hint_is_a_command_that_works_from_where_the_user_stands(scene, folder
         assert "--detach" in scene.run("bash", "-c", hint, PATH=path).stdout
     hint = scene.ttbundle("status", folder).stderr.partition("Start one with ")[2].partition(". If")[0]
     assert shlex.split(hint) == [f"./{folder}/run.sh"]
+
+
+def test_a_hint_brings_the_state_that_the_server_has(scene):
+    scene.cpu_bundle("a")
+    state = {"TTBUNDLE_STATE_DIR": str(scene / "my state")}
+    begun = scene.run_sh("a", "--detach", "--no-wait", "--port", "0", **state)
+    try:
+        assert "PORT" in scene.run("bash", "-c", begun.stdout.partition("how far it is: ")[2]).stdout
+    finally:
+        scene.run_sh("a", "--stop", "--force", **state)
 
 
 @given(st.text("ab `:/.-\n'", max_size=60), st.integers(0, 30))

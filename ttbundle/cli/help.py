@@ -69,7 +69,7 @@ class Group(click.Group):
         """Write the sections of commands."""
         width = max(map(len, self.commands))
         for title, names in ({"Commands": self.commands} if ctx.parent else GROUPS).items():
-            commands = (self.commands[name] for name in names if name in self.commands)
+            commands = (self.commands[name] for name in names)
             with formatter.section(title):
                 formatter.write_dl(
                     [(f"{each.name:{width}}", each.get_short_help_str(999)) for each in commands]

@@ -15,7 +15,7 @@ VERBOSE = "TTBUNDLE_VERBOSE"
 
 ERASE = "\r\x1b[K"
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
-_COMMAND = r"(?<=:) (?:ttbundle|sudo|tt-model|'?\.?/[^']*\.sh'?)(?: .*|$)"
+_COMMAND = r"(?<=:) (?:ttbundle|sudo|tt-model|TTBUNDLE_\S+|'?\.?/[^']*\.sh'?)(?: .*|$)"
 _UNBROKEN = rf"{_COMMAND}|\s*(?:\S*`[^`]*`\S*|\S*\.sh(?: -\S+)+|\S+)"
 """A word, or a whole command, which must stay on one line to be copied."""
 

@@ -13,6 +13,8 @@ from shlex import quote
 
 _SCRIPT = r"(?<![^\s`(])\./((?:run|install)\.sh)\b"
 _PLACEHOLDER = r"\b(ttbundle [a-z]+ )(BUNDLE|SPEC)\b"
+_USES_STATE = r"(?<![^\s`(])(?=\./run\.sh\b(?! --help)|ttbundle (?!build)[a-z]+ BUNDLE\b)"
+_STATE_DIR = "TTBUNDLE_STATE_DIR"
 _typed: dict[str, str] = {}
 """What the user would type for BUNDLE and for SPEC. A process works on one of each."""
 
@@ -47,5 +49,8 @@ def with_real_commands(text: str) -> str:
             return "ttbundle serve SPEC" if name == "run.sh" else "ttbundle build SPEC --install"
         return f"./{name}"
 
+    # A bundle's name can bring a state that the user's shell knows nothing of.
+    if "BUNDLE" in _typed and (state := os.environ.get(_STATE_DIR)):
+        text = re.sub(_USES_STATE, lambda _: f"{_STATE_DIR}={quote(state)} ", text)
     text = re.sub(_SCRIPT, lambda found: script(found[1]), text)
     return re.sub(_PLACEHOLDER, lambda found: found[1] + argument(found[2]), text)

@@ -97,7 +97,10 @@ def state_of(folder: Path, environ: Mapping[str, str]) -> Path:
 
 def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     if not is_bundle(folder):
-        raise BadUsage(f"{folder} is not a bundle", "Make one with `ttbundle build SPEC`.")
+        raise BadUsage(
+            f"{folder} is not a bundle",
+            "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one.",
+        )
     root = folder.resolve()
     finish_update(root)
     lock = read_lock(root / LOCK)

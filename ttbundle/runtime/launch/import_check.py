@@ -17,6 +17,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import make_private, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.base.progress import Phase, Progress
 from ttbundle.runtime.bundle import CHECK_FAILED, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.arguments import merged_json
@@ -31,6 +32,7 @@ from ttbundle.runtime.targets.interface import ImportCheck, Launch
 
 _CONFIG = "config.json"
 _SHOWN_LINES = 12
+_CHECKING = "Checking that the server can start"
 
 
 def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> None:
@@ -40,10 +42,14 @@ def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> N
     """
     check, record = target_for(bundle.plan.kind).import_check(bundle), passed / _key(bundle)
     if not record.exists():
-        say("Checking that the server can start")
+        say(_CHECKING)
         make_private(private_dir(environ))
         try:
-            with tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch:
+            with (
+                tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch,
+                Progress() as progress,
+            ):
+                progress.publish(Phase(_CHECKING))
                 whole = _run(bundle, check, Path(scratch))
         except Failure:
             with suppress(OSError):  # The next start then checks again, though all is installed.
