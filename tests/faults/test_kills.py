@@ -70,6 +70,9 @@ def first_build(at):
 def rebuild(at):
     succeeds(run(*tiny(at, "--wheel", make_wheel(at.home, "mine", "1.0")), env=at.env))
     edit(at, "run.sh", "bundle.toml", ".ttbundle/main.py")
+    shard = at.home / "spec/model/model-00001-of-00002.safetensors"
+    at.edits.append(shard.read_bytes())  # The bundle now has its only copy.
+    flip(shard)
     return tiny(at, "--wheel", make_wheel(at.home, "mine", "2.0"), rest="[serve]\nmax_num_seqs = 3")
 
 
@@ -148,7 +151,8 @@ def parts(at):
             top = name.partition("/")[0]
             if not top.endswith(".new") and not name.endswith(".tmp"):
                 part = top if top in ("venv", "weights", "model-dir") else "recipe"
-                part = {repair: name, unpack: "all", first_unpack: "all"}.get(at.scene, part)
+                in_one_step = at.scene in (first_build, rebuild, first_unpack, unpack)
+                part = name if at.scene is repair else "all" if in_one_step else part
                 found.setdefault(part, {})[name] = file
     return found
 
