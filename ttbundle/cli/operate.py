@@ -15,7 +15,9 @@ from ttbundle.runtime.base.console import duration, size
 if TYPE_CHECKING:
     from ttbundle.operate.ps import Row
 
-port_option = click.option("--port", type=click.IntRange(1, 65535), help="Which of the folder's servers.")
+port_option = click.option(
+    "--port", type=click.IntRange(1, 65535), metavar="N", help="Which of the folder's servers."
+)
 
 
 @cli.command()

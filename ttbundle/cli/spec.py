@@ -33,15 +33,17 @@ def list_catalog(supported: bool, as_json: bool) -> None:
         return
     rows: list[tuple[str, ...]]
     if supported:
-        rows = [("MESH", "MODEL", "STATUS", "TT-METAL", "THIS HOST", "NOTE")]
+        rows = [("MESH", "MODEL", "STATUS", "TT-METAL", "NOTE")]
         rows += [
-            (s["mesh"], s["model"], s["status"], s["checked_on"], "fits" * s["fits_host"], s["note"])
+            (s["mesh"] + "*" * s["fits_host"], s["model"], s["status"], s["checked_on"], s["note"])
             for s in found
         ]
     else:
         rows = [("NAME", "RUNS ON", "LICENCE", "MODEL")]
         rows += [(s["name"], s["hardware"], s["license"] or "", s["description"]) for s in found]
     print_table(rows)
+    if any(each.get("fits_host") for each in found):
+        report("* fits this host's cards")
 
 
 @cli.command()

@@ -77,12 +77,12 @@ def print_table(
 ) -> None:
     """Print a heading and rows in columns. `notes` go below each row, and `colours` are by a cell's text.
 
-    If the table would overflow the terminal, its last column goes below the rows too.
+    If the table would overflow the terminal, its last columns go below the rows too.
     """
     # A terminal would obey some characters.
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths, room = [max(map(len, column)) for column in zip(*cells, strict=True)], columns(sys.stdout)
-    if 0 < room < sum(widths) + 2 * (len(widths) - 1):
+    while len(widths) > 1 and 0 < room < sum(widths) + 2 * (len(widths) - 1):
         widths.pop()
     heading, *body = cells
     print(paint("  ".join(map(str.ljust, heading, widths)).rstrip(), "bold", sys.stdout))
@@ -92,7 +92,7 @@ def print_table(
             for cell, width in zip(row, widths, strict=False)
         )
         print("  ".join(painted).rstrip())
-        for note in filter(None, (*row[len(widths) :], *map(with_real_commands, below))):
+        for note in filter(None, ("  ".join(row[len(widths) :]).strip(), *map(with_real_commands, below))):
             print("  " + wrap(note, room, 2))
 
 
