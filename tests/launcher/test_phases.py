@@ -56,6 +56,7 @@ def test_only_what_this_boot_adds_to_the_caches_is_counted(tmp_path, monkeypatch
     time.sleep(0.02)  # A file's time is taken from a coarser clock.
     assert looked(boot) == "Starting vLLM"
     put(tmp_path / "t/tensors/p150/new.tensorbin", "x" * 2000)
+    time.sleep(0.02)
     assert looked(boot) == "Converting tensors: 2 kB"
     for name in (
         "2/trisc0/trisc0.elf",
@@ -65,23 +66,26 @@ def test_only_what_this_boot_adds_to_the_caches_is_counted(tmp_path, monkeypatch
     ):
         put(tmp_path / KERNELS / "sdpa" / name, "new")
     assert looked(boot) == "Compiling kernels: 2 so far"
+    put(tmp_path / "t/tensors/p150/unseen.tensorbin", "x")
     boot.read(b"GPU KV cache size: 768 tokens\n")
     assert looked(boot) == "Warming up"
+    time.sleep(0.02)
     put(tmp_path / KERNELS / "matmul/5/brisc/brisc.elf", "new")
     assert looked(boot) == "Compiling kernels: 3 so far"
-    later = time.monotonic() + 60
-    monkeypatch.setattr(time, "monotonic", lambda: later)
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
     assert looked(boot) == "Warming up"
 
 
-# The model converts a tensor, and goes on only once the file `go` is there.
+# The model is at work on a tensor until the file `go` is there.
 SLOW_MODEL = """
 def load(args):
     import os, pathlib, time
     print("multidevice with 1 devices and grid (1, 1) is created")
-    time.sleep(0.05)
-    pathlib.Path(os.environ["TT_CACHE_PATH"], "w.tensorbin").write_text("x" * 2000)
+    tensor = pathlib.Path(os.environ["TT_CACHE_PATH"], "w.tensorbin")
+    tensor.write_text("x" * 2000)
     while not os.path.exists(os.environ["GO"]):
+        tensor.touch()
         time.sleep(0.05)
 """
 CONVERTING = "Converting tensors: 2 kB"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from threading import Thread
 from typing import NamedTuple
 
@@ -24,16 +25,17 @@ _SIGNS = {
     r"init engine \(.*\) took": "Starting the API server",
     r"Application startup complete": "Warming up on a first request",
 }
+_WHEN = itemgetter(0)
 _QUIET_SECONDS = 20
-"""A count that has not grown for this long no longer says what the boot is doing."""
+"""A gauge that has not grown for this long no longer says what the boot is doing."""
 
 
 class Gauge(NamedTuple):
     """Something that grows during one phase, such as a cache."""
 
     doing: str
-    count: Callable[[float], int]
-    """Returns how much has been added since a Unix time."""
+    items: Callable[[], Iterable[tuple[float, int]]]
+    """Lists what is there: for each item, the Unix time when it was written, and how much it counts for."""
     unit: str = ""
 
 
@@ -53,10 +55,10 @@ class Boot:
             re.compile(sign.encode()): doing for sign, doing in {**_SIGNS, **evidence.signs}.items()
         }
         self._meters = [(gauge, Meter()) for gauge in evidence.gauges]
-        self._counts: dict[str, int] = {}
-        self._logged = Phase(_FIRST)
-        self._grown: tuple[float, Phase] | None = None
         self._started = time.time()
+        # Each of these two has the Unix time of its evidence.
+        self._logged = self._started, Phase(_FIRST)
+        self._grown = self._logged
         self._next_look = time.monotonic() + 1
 
     def read(self, text: bytes) -> None:
@@ -67,26 +69,25 @@ class Boot:
         match, doing = max(found, key=lambda each: each[0].end())
         done, total = (int(match.groupdict().get(name, 0)) for name in ("done", "total"))
         # A full bar would look stuck while the rest of that phase goes on.
-        self._logged = (
-            Phase(doing, f"part {done + 1} of {total}", done / total) if done < total else Phase(doing)
-        )
-        self._grown = None
+        phase = Phase(doing, f"part {done + 1} of {total}", done / total) if done < total else Phase(doing)
+        self._logged = time.time(), phase
 
     def phase(self) -> Phase:
         """Return the present phase. This never waits for the disk."""
         if self._meters and time.monotonic() >= self._next_look:
             self._next_look = float("inf")
             Thread(target=self.look, daemon=True).start()
-        grown = self._grown
-        return grown[1] if grown and time.monotonic() - grown[0] < _QUIET_SECONDS else self._logged
+        return max(self._logged, self._grown, key=_WHEN)[1]
 
     def look(self) -> None:
-        """Read the gauges. Of two that have grown, the first counts."""
-        began = time.monotonic()
-        for gauge, meter in reversed(self._meters):
+        """Read the gauges, and note the one that has grown last."""
+        began, recent = time.monotonic(), time.time() - _QUIET_SECONDS
+        grown = [(0.0, Phase(_FIRST))]
+        for gauge, meter in self._meters:
             with suppress(OSError):  # The engine may be renaming a file.
-                if (count := gauge.count(self._started)) > self._counts.get(gauge.doing, 0):
-                    self._counts[gauge.doing] = count
-                    self._grown = time.monotonic(), meter.read(gauge.doing, count, unit=gauge.unit)
+                added = [item for item in gauge.items() if item[0] >= self._started]
+                if added and (last := max(added)[0]) >= recent:
+                    grown.append((last, meter.read(gauge.doing, sum(n for _, n in added), unit=gauge.unit)))
+        self._grown = max(grown, key=_WHEN)
         # A large cache or a slow disk is looked at less often.
-        self._next_look = time.monotonic() + max(1, 20 * (time.monotonic() - began))
+        self._next_look = time.monotonic() + max(1, 10 * (time.monotonic() - began))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -17,17 +18,17 @@ _SIGNS = {
 
 def evidence_of(caches: Pair) -> Evidence:
     """Return the evidence of a boot with these caches. Neither's final size is known beforehand."""
-    tensors = Gauge("Converting tensors", partial(_bytes_written, caches.tensors.tensors), BYTES)
-    kernels = Gauge("Compiling kernels", partial(_kernels_linked, caches.kernels.kernels))
+    tensors = Gauge("Converting tensors", partial(_tensors, caches.tensors.tensors), BYTES)
+    kernels = Gauge("Compiling kernels", partial(_kernels, caches.kernels.kernels))
     return Evidence(_SIGNS, (tensors, kernels))
 
 
-def _bytes_written(folder: Path, since: float) -> int:
-    return sum(file.st_size for file in files_in(folder).values() if file.st_mtime >= since)
+def _tensors(folder: Path) -> Iterable[tuple[float, int]]:
+    return ((file.st_mtime, file.st_size) for file in files_in(folder).values())
 
 
-def _kernels_linked(folder: Path, since: float) -> int:
-    """Count the folders, kernels/NAME/HASH, with a new binary, which is not under a temporary name."""
+def _kernels(folder: Path) -> Iterable[tuple[float, int]]:
+    """List each kernel, which has a folder NAME/HASH with a binary for each processor that it runs on."""
     binaries = folder.glob("tt-metal-cache*/kernels/*/*/*/*.elf")
-    new = (path for path in binaries if len(path.suffixes) == 1 and path.stat().st_mtime >= since)
-    return len({path.parents[1] for path in new})
+    # A name with more dots is that of a temporary file, or of a copy.
+    return {path.parents[1]: (path.stat().st_mtime, 1) for path in binaries if "." not in path.stem}.values()
