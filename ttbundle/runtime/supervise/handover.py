@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import descendants, is_running, send
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.supervise import watchdog
 
 FORMAT = 1
@@ -52,10 +53,11 @@ class Handover(NamedTuple):
             raise Failure("another version of ttbundle started this server", "Stop it, and start it again.")
         return cls(**fields)
 
-    def has_memory(self) -> bool:
-        """Guess whether there is memory for another server like those that run."""
+    def has_memory(self, weights: Sequence[Path]) -> bool:
+        """Guess whether there is memory for another server like those that run, and for these weights."""
+        stored = sum(entry.stat().st_size for folder in weights for _, entry in walk(folder)) // 1024
         used = sum(_kilobytes(Path(f"/proc/{pid}/status"), "VmRSS") for pid in self._processes())
-        return used * _MEMORY_MARGIN <= min(
+        return max(used, stored) * _MEMORY_MARGIN <= min(
             _kilobytes(Path("/proc/meminfo"), "MemAvailable"), *_cgroup_room()
         )
 
