@@ -83,7 +83,8 @@ class Mirror:
             store.mkdir(parents=True)
             (store / "tools").mkdir()
             for tools in open_store(clean_env()).tools.glob("*-cpython-*"):
-                (store / "tools" / tools.name).symlink_to(tools)
+                if not tools.name.startswith("wheel-"):  # Those are what the user has built from source.
+                    (store / "tools" / tools.name).symlink_to(tools)
         sources = {"UV_DEFAULT_INDEX": f"{self.url}/simple", "CONDA_CHANNEL_ALIAS": self.url}
         return clean_env(**{"TTBUNDLE_CACHE_DIR": store, "UV_HTTP_RETRIES": 0, **sources, **extra})
 

@@ -47,5 +47,7 @@ def test_the_code_sees_the_name_on_a_path_that_says_nothing_of_the_bundles_place
 
 def test_another_name_gets_another_tensor_cache(make_bundle, environ):
     bundles = [make_bundle(f'weights.model_name = "{name}"') for name in ("A", "A", "B", "model-dir")]
-    keys = [Path(prepare_launch(each, environ, [])[1].env["TT_CACHE_PATH"]).parent.name for each in bundles]
+    keys = [
+        Path(prepare_launch(each, environ, [])[1].env["TT_CACHE_PATH"]).parents[1].name for each in bundles
+    ]
     assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
