@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -101,7 +101,8 @@ def _keep_private(cache: Cache, launch: Launch) -> None:
     closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
     cache.tensors.mkdir(parents=True, exist_ok=True)
     if (mode := cache.tensors.stat().st_mode) & closed:
-        cache.tensors.chmod(mode & ~closed)
+        with suppress(PermissionError):  # Another user made this cache, and so has the same weights.
+            cache.tensors.chmod(mode & ~closed)
 
 
 @contextmanager
