@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.operate.client import Client
 from ttbundle.operate.vllm_bench import run_benchmarks
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.engine import tasks
@@ -73,10 +74,12 @@ def bench(client: Client, request: Request, environ: Mapping[str, str]) -> list[
     targets = target_for(client.bundle.plan.kind).published_speeds(launch, mesh)
     loads = _loads(request, task, context, launch, targets)
     commands = [_arguments(client, launch, task, load, request) for load in loads]
+    for note in client.status.notes:  # A mock's figures must not pass for a card's.
+        say(note)
     with TemporaryDirectory() as scratch:
         # With no plugin, nothing in this process could open a device.
         env = base_env(launch, Path(scratch), ()) | {"VLLM_PLUGINS": "", "VLLM_LOGGING_LEVEL": "ERROR"}
-        env |= {"OPENAI_API_KEY": client.key, "TRANSFORMERS_VERBOSITY": "error"}
+        env |= {"OPENAI_API_KEY": client.key, "TRANSFORMERS_VERBOSITY": "error", "TORCH_LOGS": "-all"}
         with in_child(partial(run_benchmarks, commands), client.bundle.python, env) as measured:
             found = measured()
     return [
