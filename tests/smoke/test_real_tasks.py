@@ -59,7 +59,7 @@ def write_seeded_adapter(folder, layers=30, width=576, rank=24):
     seeded, header, data = random.Random(0), {}, bytearray()
     for layer in range(layers):
         for half, shape in {"A": [rank, width], "B": [width, rank]}.items():
-            values = struct.pack(f"<{rank * width}f", *(seeded.gauss(0, 0.1) for _ in range(rank * width)))
+            values = struct.pack(f"<{rank * width}f", *(seeded.gauss(0, 0.4) for _ in range(rank * width)))
             name = f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight"
             header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data + values)]}
             data += values
