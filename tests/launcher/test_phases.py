@@ -102,7 +102,7 @@ def test_the_terminal_and_status_show_the_same_phase_and_none_of_vllms_log(scene
         if CONVERTING in written and not (scene / "go").exists():
             assert eventually(lambda: f"\n  {CONVERTING}\n" in scene.run_sh("tt", "--status").stdout)
             (scene / "go").touch()
-        if "Its log is" in written:
+        if "Its log:" in written:
             assert json.loads(scene.run_sh("tt", "--status", "--json").stdout)[0]["phase"] == ""
             scene.run_sh("tt", "--stop")
             return True

@@ -36,8 +36,7 @@ def test_a_model_by_name_prints_a_request_that_works_and_passes_smoke(cpu_bundle
         said = succeeds(
             ttbundle("serve", MODELS[task], "--detach", "--port", 0, env=env, cwd=tmp_path)
         ).stdout
-        lines = said[said.index("curl ") :].splitlines()
-        pasted = "\n".join(lines[: 1 + next(at for at, line in enumerate(lines) if not line.endswith("\\"))])
+        pasted = said[said.index("curl ") : said.index("Its log:")]
         answer = succeeds(run("bash", "-c", pasted, env=env)).stdout
         print(said, answer[:300])
         assert TASKS[task].read(json.loads(answer))

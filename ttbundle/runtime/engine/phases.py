@@ -69,7 +69,8 @@ class Boot:
         match, doing = max(found, key=lambda each: each[0].end())
         done, total = (int(match.groupdict().get(name, 0)) for name in ("done", "total"))
         # A full bar would look stuck while the rest of that phase goes on.
-        phase = Phase(doing, f"part {done + 1} of {total}", done / total) if done < total else Phase(doing)
+        counted = done < total and total > 1
+        phase = Phase(doing, f"part {done + 1} of {total}", done / total) if counted else Phase(doing)
         self._logged = time.time(), phase
 
     def phase(self) -> Phase:

@@ -37,7 +37,9 @@ class Task(NamedTuple):
         if any(isinstance(value, Path) for value in fields.values()):
             rest = [_form_option(name, value) for name, value in fields.items()]
         else:
-            rest = ["-H 'Content-Type: application/json'", f"-d {quote(json.dumps(fields))}"]
+            # A line for each field keeps the command within 80 columns.
+            body = ",\n   ".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+            rest = ["-H 'Content-Type: application/json'", "-d " + quote("{" + body + "}")]
         return " \\\n    ".join([first, *rest])
 
 

@@ -98,7 +98,7 @@ class _Assembly:
             return lambda: None
         sources = Sources(self.store, self.bundle.lock.request, self.scratch / time.monotonic().hex())
         sources.scratch.mkdir()
-        kind = "conda-forge" if missing[0].origin == "conda" else "Python"
+        kind = _kind_of(missing)
         say(f"Fetching {len(missing)} {kind} packages")
         # A thread could not be stopped, and rattler's threads do not survive a fork.
         arrived = self.children.enter_context(
@@ -146,7 +146,7 @@ class _Assembly:
             self.result.trees[package.sha256] = Tree(own | bytecode, links)
             if (own, links) == (files, tree.links):
                 self.result.whole.append(entry.folder.name)
-        self._finish("Copying packages", list(tasks))
+        self._finish(f"Copying {_kind_of(layer)} packages", list(tasks))
         if suspects := {source for task, source in tasks.items() if source and not task.result()}:
             for entry in suspects:
                 tree = entry.tree()  # Another install may have replaced it already.
@@ -176,6 +176,10 @@ class _Assembly:
                     progress.count(doing, *done())
                 else:
                     progress.show(Phase(doing, f"{part:.0%}", part))
+
+
+def _kind_of(layer: Sequence[Package]) -> str:
+    return "conda-forge" if any(package.origin == "conda" for package in layer) else "Python"
 
 
 def _bytecode_for(sources: Mapping[str, File], tree: Tree) -> dict[str, File]:

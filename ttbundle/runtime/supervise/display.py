@@ -106,7 +106,7 @@ def follow_start(bundle: Bundle, port: int, *, wait: bool, as_json: bool) -> int
     except KeyboardInterrupt:
         say(f"The server goes on starting. To stop it: ./run.sh --stop --port {port}")
         raise
-    _print(status, as_json, welcome(status))
+    _print(status, as_json, f"{welcome(status)}\nTo stop it: ./run.sh --stop --port {port}")
     return 0
 
 
@@ -146,7 +146,8 @@ def _restart_is_due(status: Status, bundle: Bundle) -> bool:
 
 def phase_of(status: Status) -> Phase:
     """Return what a server that is not ready yet is doing."""
-    return _published(status) or Phase(status.state.capitalize(), status.detail)
+    doing = "Preparing the weights" if status.state == FETCHING else status.state.capitalize()
+    return _published(status) or Phase(doing, status.detail)
 
 
 def _published(status: Status) -> Phase | None:
@@ -160,7 +161,7 @@ def welcome(status: Status) -> str:
     return (
         f"{status.model} is ready at {status.url}/v1 after {status.seconds_to_ready:.1f} s. Try it:\n"
         f"  {example}\n"
-        f"Its log is {status.log}"
+        f"Its log: ./run.sh --logs --port {status.port}"
     )
 
 
