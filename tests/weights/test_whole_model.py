@@ -140,3 +140,16 @@ def test_an_unusable_local_file_is_refused_by_name(scene, name, spoil):
     assert result.returncode in (1, 2)
     assert name in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_an_install_on_a_bare_python_can_read_the_config_before_the_weights(scene):
+    bundle = scene.cpu_bundle("a", FROM_HUB)
+    code = """if True:
+        import os, pathlib, sys
+        sys.path.insert(0, "a/.ttbundle")
+        from ttbundle.runtime.bundle import open_bundle
+        from ttbundle.runtime.weights.prepare import model_config
+        print(*model_config(open_bundle(pathlib.Path("a"), {}), os.environ)["architectures"])
+    """
+    assert succeeds(scene.run(sys.executable, "-ISB", "-c", code)).stdout == "LlamaForCausalLM\n"
+    assert not (bundle / "model-dir").exists()

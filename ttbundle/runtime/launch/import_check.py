@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,14 +10,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say, say_verbose
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import make_private, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.base.progress import Phase, Progress
-from ttbundle.runtime.bundle import CHECK_FAILED, LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import CHECK_FAILED, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
@@ -29,8 +27,8 @@ from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import ImportCheck, Launch
+from ttbundle.runtime.weights.prepare import model_config
 
-_CONFIG = "config.json"
 _SHOWN_LINES = 12
 _CHECKING = "Checking that the server can start"
 
@@ -50,7 +48,7 @@ def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> N
                 Progress() as progress,
             ):
                 progress.publish(Phase(_CHECKING))
-                whole = _run(bundle, check, Path(scratch))
+                whole = _run(bundle, environ, check, Path(scratch))
         except Failure:
             with suppress(OSError):  # The next start then checks again, though all is installed.
                 (bundle.venv / CHECK_FAILED).touch()
@@ -87,7 +85,7 @@ def _trial(bundle: Bundle, scratch: Path, options: Options) -> tuple[Launch, Lau
     return launch, preview(launch, options)
 
 
-def _run(bundle: Bundle, check: ImportCheck, scratch: Path) -> bool:
+def _run(bundle: Bundle, environ: Mapping[str, str], check: ImportCheck, scratch: Path) -> bool:
     """Return whether all could be checked."""
     trials = {
         name: _trial(bundle, scratch, Options(profile=name, target=check.options))
@@ -96,7 +94,7 @@ def _run(bundle: Bundle, check: ImportCheck, scratch: Path) -> bool:
     launch, plan = next(iter(trials.values()))
     lay_out(plan)
     by_architecture = check.by_architecture and not bundle.plan.adapter
-    architectures = _architectures(launch, scratch) if by_architecture else ()
+    architectures = _architectures(launch, environ) if by_architecture else ()
     model = Model(bundle.plan.adapter, architectures, launch.profile.config)
     profiles = {} if check.blocker else {name: arguments_in(each.argv) for name, (_, each) in trials.items()}
     work, output = partial(find_problems, check.check, model, profiles), scratch / "output"
@@ -121,14 +119,11 @@ def _run(bundle: Bundle, check: ImportCheck, scratch: Path) -> bool:
     return bool(architectures) or not by_architecture
 
 
-def _architectures(launch: Launch, scratch: Path) -> Sequence[str]:
+def _architectures(launch: Launch, environ: Mapping[str, str]) -> Sequence[str]:
     """Return the architectures that vLLM will see. At most the model's config is fetched for this."""
-    weights, config = launch.bundle.plan.weights, launch.bundle.root / LOCAL_WEIGHTS / _CONFIG
     try:
         if not (found := merged_json(launch.vllm_args, "--hf-overrides").get("architectures")):
-            if ref := weights.config_from or weights.hub:
-                hub.download(ref, _CONFIG, config := scratch / _CONFIG)
-            found = json.loads(config.read_bytes())["architectures"]
+            found = model_config(launch.bundle, environ)["architectures"]
         return [str(name) for name in found]
     except (Failure, OSError, ValueError, LookupError, TypeError) as error:
         say(f"The model's code is not checked, as its architecture is unknown: {error}")

@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.base.locks import keep_in_use
-from ttbundle.runtime.bundle import Bundle, ensure_installed, leave_outdated_python, open_bundle
+from ttbundle.runtime.bundle import (
+    LOCAL_WEIGHTS,
+    Bundle,
+    ensure_installed,
+    leave_outdated_python,
+    open_bundle,
+)
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
-from ttbundle.runtime.weights.checks import all_tensors, check_modules, check_shards, require_tensors
+from ttbundle.runtime.weights.checks import (
+    all_tensors,
+    check_modules,
+    check_shards,
+    read_hub_json,
+    read_model_json,
+    require_tensors,
+)
 from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places, staging_of
 from ttbundle.runtime.weights.marker import Digests, read_marker
-from ttbundle.runtime.weights.selection import is_document
+from ttbundle.runtime.weights.selection import CONFIG, is_document
 
 _EDITABLE = (".json", ".jinja", ".txt", ".py", ".yaml", ".yml")
 """People edit these by hand. A change to any other file is more likely to be damage."""
+
+T = TypeVar("T")
 
 
 def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, accept: bool = False) -> Located:
@@ -53,8 +69,6 @@ def _complete(bundle: Bundle, place: Place) -> bool:
 
 def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> None:
     """Do the work here if this host has all the files, or else under the bundle's own interpreter."""
-    from ttbundle.runtime.base.download import certificates
-    from ttbundle.runtime.base.programs import in_child
     from ttbundle.runtime.weights.assemble import assemble
     from ttbundle.runtime.weights.gather import NeedsClient
 
@@ -62,11 +76,27 @@ def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> N
         assemble(bundle, profile, environ, has_client=False)
     except NeedsClient:
         bundle = ensure_installed(bundle, environ)
-        env = {"HF_XET_CACHE": str(bundle.state / ".hf/xet"), **environ}  # The user's home may be read-only.
-        if ca_file := certificates(environ, bundle.venv):
-            env["SSL_CERT_FILE"] = ca_file
-        with in_child(partial(assemble, bundle, profile, env, has_client=True), bundle.python, env) as result:
-            result()
+        _with_hub_client(bundle, environ, partial(assemble, bundle, profile, dict(environ), has_client=True))
+
+
+def model_config(bundle: Bundle, environ: Mapping[str, str]) -> Any:
+    """Read the config.json that an installed bundle will serve, and fetch nothing else."""
+    weights = bundle.plan.weights
+    if ref := weights.config_from or weights.hub:
+        return _with_hub_client(bundle, environ, partial(read_hub_json, ref, CONFIG))
+    return read_model_json(bundle.root / LOCAL_WEIGHTS / CONFIG, LOCAL_WEIGHTS)
+
+
+def _with_hub_client(bundle: Bundle, environ: Mapping[str, str], work: Callable[[], T]) -> T:
+    """Do some work in the bundle's own Python, as this one may have no huggingface_hub."""
+    from ttbundle.runtime.base.download import certificates
+    from ttbundle.runtime.base.programs import in_child
+
+    env = {"HF_XET_CACHE": str(bundle.state / ".hf/xet"), **environ}  # The user's home may be read-only.
+    if ca_file := certificates(environ, bundle.venv):
+        env["SSL_CERT_FILE"] = ca_file
+    with in_child(work, bundle.python, env) as result:
+        return result()
 
 
 def _keep_private(copy: Path, original: Path, names: Iterable[str]) -> None:
