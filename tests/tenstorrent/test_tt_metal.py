@@ -73,6 +73,11 @@ def test_with_no_bridge_the_install_names_every_mismatch_and_who_disagrees(unbri
     assert "Traceback" not in done.stderr
 
 
+def test_a_start_after_that_install_is_refused_too_before_it_loads_anything(unbridged, environ):
+    done = run_sh(unbridged[0] / "llama", "--mock-mesh", "--port", "0", **environ)
+    assert (done.returncode, "could not start, for 5 reasons" in done.stderr) == (1, True), done.stderr
+
+
 def test_with_a_bridge_it_boots_under_its_real_name_and_decodes(unbridged, environ):
     bridge = given("TTBUNDLE_TEST_BRIDGE", "a folder whose bridge.py fits that code's Llama to the plugin")
     folder, _ = unbridged
