@@ -27,6 +27,14 @@ def _given(variable, what):
     return Path(os.environ[variable]).resolve(strict=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `-n`, one worker takes all the stack tests, so that each real bundle is installed once."""
+    for item in items:
+        if item.get_closest_marker("stack"):
+            item.add_marker(pytest.mark.xdist_group("stack"))
+
+
 @pytest.fixture(scope="session")
 def plugin_wheel():
     return _given("TTBUNDLE_TEST_PLUGIN_WHEEL", "the wheel of tenstorrent/vllm-tt-plugin")
