@@ -39,6 +39,7 @@ def _run() -> int | None:
 
 
 def main() -> None:
+    """Run the command line, and exit with the command's code."""
     # Importing makes many objects and next to no garbage.
     gc.set_threshold(100_000)
     # pydantic would search every installed package for plugins, and let them see each spec.

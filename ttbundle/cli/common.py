@@ -75,6 +75,7 @@ spec_argument = click.argument("spec", shell_complete=complete_spec, callback=no
 
 
 def echo_json(value: object) -> None:
+    """Print a value as JSON on standard output."""
     import json
 
     click.echo(json.dumps(value, indent=2, default=str))

@@ -38,7 +38,7 @@ class WheelFinder:
     """The wheels of earlier locks. They know the commit of each branch, and what each wheel came from."""
 
     def given(self, options: Iterable[str]) -> Wheels:
-        """The wheels of `--wheel [NAME=]SOURCE` options."""
+        """Return the wheels of `--wheel [NAME=]SOURCE` options."""
         wheels: Wheels = {}
         for text in options:
             named = None if os.path.exists(text) else re.fullmatch(rf"({NAME})=(?P<source>.+)", text)  # noqa: PTH110
@@ -51,7 +51,7 @@ class WheelFinder:
         return wheels
 
     def named(self, sources: Mapping[str, str], skip: Collection[str]) -> Wheels:
-        """The wheels of a [packages.wheels] table, but for those in `skip` and those on the Hub."""
+        """Return the wheels of a [packages.wheels] table, but for those in `skip` and those on the Hub."""
         return dict(
             self._find(name, source)
             for name, source in sources.items()
@@ -107,7 +107,7 @@ class WheelFinder:
 
 
 def distributions(packages: Iterable[Package]) -> set[str]:
-    """The names under which these packages are installed."""
+    """Return the names under which these packages are installed."""
     return {package.distribution or package.name for package in packages}
 
 

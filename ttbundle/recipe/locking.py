@@ -49,7 +49,7 @@ class Locked:
 
 
 def request_of(spec: Spec) -> Request:
-    """What a spec asks of the resolvers."""
+    """Return what a spec asks of the resolvers."""
     packages = spec.packages
     named = {*map(name_of, packages.requirements), *packages.wheels}
     for_task = [name for name in TASKS[spec.task].requirements if name not in named] if spec.task else []
@@ -64,7 +64,7 @@ def request_of(spec: Spec) -> Request:
 
 
 def own_lock(loaded: LoadedSpec) -> Lock | None:
-    """The lock beside the spec, or beside the nearest spec that it extends."""
+    """Return the lock beside the spec, or beside the nearest spec that it extends."""
     paths = (path.with_suffix(".lock") for path in loaded.lineage)
     return next((read_lock(path) for path in paths if path.exists()), None)
 
@@ -88,7 +88,7 @@ def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
 
 
 def pin_revisions(spec: Spec, earlier: Sequence[Lock]) -> dict[str, str]:
-    """A commit for each branch or tag that the spec names. The first lock to have one wins."""
+    """Return a commit for each branch or tag that the spec names. The first lock to have one wins."""
     known: Mapping[str, str] = {ref: sha for lock in reversed(earlier) for ref, sha in lock.revisions.items()}
     floating = [ref for ref in hub_refs(spec) if not is_commit(ref.revision)]
     return dict(sorted((str(ref), known.get(str(ref)) or resolve_commit(ref)) for ref in floating))
@@ -156,7 +156,7 @@ def say_unpinned(lock: Lock) -> None:
 
 
 def changes_between(old: Lock, new: Lock) -> list[str]:
-    """A line for each package or revision that differs."""
+    """Return a line for each package or revision that differs."""
 
     def versions(lock: Lock) -> dict[str, str]:
         return {each.name: f"{each.version} ({each.sha256[:8]})" for each in lock.packages} | {

@@ -55,7 +55,7 @@ def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> St
 
 
 def servers(bundle: Bundle, port: int | None = None) -> list[Status]:
-    """This bundle's servers, running or ended, on `port` or on any. Others may share its state."""
+    """Return this bundle's servers, running or ended, on `port` or on any. Others may share its state."""
     return [
         each for each in all_statuses(bundle.state) if port in (None, each.port) and _serves(each, bundle)
     ]
@@ -74,7 +74,7 @@ def _serves(status: Status, bundle: Bundle) -> bool:
 
 
 def find(bundle: Bundle, port: int | None = None) -> Status:
-    """The server on `port`. With no port: the one that is running, or else the one that ran last."""
+    """Return the server on `port`. With no port: the one that is running, or else the one that ran last."""
     found = servers(bundle, port)
     if not found:
         raise Failure(
@@ -104,7 +104,7 @@ def wait_until_ready(bundle: Bundle, port: int, watch: Callable[[Status], None] 
 
 
 def log_tail(status: Status, lines: int = 50) -> list[str]:
-    """The last lines of a server's log, as plain text."""
+    """Return the last lines of a server's log, as plain text."""
     return logs.tail(Path(status.log), lines)
 
 

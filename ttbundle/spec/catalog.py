@@ -10,5 +10,5 @@ CATALOG = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.
 
 
 def catalog() -> dict[str, Path]:
-    """Each spec's file, by its name."""
+    """Return each spec's file, by its name."""
     return dict(sorted((path.stem, path) for path in CATALOG.glob("*.toml")))

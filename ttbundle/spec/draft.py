@@ -112,7 +112,7 @@ def _kinds(choice: Choice) -> list[str]:
 
 
 def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
-    """A draft as the text of a spec that passes `check`."""
+    """Return a draft as the text of a spec that passes `check`."""
     weights = {key: value for key, value in weights.items() if value}
     data = merged({"name": name, "weights": weights, "target": {"kind": target.kind}}, drafted.tables)
     if problems := checked(data)[1]:
@@ -138,5 +138,5 @@ def _is_same_folder(one: str, other: str) -> bool:
 
 
 def safe_name(text: str) -> str:
-    """The nearest text that can name a spec."""
+    """Return the nearest text that can name a spec."""
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-._")[:64].rstrip("-._") or "model"

@@ -15,13 +15,13 @@ FORMAT = 1
 
 
 def config_path(environ: Mapping[str, str]) -> Path:
-    """Where this user's config.toml is, or would be."""
+    """Return where this user's config.toml is, or would be."""
     home = Path("/", os.path.expanduser("~"), ".config")  # noqa: PTH111 - Path raises for a user with no home
     return Path(environ.get("XDG_CONFIG_HOME") or home, "ttbundle/config.toml").absolute()
 
 
 def host_wheels(path: Path, wanted: set[str]) -> dict[str, str]:
-    """The sources that the file gives for these packages, with their paths made absolute."""
+    """Return the sources that the file gives for these packages, with their paths made absolute."""
     if not wanted or not os.path.isfile(path):  # noqa: PTH113 - Path raises in a home that we may not read
         return {}
     data = read_toml(path, FORMAT)

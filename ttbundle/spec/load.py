@@ -168,7 +168,7 @@ def read_toml(path: Path, newest_format: int) -> Table:
 
 
 def absolute_source(text: str, folder: Path) -> str:
-    """A path as it is meant by a file in `folder`. An address stays as it is."""
+    """Return a path as it is meant by a file in `folder`. An address stays as it is."""
     return text if is_remote(text) else str(folder / os.path.expanduser(text))  # noqa: PTH111
 
 

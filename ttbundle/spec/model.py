@@ -40,7 +40,7 @@ _SHAPE = (
 
 
 def read_model(source: str) -> tuple[Model, Table]:
-    """The model in a folder or a Hub repo, and its [weights], in which a folder's path is absolute."""
+    """Return the model in a folder or a Hub repo, and its [weights], in which a folder's path is absolute."""
     if os.path.isdir(source):  # noqa: PTH112 - Path raises for a name that is too long
         return _from_folder(Path(source).resolve())
     return _from_hub(named_repo(source))
@@ -57,7 +57,7 @@ def require_access(ref: HubRef) -> None:
 
 
 def named_repo(source: str) -> HubRef:
-    """The repo meant by an argument that is not a folder."""
+    """Return the repo meant by an argument that is not a folder."""
     with suppress(ValueError):
         repo, revision, inside = split_hub(source)
         if revision or not inside:
@@ -69,7 +69,7 @@ def named_repo(source: str) -> HubRef:
 
 
 def hub_licence(info: dict[str, Any]) -> str | None:
-    """The licence in what the Hub says of a repo, if it is one word."""
+    """Return the licence in what the Hub says of a repo, if it is one word."""
     tags = [str(tag).removeprefix("license:") for tag in info.get("tags") or () if "license:" in str(tag)]
     stated = [at(info, ("cardData", "license")), at(info, ("cardData", "license", 0)), *tags]
     return next(

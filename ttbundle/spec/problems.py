@@ -64,7 +64,7 @@ _ELSEWHERE = {
 
 
 def near_miss(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
-    """A suggestion to append to a message, if one of the choices is close to the word."""
+    """Return a suggestion to append to a message, if one of the choices is close to the word."""
     lowered = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), lowered, n=1, cutoff=cutoff)
     return f"; did you mean {lowered[close[0]]}?" if close else ""

@@ -32,7 +32,7 @@ def hub_refs(spec: Spec) -> list[HubRef]:
 
 
 def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
-    """The spec with commits in place of the revisions that `commits` names, by `repo@revision`."""
+    """Return the spec with commits in place of the revisions that `commits` names, by `repo@revision`."""
 
     def pin(text: str) -> HubRef:
         ref = hub_ref(text)
@@ -107,13 +107,13 @@ def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
 
 
 def dump_toml(data: Table) -> str:
-    """A spec's tables as TOML, in the schema's order."""
+    """Return a spec's tables as TOML, in the schema's order."""
     data = data | {"format": FORMAT}
     return tomli_w.dumps({key: data[key] for key in Spec.model_fields if data.get(key) not in (None, {}, [])})
 
 
 def profile_settings(spec: Spec) -> Iterator[tuple[str, Override]]:
-    """Each profile's settings in full: the spec's own, with the profile's laid over them."""
+    """Return each profile's settings in full: the spec's own, with the profile's laid over them."""
     base = spec.model_dump(exclude_unset=True, include=set(Override.model_fields))
     base = without(base, [("target", key) for key in SHARED_TARGET_KEYS])
     for name, override in ({DEFAULT_PROFILE: Override()} | spec.profiles).items():

@@ -18,7 +18,7 @@ from ttbundle.spec.resolve import to_plan
 
 
 def summary(ref: str) -> dict[str, Any]:
-    """What a valid spec serves, and on what."""
+    """Return what a valid spec serves, and on what."""
     loaded = load_spec(ref)
     spec, plan = loaded.spec, to_plan(loaded.spec, {})
     try:
@@ -41,17 +41,17 @@ def summary(ref: str) -> dict[str, Any]:
 
 
 def catalog_summaries() -> list[dict[str, Any]]:
-    """A summary of each spec that ships with ttbundle."""
+    """Return a summary of each spec that ships with ttbundle."""
     return [summary(str(path)) for path in catalog().values()]
 
 
 def supported_models(environ: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The models that each target's makers support."""
+    """Return the models that each target's makers support."""
     return [model._asdict() for target in TARGETS.values() for model in target.list_supported(environ)]
 
 
 def verdict(ref: str) -> dict[str, Any]:
-    """A spec's summary, or its problems, as `check --json` prints them."""
+    """Return a spec's summary, or its problems, as `check --json` prints them."""
     try:
         return {"ok": True, "problems": [], **summary(ref)}
     except InvalidSpec as error:

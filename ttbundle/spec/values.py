@@ -24,7 +24,7 @@ class WrittenFloat(float):
 
 
 def hub_ref(text: str) -> HubRef:
-    """The repo and revision of a value that the schema has already put in its one form."""
+    """Return the repo and revision of a value that the schema has already put in its one form."""
     repo, _, revision = text.partition("@")
     return HubRef(repo, revision or "main")
 

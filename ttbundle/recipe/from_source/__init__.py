@@ -26,7 +26,7 @@ Built = tuple[Package, Path]
 
 
 def from_sdist(sdist: Path, store: Store, request: Request) -> Built:
-    """The wheel of a source archive."""
+    """Return the wheel of a source archive."""
     require_small(str(sdist), 1, sdist.stat().st_size)
     source_hash = sha256_file(sdist)
 
@@ -38,7 +38,7 @@ def from_sdist(sdist: Path, store: Store, request: Request) -> Built:
 
 
 def from_folder(name: str | None, folder: Path, store: Store, request: Request) -> Built:
-    """The wheel of a project or a plain package, as its files are now."""
+    """Return the wheel of a project or a plain package, as its files are now."""
     tree = read_tree(folder.resolve(), str(folder))
     # A plain package takes its names from outside its files.
     names = [] if is_project(tree.files) else [name, tree.folder.name]

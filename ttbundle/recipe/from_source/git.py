@@ -28,7 +28,7 @@ _LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1In
 
 
 def resolve(source: GitSource, store: Store) -> str:
-    """The commit that a branch, a tag or a commit's first letters stand for."""
+    """Return the commit that a branch, a tag or a commit's first letters stand for."""
     if re.fullmatch(r"[0-9a-f]{40}", source.ref):
         return source.ref
     with store.in_use() as scratch:
@@ -70,7 +70,7 @@ def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
 
 
 def commit_of_checkout(folder: Path) -> str:
-    """The commit of the checkout that a folder is in, if the folder is exactly as it was committed."""
+    """Return the commit of the checkout that a folder is in, if the folder is exactly as it was committed."""
     with suppress(Failure):
         commit, _ = _git(folder, "rev-parse", "HEAD", "HEAD:./").split()
         if not _git(folder, "status", "--porcelain", "--", "."):

@@ -22,7 +22,7 @@ _HOST_CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/
 
 
 def certificates(environ: Mapping[str, str], venv: Path) -> str | None:
-    """The CA file to trust: the user's, else the host's, else that of the environment `venv`.
+    """Return the CA file to trust: the user's, else the host's, else that of the environment `venv`.
 
     The path that is built into a bundle's own OpenSSL does not exist, so one must be named.
     """

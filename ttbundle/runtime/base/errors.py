@@ -78,7 +78,7 @@ def chown_hint(blocked: str | Path) -> str:
 
 
 def as_failure(error: Failure | OSError) -> Failure:
-    """The error as users see it."""
+    """Return the error as users see it."""
     if isinstance(error, Failure):
         return error
     place = f"{error.filename}: " if error.filename else ""

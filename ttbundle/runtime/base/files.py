@@ -41,6 +41,7 @@ def make_private(folder: Path) -> None:
 
 
 def json_bytes(value: object) -> bytes:
+    """Return a value as the indented UTF-8 JSON in which records are stored."""
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
 
 
@@ -121,7 +122,7 @@ def stays_inside(name: str) -> bool:
 
 
 def free_space(path: Path) -> int:
-    """How many bytes are free on the disk that holds `path`, or that would hold it."""
+    """Return how many bytes are free on the disk where `path` is, or would be."""
     disk = os.statvfs(next(each for each in (path, *path.absolute().parents) if each.exists()))
     return disk.f_bavail * disk.f_frsize
 

@@ -13,11 +13,12 @@ _CHUNK = 1 << 20
 
 
 def digest_of(value: object) -> str:
-    """The sha256 of any JSON value, whatever the order of its keys."""
+    """Return the sha256 of any JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def sha256_file(path: str | Path) -> str:
+    """Return the sha256 of a file's content."""
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - called per file; a Path costs more than the read
         while chunk := file.read(_CHUNK):

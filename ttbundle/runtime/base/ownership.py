@@ -45,7 +45,7 @@ def is_bytecode(name: str) -> bool:
 
 
 def source_of(bytecode: str) -> str:
-    """The file from which Python compiled this bytecode."""
+    """Return the file from which Python compiled this bytecode."""
     folder, _, file = bytecode.rpartition("__pycache__/")
     return f"{folder}{file.partition('.cpython-')[0]}.py"
 
@@ -105,6 +105,6 @@ def save_latecomers(old: Path, since: int, was: Path, home: Path) -> list[Path]:
 
 
 def changed_at(status: os.stat_result) -> int:
-    """When a file was last written or moved, in nanoseconds. No program can set a ctime back."""
+    """Return when a file was last written or moved, in nanoseconds. No program can set a ctime back."""
     # Saving a file aside, or carrying it over, gives it a second link, and that changes its ctime too.
     return status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns

@@ -27,7 +27,7 @@ def signal_on_parent_death(number: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """From now on a descendant stays one, even if its parent dies or it starts a session of its own."""
+    """Keep every descendant as one, even if its parent dies or it starts a session of its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -45,14 +45,14 @@ def boot_id() -> str:
 
 
 def identity(pid: int) -> str | None:
-    """A text that tells a process from any other that has had, or will have, its pid."""
+    """Return a text that tells a process from any other that has had, or will have, its pid."""
     if not (fields := _stat(pid)):
         return None
     return f"{boot_id()}/{int(fields[19])}"
 
 
 def descendants(*roots: int) -> list[int]:
-    """The processes below `roots`, or else below this process, but for the roots themselves."""
+    """Return the processes below `roots`, or else below this process, but for the roots themselves."""
     children = defaultdict(list)
     for entry in Path("/proc").iterdir():
         if entry.name.isdigit() and (fields := _stat(entry.name)):
@@ -70,12 +70,12 @@ def is_running(pid: int) -> bool:
 
 
 def finished_work(pids: Iterable[int]) -> int:
-    """The processor time, in ticks, of the children that these processes have run to their end."""
+    """Return the processor time, in ticks, of the children that these processes have run to their end."""
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[13:15])
 
 
 def lock_owners(path: Path) -> list[int]:
-    """The processes that have the exclusive lock on `path`, of those that this user may look into."""
+    """Return the processes that have the exclusive lock on `path`, of those that this user may look into."""
     owners, real = [], path.resolve()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

@@ -137,7 +137,7 @@ def in_child(
 
 
 def answer_parent() -> None:
-    """The child's side of `in_child`. Whatever the work prints goes to standard error."""
+    """Do the child's side of `in_child`. Whatever the work prints goes to standard error."""
     with os.fdopen(os.dup(1), "wb") as parent:
         os.dup2(2, 1)
         try:

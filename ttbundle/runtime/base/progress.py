@@ -141,7 +141,7 @@ def track(doing: str, items: Iterable[T], total: int, unit: str) -> Iterator[T]:
 
 
 def publish_in(folder: Path) -> None:
-    """From now on, keep this process's progress in a server's folder too."""
+    """Write this process's progress to a server's folder too, from now on."""
     os.environ[PROGRESS_FILE] = str(folder / PHASE)
     Progress().withdraw()  # A server that was killed leaves its last phase.
 

@@ -25,7 +25,7 @@ def has_secret(text: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """The text with a mask in place of all that `has_secret` finds."""
+    """Return the text with a mask in place of all that `has_secret` finds."""
     return re.sub(_TEXT, MASK, text)
 
 

@@ -10,7 +10,7 @@ Key = tuple[str | int, ...]
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
-    """Tables merge key by key. Any other value, a list included, replaces the one below it."""
+    """Merge two tables key by key. Any other value, a list included, replaces the one below it."""
     result = dict(base)
     for key, value in over.items():
         below = result.get(key)
@@ -19,7 +19,7 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
 
 
 def at(table: Any, key: Sequence[str | int]) -> Any:
-    """The value under a key, or None, which TOML cannot hold."""
+    """Return the value under a key, or None, which TOML cannot hold."""
     for part in key:
         if isinstance(table, list) and isinstance(part, int):
             table = table[part] if part < len(table) else None
@@ -29,7 +29,7 @@ def at(table: Any, key: Sequence[str | int]) -> Any:
 
 
 def without(table: Mapping[str, Any], keys: Iterable[Sequence[str | int]]) -> Table:
-    """A copy of a table that lacks these keys."""
+    """Return a copy of a table that lacks these keys."""
     result = dict(table)
     for first, *rest in keys:
         name = str(first)
@@ -41,7 +41,7 @@ def without(table: Mapping[str, Any], keys: Iterable[Sequence[str | int]]) -> Ta
 
 
 def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value with its key, parents first."""
+    """Yield every value with its key, parents first."""
     yield key, value
     if isinstance(value, dict | list):
         for part, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -49,10 +49,10 @@ def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def split(dotted_key: str) -> Key:
-    """The parts of a key such as "serve.port"."""
+    """Return the parts of a key such as "serve.port"."""
     return tuple(dotted_key.split("."))
 
 
 def dotted(key: Key) -> str:
-    """A key as messages write it, such as "smoke[0].name"."""
+    """Return a key as messages write it, such as "smoke[0].name"."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")

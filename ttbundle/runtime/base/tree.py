@@ -30,7 +30,7 @@ class Tree:
     links: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        """The form in which records store a tree."""
+        """Return the form in which records store a tree."""
         return {"files": self.files, "links": self.links}
 
     @classmethod
@@ -112,7 +112,7 @@ def _link(old: str, new: str) -> bool:
 
 
 def differing(root: Path, files: Mapping[str, File]) -> list[str]:
-    """Those of `files` that are missing from `root`, or hold something else."""
+    """Return those of `files` that are missing from `root`, or hold something else."""
     return [name for name, file in files.items() if not _matches(f"{root}/{name}", file)]
 
 

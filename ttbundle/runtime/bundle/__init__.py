@@ -35,6 +35,8 @@ CHECK_FAILED = ".ttbundle/check-failed"
 
 @dataclass(frozen=True)
 class Bundle:
+    """An opened bundle: its folders, its plan and its lock."""
+
     root: Path
     state: Path
     """All that serving writes goes below this: the root, or TTBUNDLE_STATE_DIR."""
@@ -65,10 +67,12 @@ class Bundle:
 
 
 def is_bundle(folder: Path) -> bool:
+    """Whether a folder is a bundle."""
     return (folder / PLAN).is_file()
 
 
 def installed_from(venv: Path, lock: Lock) -> bool:
+    """Whether an environment was installed from this lock."""
     try:
         stamp = read_versioned(venv / STAMP, STAMP_FORMAT, "")
     except (FileNotFoundError, NotADirectoryError, Failure):
@@ -96,6 +100,7 @@ def state_of(folder: Path, environ: Mapping[str, str]) -> Path:
 
 
 def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
+    """Read a bundle's plan and lock, after finishing any update that was cut short."""
     if not is_bundle(folder):
         raise BadUsage(
             f"{folder} is not a bundle",
@@ -117,7 +122,7 @@ def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
 
 
 def ensure_installed(bundle: Bundle, environ: Mapping[str, str], *options: str) -> Bundle:
-    """The bundle once installed. It is read again, since an install may pin its lock."""
+    """Install the bundle if need be, and return it. It is read again, since an install may pin its lock."""
     if bundle.installed:
         return bundle
     from ttbundle.runtime.base.programs import run

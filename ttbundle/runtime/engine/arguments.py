@@ -77,7 +77,7 @@ def split_options(args: Iterable[str]) -> list[Option]:
 
 
 def last_value(args: Iterable[str], flag: str) -> str | None:
-    """The value that vLLM would take for a one-value flag, such as "--max-num-seqs"."""
+    """Return the value that vLLM would take for a one-value flag, such as "--max-num-seqs"."""
     found = [option for option in split_options(args) if option.means(flag)]
     return found[-1].value() if found else None
 

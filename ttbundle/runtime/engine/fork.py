@@ -1,4 +1,4 @@
-"""Fork helpers. A forked child reuses the modules already imported, and is kept only if forking was safe."""
+"""Forking a child that reuses the modules already imported. It is kept only if forking was safe."""
 
 from __future__ import annotations
 

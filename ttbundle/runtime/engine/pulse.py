@@ -1,7 +1,7 @@
 """How the launcher and the guard in each of vLLM's API servers talk: by datagrams, in the server's TMPDIR.
 
 A guard sends a Pulse several times a second, and the launcher answers each with its present order. A version
-that takes over proves itself on a private port, and then gets the server's own socket with an order.
+that takes over first answers on a private port, and then gets the server's own socket with an order.
 """
 
 from __future__ import annotations

@@ -45,13 +45,13 @@ for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
 
 
 def bytecode_name(source: str, python: str) -> str:
-    """Where this version of Python looks for a source file's bytecode."""
+    """Return where this version of Python looks for a source file's bytecode."""
     folder, _, file = source.rpartition("/")
     return f"{folder}/__pycache__/{file.removesuffix('.py')}.cpython-{python.replace('.', '')}.pyc"
 
 
 def uncompiled(tree: Tree) -> dict[str, File]:
-    """A package's modules, if it has no bytecode yet."""
+    """Return a package's modules, if it has no bytecode yet."""
     if any(map(is_bytecode, tree.files)):
         return {}
     return {

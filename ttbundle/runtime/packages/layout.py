@@ -31,7 +31,7 @@ def conda_moves(raw: Path, request: Request) -> Moves:
 
 
 def wheel_moves(info: Path, package: Package, request: Request) -> Moves:
-    """The files of one wheel that uv installed into a prefix. `info` is its .dist-info folder."""
+    """Return the files of one wheel that uv installed into a prefix. `info` is its .dist-info folder."""
     with (info / "RECORD").open(newline="", encoding="utf-8") as record:
         names = [row[0] for row in csv.reader(record) if row and not _NOT_FROM_WHEELS.match(row[0])]
     if vllm.label(package, request) == vllm.DEVICELESS:

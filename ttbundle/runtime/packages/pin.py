@@ -172,7 +172,7 @@ def _pin_hub_wheel(origin: Sources, name: str, source: str, commit_of: Callable[
 
 
 def out_of_reach(request: Request, failures: Mapping[str, Failure]) -> Failure:
-    """One error for all the wheel sources that could not be pinned."""
+    """Return one error for all the wheel sources that could not be pinned."""
     by_source: dict[str, list[str]] = {}
     for name in failures:
         by_source.setdefault(request.hub_wheels[name], []).append(name)

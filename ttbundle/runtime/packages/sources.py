@@ -49,7 +49,7 @@ class Sources:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def arrived(self) -> int:
-        """How many packages have been downloaded so far, for showing progress."""
+        """Return how many packages have been downloaded so far, for showing progress."""
         return sum(len(list(self.scratch.glob(each))) for each in ("uv/archive-*/*", "*/arrived"))
 
     def fetch(self, layer: Sequence[Package], local: Path) -> dict[Package, Moves]:

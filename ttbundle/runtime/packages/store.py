@@ -116,11 +116,11 @@ class Store:
         return self.root / "proofs"
 
     def unpacked(self, package: Package, request: Request) -> Entry:
-        """The entry of a package's own files."""
+        """Return the entry of a package's own files."""
         return Entry(self.root / "packages" / _key(package, request))
 
     def bytecode(self, package: Package, request: Request) -> Entry:
-        """The entry of a package's bytecode."""
+        """Return the entry of a package's bytecode."""
         return Entry(self.root / "bytecode" / _key(package, request))
 
     @contextmanager
@@ -155,7 +155,7 @@ class Store:
                     shutil.rmtree(scratch)
 
     def filling(self, packages: Sequence[Package], request: Request) -> AbstractContextManager[object]:
-        """One install fills the store at a time, so that the others reuse what it fetched."""
+        """Lock the store if it lacks any of these packages, so that other installs reuse what one fetches."""
         if all(self.unpacked(package, request).folder.exists() for package in packages):
             return nullcontext()
         return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
@@ -186,7 +186,7 @@ class Store:
 
 
 def open_store(environ: Mapping[str, str]) -> Store:
-    """The store that these variables name. Nothing is made or read yet."""
+    """Return the store that these variables name. Nothing is made or read yet."""
     # Path.home() raises for a container's user who has no home. Only using the store may fail.
     caches = environ.get("XDG_CACHE_HOME") or Path("/", os.path.expanduser("~"), ".cache")  # noqa: PTH111
     return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())

@@ -24,7 +24,7 @@ CUDA_ONLY = re.compile(
 
 
 def label(package: Package, request: Request) -> str:
-    """What follows the version of an installed vLLM, which picks the CPU platform by a "cpu" there."""
+    """Return what follows the version of an installed vLLM, which picks the CPU platform by a "cpu" there."""
     if package.distribution != "vllm" or "+" in package.version:
         return ""
     if package.provides:
@@ -33,7 +33,7 @@ def label(package: Package, request: Request) -> str:
 
 
 def deviceless_requirements(requires: Sequence[str]) -> list[str]:
-    """The wheel lists what every device needs first. CUDA's part starts at torch, or at numba just before."""
+    """Return vLLM's requirements without CUDA's, which start at torch, or at numba just before it."""
     needed = (text for text in requires if "extra ==" not in text)
     common = list(takewhile(lambda text: name_of(text) != "torch", needed))
     if common and name_of(common[-1]) == "numba":
@@ -42,7 +42,7 @@ def deviceless_requirements(requires: Sequence[str]) -> list[str]:
 
 
 def as_wheel(package: Package) -> Package:
-    """The file to download for a package: its own, or the wheel that stands for a pinned sdist."""
+    """Return the file to download for a package: its own, or the wheel that stands for a pinned sdist."""
     if not package.file.endswith(".tar.gz"):
         return package
     for line in Path(__file__).with_name("vllm_sdists.txt").read_text().splitlines():

@@ -24,14 +24,14 @@ _HEADERS_BYTES = 4 << 20
 
 
 def requirements_in(metadata: bytes) -> list[str]:
-    """The requirements that a METADATA file lists."""
+    """Return the requirements that a METADATA file lists."""
     texts = BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
     # PyTorch's own index labels its CPU builds; conda-forge's is the same version without the label.
     return [re.sub(r"^(torch\w*\s*==\s*[\d.]+)\+cpu", r"\1", text) for text in texts]
 
 
 def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Request) -> Package:
-    """The lock's record of a wheel file, which must be able to serve in this bundle."""
+    """Return the lock's record of a wheel file, which must be able to serve in this bundle."""
     from packaging.requirements import Requirement
     from packaging.utils import parse_wheel_filename
 
@@ -62,7 +62,7 @@ def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Re
 
 
 def choose(name: str, files: Iterable[str], place: str, request: Request) -> str:
-    """The one wheel of a package among a folder's files."""
+    """Return the one wheel of a package among a folder's files."""
     names = {file: name_in_wheel(file) for file in sorted(files) if file.endswith(".whl")}
     found = [file for file, each in names.items() if name in (each, provided_by(each))]
     if not found:
@@ -80,7 +80,7 @@ def choose(name: str, files: Iterable[str], place: str, request: Request) -> str
 
 
 def best_wheel(files: Sequence[str], request: Request) -> str:
-    """The wheel that an installer on the bundle's platform would prefer."""
+    """Return the wheel that an installer on the bundle's platform would prefer."""
     ranks = {file: rank for file in files if (rank := _rank(file, request)) is not None}
     if not ranks:
         raise BadUsage(

@@ -156,7 +156,7 @@ def _published(status: Status) -> Phase | None:
 
 
 def welcome(status: Status) -> str:
-    """Where a ready server is, and a request to try on it."""
+    """Return where a ready server is, and a request to try on it."""
     example = TASKS[status.task or CHAT.name].curl(status.url, status.model, needs_key=status.needs_key)
     return (
         f"{status.model} is ready at {status.url}/v1 after {status.seconds_to_ready:.1f} s. Try it:\n"

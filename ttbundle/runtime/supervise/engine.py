@@ -98,7 +98,7 @@ class Engine:
         return self._tree.look()
 
     def last_lines(self) -> list[str]:
-        """The end of its output, from its first answer on if it gave one."""
+        """Return the end of its output, from its first answer on if it gave one."""
         return plain(b"".join(self._recent.copy())).splitlines()
 
     def step(self) -> None:

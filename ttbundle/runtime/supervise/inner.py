@@ -128,7 +128,7 @@ class Server(NamedTuple):
     def _serve(self, launch: Launch) -> int:
         with ExitStack() as stack:
             output = stack.enter_context(closing(self._output(launch.bundle)))
-            # An incoming version proves itself on a private port, where it can fail no client's request.
+            # An incoming version first answers on a private port, where it can fail no client's request.
             listener, exposure = self.listener, self.exposure
             if self.handover:
                 listener = claim_port("127.0.0.1", 0)

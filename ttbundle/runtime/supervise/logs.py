@@ -139,7 +139,7 @@ def plain(data: bytes) -> str:
 
 
 def tail(path: Path, lines: int) -> list[str]:
-    """The last lines of a log, as plain text."""
+    """Return the last lines of a log, as plain text."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL))
@@ -149,7 +149,7 @@ def tail(path: Path, lines: int) -> list[str]:
 
 
 def stream(path: Path, more_to_come: Callable[[], bool]) -> Iterator[bytes]:
-    """The whole log, then what is added for as long as `more_to_come`."""
+    """Yield the whole log, then what is added for as long as `more_to_come`."""
     with suppress(FileNotFoundError):
         yield _older(path).read_bytes()
     with path.open("rb") as file:

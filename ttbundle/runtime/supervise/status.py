@@ -127,7 +127,7 @@ def incoming_failure(folder: Path, code: int) -> Failure:
 
 
 def folder_of(state: Path, port: int) -> Path:
-    """The folder with the record and the log of the server on this port."""
+    """Return the folder with the record and the log of the server on this port."""
     return state / RUN / str(port)
 
 
@@ -150,7 +150,7 @@ def _read(folder: Path, file: str = _STATUS) -> Status:
 
 
 def read_status(state: Path, port: int) -> Status | None:
-    """The true status of the server on this port, or None if there is no record of one."""
+    """Return the true status of the server on this port, or None if there is no record of one."""
     folder = folder_of(state, port)
     try:
         status = _read(folder)
@@ -176,7 +176,7 @@ def read_status(state: Path, port: int) -> Status | None:
 
 
 def all_statuses(state: Path) -> list[Status]:
-    """The status of every server with a record in this state, whichever bundle it serves."""
+    """Return the status of every server with a record in this state, whichever bundle it serves."""
     ports = sorted(int(folder.name) for folder in (state / RUN).glob("*") if folder.name.isdecimal())
     return [status for port in ports if (status := read_status(state, port))]
 

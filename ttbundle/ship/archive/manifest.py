@@ -122,7 +122,7 @@ def _require_few(count: int) -> None:
 
 
 def checked(entries: Iterable[Member]) -> Iterator[Member]:
-    """Pass on each member that is safe. It lies in an earlier folder, so none is written through a link."""
+    """Yield each member, or refuse an unsafe one. Its folder must come first, so none is behind a link."""
     kinds = {"": FOLDER}
     for member in entries:
         _require_few(len(kinds))

@@ -135,7 +135,7 @@ def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str
 
 
 def _give_to_owner(root: Path, manifest: Manifest, began: int) -> None:
-    """Root may be unpacking for a service's user, who has to write to the caches that came along."""
+    """Give the new files to the folder's owner, since root may be unpacking for a service's user."""
     owner = root.stat()
     if os.geteuid() or not owner.st_uid:
         return

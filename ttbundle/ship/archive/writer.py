@@ -73,7 +73,7 @@ def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> 
 
 
 def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
-    """A file is hashed a second time only if something has touched it since the first."""
+    """Write a file's content, and hash it a second time only if something has touched it since the first."""
     file = os.open(source, os.O_RDONLY)
     try:
         before, left = os.fstat(file), member.size

@@ -26,6 +26,8 @@ Object = dict[str, Any]
 
 @dataclass(frozen=True)
 class Pods:
+    """The options of `export kubernetes`."""
+
     image: str
     replicas: int
     storage: str
@@ -34,6 +36,7 @@ class Pods:
 
 
 def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
+    """Return the YAML of a StatefulSet, its Service and any claim on devices."""
     service = container.contained_service(bundle, args)
     name, port = service.name, service.exposure.port
     labels = {"app.kubernetes.io/name": "ttbundle", "app.kubernetes.io/instance": name}
@@ -135,7 +138,7 @@ def _server(service: Service, pods: Pods) -> Object:
 
 
 def _liveness(service: Service, health: Object) -> Object:
-    """The launcher ends a dead or hung engine itself, so this probe only acts if the launcher has not."""
+    """Make the liveness probe. It acts only if the launcher has not ended a dead or hung engine itself."""
     options = parse_options(service.args, {})
     if options.restart_on_failure or not options.hang_seconds():
         return {}
@@ -184,7 +187,7 @@ def _notes(service: Service) -> list[str]:
 
 
 class _Text(str):
-    """Always quoted."""
+    """A string that is always written in quotes."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -192,7 +195,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        """Kubernetes takes more for a number or a boolean than PyYAML does: 1e3, 0o7, y."""
+        """Write a string, in quotes if Kubernetes would take it for a number or a boolean: 1e3, y."""
         quoted = isinstance(text, _Text) or re.fullmatch(r"[yYnN]|[0-9][0-9a-fA-FoO_.+-]*", text)
         return self.represent_scalar("tag:yaml.org,2002:str", str(text), '"' if quoted else None)
 

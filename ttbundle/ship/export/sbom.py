@@ -28,6 +28,7 @@ Component = dict[str, Any]
 
 
 def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
+    """Return a bundle's CycloneDX document. `ask_hub` looks up the licences that the spec leaves out."""
     plan, lock = bundle.plan, bundle.lock
     roles = _roles(plan)
     licences = {ref: plan.weights.license if ref == plan.weights.hub else None for ref in roles}
@@ -98,7 +99,7 @@ def _component(
 
 
 def _licence(text: str) -> dict[str, object]:
-    """The Hub writes SPDX's names in lower case, and has some of its own."""
+    """Describe a licence. The Hub writes SPDX's names in lower case, and has some of its own."""
     try:
         return {"expression": canonicalize_license_expression(text)}
     except InvalidLicenseExpression:
@@ -185,7 +186,7 @@ def _package(package: Package) -> Component:
 
 
 def _purl(package: Package) -> str:
-    """An author's wheel is not the index's package of that name, and a scanner must not take it for it."""
+    """Make a package's URL, such that no scanner takes an author's wheel for the index's package."""
     release = f"{quote(package.name)}@{quote(package.version)}"
     if package.origin == "index":
         return f"pkg:pypi/{release}"

@@ -51,7 +51,7 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         *_ordering(service.needs),
     ]
     settings = [
-        "# Not a DynamicUser: the kernel cache records a path with the user's id in it.",
+        "# Not a DynamicUser: that implies RemoveIPC, and /dev/shm has locks that all servers use.",
         f"User={user}",
         *_state(state),
         _SANDBOX,
@@ -122,7 +122,7 @@ def _text(
 
 
 def _word(text: str) -> str:
-    """One argument of a command line."""
+    """Quote one argument of a unit's command line."""
     if re.fullmatch(r"[\w./:=,@+-]+", text, re.ASCII):
         return text
     escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\x%02x" % found[0][0], os.fsencode(text))
@@ -148,7 +148,7 @@ def _state_variable(folder: Path) -> str:
 
 
 def _tmp(service: Service, state: Path | None) -> str:
-    """A private /tmp would hide whatever lies in the host's."""
+    """Choose the unit's /tmp. A private one would hide whatever it needs from the host's."""
     paths = filter(None, [service.bundle.root, state, *service.paths])
     hidden = any(path.is_relative_to(top) for path in paths for top in ("/tmp", "/var/tmp"))
     return "ReadWritePaths=/tmp" if hidden else "PrivateTmp=yes"
@@ -174,7 +174,7 @@ def _devices(needs: DeployRequirements | None) -> list[str]:
 
 
 def _default_user(root: Path) -> str:
-    """The folder's owner can read it, and has the Hub login that made it."""
+    """Choose the unit's user: the folder's owner can read it, and has the Hub login that made it."""
     if uid := root.stat().st_uid:
         return next((each.pw_name for each in pwd.getpwall() if each.pw_uid == uid), str(uid))
     for folder in (root, *root.parents):

@@ -21,7 +21,7 @@ _STOCK_OVERRIDES = re.compile(r"(numpy|opencv-python-headless)\b")
 
 
 def find_wheels(deps: Deps, names: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """Package -> file. Those that the manifest names come before others in its wheel folder."""
+    """Return each package's wheel, and what was left out. Those that the manifest names come first."""
     named = [normpath(path) for path in (deps.vllm.wheel, *deps.wheels, *deps.models_wheels) if path]
     folder = normpath(deps.wheels_dir) if deps.wheels_dir else None
     beside = [name for name in names if dirname(name) == folder and name.endswith(".whl")]
@@ -41,6 +41,7 @@ def find_wheels(deps: Deps, names: Collection[str]) -> tuple[dict[str, str], lis
 
 
 def to_packages(deps: Deps, wheels: Collection[str], pins: str, overrides: str) -> tuple[Table, list[str]]:
+    """Return [packages] from the bundle's requirements, and what could not be carried over."""
     packages: Table = {"python": deps.python, "vllm": deps.vllm.version, "requirements": []}
     left = [
         f"override on line {number} of {deps.vllm.overrides}"
@@ -63,7 +64,7 @@ def to_packages(deps: Deps, wheels: Collection[str], pins: str, overrides: str) 
 
 
 def find_code(deps: Deps, names: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """Path in the adapter's folder -> file: what tt-model and the plugin put on Python's path."""
+    """Return the files on the bundle's Python path, by their paths in the adapter, and what was left out."""
     folder = normpath(deps.model_dir.strip("/"))
     prefix = "" if folder == "." else f"{folder}/"
     read = {*_GENERATED, normpath(deps.requirements), normpath(deps.vllm.overrides)}

@@ -38,6 +38,8 @@ _MADE_ON_THE_HOST = ("venv", "model-dir", "weights", "generated")
 
 @dataclass(frozen=True)
 class Source:
+    """A tt-model bundle, in a folder or on the Hub."""
+
     sizes: Mapping[str, int]
     """Its files, by their paths from its root."""
     copy: Callable[[str, Path], object]
@@ -47,6 +49,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Draft:
+    """A spec's tables, the files to copy beside it, and what could not be carried over."""
+
     data: Table
     copies: Mapping[str, str]
     """Path beside the spec -> the bundle's file."""
@@ -55,6 +59,8 @@ class Draft:
 
 @dataclass(frozen=True)
 class Imported:
+    """What `import` reports."""
+
     spec: Path
     not_carried_over: list[str]
     problems: list[str]
@@ -62,6 +68,7 @@ class Imported:
 
 
 def import_bundle(where: str, output: Path | None) -> Imported:
+    """Write a spec, with its code and wheels, from the tt-model bundle in a folder or a Hub repo."""
     source = _from_folder(Path(where).resolve()) if os.path.isdir(where) else _from_hub(where)  # noqa: PTH112
     if PLAN in source.sizes:
         raise BadUsage("that is already a ttbundle bundle", "Its bundle.toml is a spec.")
@@ -106,7 +113,7 @@ def _staging(target: Path) -> Iterator[Path]:
 
 
 def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef | None) -> Draft:
-    """`read` gives a file's content, or nothing if the bundle lacks it."""
+    """Draft a spec from a bundle's files. `read` gives a file's content, or nothing if it is missing."""
 
     def text(name: str) -> str:
         return read(normpath(name)).decode("utf-8-sig", "replace").replace("\r\n", "\n")
@@ -142,7 +149,7 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
 
 
 def _filled(table: Table) -> Table:
-    """Without the settings that have no value. Variables and the plugin's config stay as they are."""
+    """Drop the settings that have no value. Variables and the plugin's config stay as they are."""
 
     def kept(values: Table) -> Table:
         return {key: value for key, value in values.items() if value not in (None, [], {})}

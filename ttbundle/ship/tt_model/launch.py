@@ -25,12 +25,15 @@ _LOADED = ("HF_MODEL", "MODEL_WEIGHTS_DIR")
 
 @dataclass(frozen=True)
 class Launch:
+    """vLLM's variables and arguments, and what could not be carried over."""
+
     env: dict[str, str]
     args: list[str]
     left: list[str]
 
 
 def read_launch(manifest: Manifest, script: str) -> Launch:
+    """Read the launch from run.sh's text, or from the manifest if that is not in tt-model's form."""
     command = _COMMAND.search(script)
     words = _words(command[1].replace("\\\n", " ")) if command else []
     if _SERVER not in words:

@@ -40,22 +40,30 @@ class _Block(BaseModel):
 
 
 class Pointer(_Block):
+    """A Hub repo and its revision."""
+
     repo_id: str = Field(validation_alias=AliasChoices("repo_id", "repo"))
     revision: str | None = None
 
 
 class Mesh(_Block):
+    """The chips that the model runs on."""
+
     devices: int = 0
     topology: str = ""
     fabric: str = ""
 
 
 class Entrypoint(_Block):
+    """The model's class, and the architecture that it is registered for."""
+
     cls: str = Field(validation_alias=AliasChoices("cls", "class"))
     arch_name: str
 
 
 class Resources(_Block):
+    """The server's sizes and further arguments."""
+
     # tt-model's run.sh fills in these two.
     max_num_seqs: int = 32
     block_size: int = 64
@@ -66,17 +74,23 @@ class Resources(_Block):
 
 
 class Capabilities(_Block):
+    """The parsers of tool calls and of reasoning."""
+
     tool_parser: str | None = None
     reasoning_parser: str | None = None
 
 
 class Vllm(_Block):
+    """The vLLM to install."""
+
     version: str = "0.25.1"
     overrides: str = ""
     wheel: str = ""
 
 
 class Deps(_Block):
+    """The packages to install, and where the bundle keeps them."""
+
     kind: str = "vllm"
     python: str | None = None
     requirements: str = "requirements.txt"
@@ -88,6 +102,8 @@ class Deps(_Block):
 
 
 class Manifest(_Block):
+    """All that the import reads of a manifest."""
+
     name: str
     arch: str
     deps: Deps
@@ -110,6 +126,7 @@ def check_storable(data: object) -> None:
 
 
 def read_manifest(content: bytes) -> Manifest:
+    """Parse a manifest, and refuse any but that of a schema 6 vLLM bundle."""
     try:
         data = json.loads(content)
         check_storable(data)

@@ -36,6 +36,8 @@ exec bash "$bundle/run.sh" --started-by "$shim" "$@"
 
 @dataclass(frozen=True)
 class Registration:
+    """What `register` reports."""
+
     id: str
     bundle: Path
     shim: Path
@@ -44,6 +46,7 @@ class Registration:
 
 
 def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Registration:
+    """Enter a bundle in tt-model's index as local/NAME, by default under its own name."""
     name = bundle.plan.name if name is None else name
     if not re.fullmatch(r"\w[\w.-]{0,95}", name, re.ASCII):
         raise BadUsage(f"{name!r} cannot be a tt-model name", "Use letters, digits, and . _ or - after them.")
@@ -96,5 +99,5 @@ def _read_index(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         entries = None
     if not isinstance(entries, dict):
-        raise Failure(f"tt-model's index, {path}, is damaged", "Mend it or move it aside, and retry.")
+        raise Failure(f"tt-model's index, {path}, is damaged", "Fix it or move it aside, and retry.")
     return entries

@@ -26,7 +26,7 @@ _DRAFTER_VARIABLES = {
 
 
 def to_settings(manifest: Manifest, launch: Launch) -> tuple[Table, list[str]]:
-    """The tables of a spec but for its packages and code, and what did not fit into them."""
+    """Return the tables of a spec but for its packages and code, and what did not fit into them."""
     env, flags, left = dict(launch.env), split_options(launch.args), list(launch.left)
     # Each step takes what it understands out of `env` and `flags`.
     data = {

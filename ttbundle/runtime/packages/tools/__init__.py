@@ -54,7 +54,7 @@ def require(store: Store, group: str) -> None:
 
 
 def made_once(store: Store, kind: str, digest: str, fill: Callable[[Path, Path], None]) -> Path:
-    """The store's folder for this kind and digest.
+    """Return the store's folder for this kind and digest.
 
     If it is missing or damaged, `fill` is first called with a scratch folder and the folder to fill.
     """

@@ -147,7 +147,7 @@ class Host(NamedTuple):
         return read_attribute(self.pci_dir(device) / "iommu_group/type").startswith("DMA")
 
     def hugepages(self) -> int:
-        """How many 1 GiB pages there are at the one mount point where UMD looks."""
+        """Return how many 1 GiB pages there are at the one mount point where UMD looks."""
         mounted = f" {HUGEPAGES} hugetlbfs " in read_attribute(self.root / "proc/mounts")
         count = read_attribute(self.root / "sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages")
         return int(count or 0) if mounted else 0

@@ -14,7 +14,7 @@ from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MOST_CHIPS, Mes
 
 WARNING = (
     "MOCK MESH: no card is used, and WHAT THE DEVICE COMPUTES IS MEANINGLESS. "
-    "This run proves the packaging, and nothing about the model's kernels."
+    "This run checks the packaging, and not the model's kernels."
 )
 _LINKS = 2
 """Ethernet links between neighbours."""
