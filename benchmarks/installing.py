@@ -20,12 +20,12 @@ Side = TypeVar("Side", Ours, Baseline)
 def cold(bench: Bench) -> None:
     ours, venv = _sides(bench)
     results = bench.results
-    if results.wants("install-cold"):
-        results.add("install-cold", OURS, _emptied(ours).install())
     if results.wants("fresh-host"):
         remove_tree(ours.folder / "model-dir")
         with serving(_emptied(ours).command()) as server:
             results.add("fresh-host", OURS, server.first_answer())
+    # This comes second, as it leaves all the bytecode in the store for the warm installs.
+    results.add("install-cold", OURS, _emptied(ours).install())
     results.add("install-cold", BASELINE, install := _emptied(venv).install())
     if results.wants("fresh-host"):
         results.add(

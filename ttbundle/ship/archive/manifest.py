@@ -70,7 +70,7 @@ class Manifest:
                 found[path] = found[value] if kind == SHARED else value
         return found
 
-    @property
+    @cached_property
     def size(self) -> int:
         """How many bytes the files take once they are unpacked."""
         sizes = {member.path: member.size for member in self.members}
