@@ -16,7 +16,7 @@ from support.stand_in import eventually
 
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.supervise.status import WAITING
-from ttbundle.runtime.targets.cuda.gpus import candidates, pick
+from ttbundle.runtime.targets.cuda.gpus import candidates, confirm, pick
 from ttbundle.runtime.targets.cuda.host import Host
 from ttbundle.runtime.targets.cuda.wheels import STOCK
 
@@ -174,6 +174,13 @@ def test_with_no_grant_the_largest_usable_gpus_of_one_numa_node_are_chosen(tmp_p
         gpus.uuids(3, 4),
         gpus.uuids(2, 3, 4),
     ]
+
+
+def test_a_desktops_memory_does_not_confirm_a_server(tmp_path):
+    gpus = Gpus(tmp_path, H100 | {"memory.used": 600, "display_active": "Enabled"})
+    host = Host({"TTBUNDLE_HOST_ROOT": str(gpus.root)})
+    with pytest.raises(NoDevices, match="runs on none of them"):
+        confirm(host, host.gpus(), [os.getpid()])
 
 
 def test_a_gpu_is_busy_by_a_process_or_by_its_memory_alone_but_not_by_a_desktop(tmp_path):

@@ -122,10 +122,14 @@ def _busy(host: Host) -> dict[str, str]:
     for gpu in host.gpus():
         if pids := lock_holders(host.pci_dir(gpu)) or processes.get(gpu.uuid):
             taken[gpu.uuid] = f"held by {describe_holders(pids)}"
-        # A desktop keeps some memory of the GPU that draws it.
-        elif gpu.used_bytes > (gpu.total_bytes // 4 if gpu.has_screen else _IDLE_BYTES):
+        elif _has_memory_taken(gpu):
             taken[gpu.uuid] = f"in use: a process that cannot be seen from here has {size(gpu.used_bytes)}"
     return taken
+
+
+def _has_memory_taken(gpu: Gpu) -> bool:
+    # A desktop keeps some memory of the GPU that draws it.
+    return gpu.used_bytes > (gpu.total_bytes // 4 if gpu.has_screen else _IDLE_BYTES)
 
 
 def pick(host: Host, offered: Sequence[Gpu], count: int) -> list[Gpu]:
@@ -163,7 +167,7 @@ def confirm(host: Host, chosen: Collection[Gpu], pids: Collection[int]) -> None:
     used = {gpu.address for gpu in present if not processes.get(gpu.uuid, set()).isdisjoint(pids)}
     if by_memory := not used:
         # The driver may not know a container's process ids. But these GPUs were idle when they were locked.
-        used = given & {gpu.address for gpu in present if gpu.used_bytes > _IDLE_BYTES or not gpu.total_bytes}
+        used = given & {gpu.address for gpu in present if _has_memory_taken(gpu) or not gpu.total_bytes}
     if used != given:
         raise NoDevices(
             f"the server was given {', '.join(sorted(given))}, "

@@ -31,7 +31,7 @@ OWNED_VARIABLES = {
 }
 _DEVICE_FLAGS = (
     *("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size", "--device-ids"),
-    *("-tp", "-pp", "-dp"),
+    *("--prefill-context-parallel-size", "-tp", "-pp", "-dp", "-pcp"),
 )
 
 START_HINT = (
