@@ -133,10 +133,11 @@ def test_the_install_of_qwen36_names_the_source_out_of_reach_and_the_way_around(
 
 
 @pytest.mark.parametrize("name", catalog())
-def test_each_catalog_lock_is_current_and_free_of_cuda(name):
+def test_each_catalog_lock_is_current_and_has_cuda_only_for_that_target(name):
     locked = read_lock(catalog()[name].with_suffix(".lock"))
     assert locked.request == request_of(load_spec(name).spec)
-    assert not [each for each in locked.packages if any(w in each.file for w in ("nvidia", "cuda", "triton"))]
+    cuda = [each for each in locked.packages if any(w in each.file for w in ("nvidia", "cuda", "triton"))]
+    assert bool(cuda) == (load_spec(name).spec.target.kind == "cuda")
 
 
 def test_locking_a_catalog_name_makes_a_working_copy_here(tmp_path):
