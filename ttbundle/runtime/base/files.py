@@ -6,15 +6,20 @@ import errno
 import json
 import os
 import stat
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Damaged, Failure
+from ttbundle.runtime.base.tree import walk
 
 _MAX_RECORD = 256_000_000
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+_MANY_FILES = 5_000
 
 
 def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -99,10 +104,39 @@ def swap_in(new: Path, target: Path) -> None:
 
 
 def undo_half_swap(new: Path, target: Path) -> None:
-    """Put back the `target` that a killed `swap_in` left aside, on a disk that has no exchange."""
+    """Clear up after a `swap_in` that was killed on a disk with no exchange, putting back `target`."""
     old = new.with_name(f"{new.name}.old")
     if old.exists() and not os.path.lexists(target):
         old.rename(target)
+    remove_tree(old)
+
+
+def flush(paths: Sequence[str | Path]) -> None:
+    """Wait until these files and folders would survive a power cut, and for nobody else's writes."""
+    import ctypes
+
+    start_writing = ctypes.CDLL(None).sync_file_range
+    start_writing.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    # With every write under way before the first wait, the disk's journal commits once, not once a file.
+    for step in (lambda descriptor: start_writing(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE), os.fsync):
+        for path in paths:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                step(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some network disks cannot flush a folder.
+                    raise
+            finally:
+                os.close(descriptor)
+
+
+def flush_tree(folder: Path) -> None:
+    """Flush all below a folder. For an environment's many thousands of files, the whole disk is quicker."""
+    regular = (entry.path for _, entry in walk(folder) if entry.is_file(follow_symlinks=False))
+    if len(files := list(islice(regular, _MANY_FILES))) == _MANY_FILES:
+        flush_disk(folder)
+    else:
+        flush([*files, *{file.rpartition("/")[0] for file in files}])
 
 
 def flush_disk(folder: Path) -> None:

@@ -1,0 +1,76 @@
+"""Replacing a folder in one step: fill the next version beside it, flush that, save the user's files, swap.
+
+The caller has a lock that keeps other writers off the folder.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ttbundle.runtime.base.files import flush, flush_tree, remove_tree, swap_in, undo_half_swap
+from ttbundle.runtime.base.ownership import SCRATCH, save_aside, save_latecomers
+
+Survey = Callable[[], Iterable[str]]
+"""Names the user's files that would be lost with the old folder."""
+
+
+def staging_of(folder: Path) -> Path:
+    """Name the place where a folder's next version gathers. The name itself says that it is ours."""
+    return folder.with_name(f".{SCRATCH}{folder.name}.new")
+
+
+def clear_staging(folder: Path) -> None:
+    """Remove what a killed process left beside a folder, after putting back a folder that it had moved."""
+    undo_half_swap(staging_of(folder), folder)
+    remove_tree(staging_of(folder))
+
+
+@contextmanager
+def staged(folder: Path, *, resume: bool = False) -> Iterator[Path]:
+    """Yield an empty folder for the next version of `folder`, and remove it after the block.
+
+    With `resume`, what a failed or killed block has gathered stays for the next, which must check it.
+    """
+    staging = staging_of(folder)
+    undo_half_swap(staging, folder)
+    if not resume or staging.is_symlink():
+        remove_tree(staging)
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        yield staging
+        resume = False
+    finally:
+        if not resume:
+            clear_staging(folder)
+
+
+def commit(folder: Path, home: Path, theirs: Survey) -> list[Path]:
+    """Put the `staged` version in the folder's place, and return what was saved in `home`'s `.saved/`.
+
+    That is what `theirs` names, and whatever is written into the old folder from then on.
+    """
+    staging = staging_of(folder)
+    flush_tree(staging)  # Otherwise a power cut could leave empty files that count as whole.
+    surveyed = disk_time(staging)
+    saved = save_aside(folder, theirs(), home) if folder.exists() else []
+    swap_in(staging, folder)
+    flush([folder.parent])
+    return saved + save_latecomers(staging, surveyed, folder, home)
+
+
+def discard(folder: Path, home: Path, theirs: Survey) -> list[Path]:
+    """Remove a folder in one step, and save from it what `commit` would."""
+    with staged(folder) as staging:
+        surveyed = disk_time(staging)
+        saved = save_aside(folder, theirs(), home)
+        folder.rename(staging)
+        return saved + save_latecomers(staging, surveyed, folder, home)
+
+
+def disk_time(ours: Path) -> int:
+    """Touch a path of ours, and return the time in nanoseconds by its disk's clock, which may be remote."""
+    os.utime(ours)
+    return ours.stat().st_ctime_ns
