@@ -1,9 +1,11 @@
 """The spec, the launch plan and the other commands, for a cuda bundle."""
 
 import json
+import re
 import shutil
 import struct
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +14,7 @@ from support.bundles import run, succeeds
 from support.gpus import H100, L4, V100
 from support.small import put
 
+from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.targets.cuda import Cuda
 from ttbundle.runtime.targets.cuda.wheels import STOCK, Code, needs_of
@@ -133,6 +136,8 @@ def test_doctor_copies_data_through_each_gpu_and_misses_no_tenstorrent_card(scen
     assert "cuInit returned 999 (CUDA_ERROR_UNKNOWN)" in dead
     assert "came back changed" in lossy
     assert "compute capability 7.0" in old
+    granted = json.loads(scene.must("doctor", "--json", CUDA_VISIBLE_DEVICES=gpus.uuids(0)).stdout)["checks"]
+    assert [each["subject"] for each in granted][-2:] == ["GPU 0", "copy"]
     del gpus.rows[1:]
     gpus.set()
     assert "Tenstorrent" not in scene.must("doctor").stdout
@@ -156,7 +161,7 @@ def test_the_exports_hand_over_the_gpus(scene, build):
     unit = scene.must("export", "systemd", "a", "--user", "me").stdout
     assert "Wants=modprobe@nvidia.service modprobe@nvidia_uvm.service\n" in unit
     assert "DeviceAllow=char-nvidia* rw\n" in unit
-    assert "--gpus all --shm-size 1g" in scene.must("export", "container", "a").stdout
+    assert " --gpus all " in scene.must("export", "container", "a").stdout
     replicas, _ = yaml.safe_load_all(scene.must("export", "kubernetes", "a", "--image", "a").stdout)
     (server,) = replicas["spec"]["template"]["spec"]["containers"]
     assert server["resources"]["limits"] == {"nvidia.com/gpu": 2}
@@ -184,3 +189,36 @@ def test_a_model_is_drafted_for_the_hosts_gpus_unless_they_cannot_serve(scene, h
     scene.must("init", "org/model", "-o", "b.toml")
     assert 'kind = "cpu"' in (scene / "b.toml").read_text()
     assert "compute capability 7.0" in (scene / "b.toml").read_text()
+
+
+def test_a_spec_is_refused_on_an_unfit_host_before_it_is_built(scene, host):
+    host(H100)
+    spec = scene.spec("a", 'repo = "org/model"', '[target]\nkind = "cuda"\ngpus = 2\n')
+    refused = scene.ttbundle("serve", spec)
+    assert (refused.returncode, "lower target.gpus" in refused.stderr) == (3, True)
+    assert not (scene / "a").exists()
+
+
+def test_ps_shows_a_servers_gpu_and_exec_locks_another(scene, host, build):
+    gpus = host(H100, H100)
+    build("a", 1, gpus)
+    scene.serve("a")
+    assert gpus.address(0) in scene.must("ps", "--json").stdout
+    script = f'echo "$CUDA_VISIBLE_DEVICES"; flock -n -E 75 {gpus.pci(1)} true'
+    inside = scene.ttbundle("exec", "a", "--", "sh", "-c", script)
+    assert (inside.stdout.split(), inside.returncode) == ([gpus.uuids(1)], 75)
+
+
+def test_the_exported_container_shares_the_hosts_locks_on_pci_devices(scene, build):
+    """A container has a network namespace, and so a sysfs, of its own. This uses the real kernel's."""
+    device = next(Path("/sys/bus/pci/devices").glob("*"), None)
+    if not device or run("unshare", "-nm", "mount", "-t", "sysfs", "none", scene.folder).returncode:
+        pytest.skip("this needs a PCI device, and the right to mount a sysfs")
+    build("a")
+    mounts = re.findall(r"-v (/sys\S+):\1:ro", scene.must("export", "container", "a").stdout)
+    script = """set -e; new=$1 device=$2; shift 2; mount -t sysfs none "$new/sys"
+        for path; do mount --bind -o ro "$path" "$new$path"; done; flock -n -E 75 "$new$device" true"""
+    (scene / "sys").mkdir()
+    container = ("unshare", "-nm", "sh", "-c", script, "-", scene.folder, device)
+    with locked(device, folder=True):
+        assert [run(*container, *paths).returncode for paths in ([], mounts)] == [0, 75]

@@ -59,8 +59,8 @@ def test_two_bundles_started_together_get_different_pairs_and_a_third_waits_for_
 
 @pytest.mark.parametrize(
     ("really", "in_container"),
-    [((1,), False), ((0, 1), False), ((1,), True)],
-    ids=["other", "more", "unseen"],
+    [((1,), ""), ((0, 1), ""), ((1,), "no ids"), ((0, 1), "host's ids")],
+    ids=["other", "more", "unseen", "more-in-a-container"],
 )
 def test_a_server_on_the_wrong_gpu_is_stopped(scene, host, build, really, in_container):
     gpus = host(H100, H100)
@@ -75,7 +75,7 @@ def test_a_server_on_the_wrong_gpu_is_stopped(scene, host, build, really, in_con
 
 def test_in_a_container_a_server_is_confirmed_by_its_memory_and_pinned_near_its_gpu(scene, host, build):
     gpus, core = host(H100), max(os.sched_getaffinity(0))
-    gpus.set(in_container=True)
+    gpus.set(in_container="no ids")
     put(gpus.pci(0) / "numa_node", "1\n")
     put(gpus.pci(0) / "local_cpulist", f"{core}\n")
     build("a", 1, gpus)
@@ -176,8 +176,13 @@ def test_with_no_grant_the_largest_usable_gpus_of_one_numa_node_are_chosen(tmp_p
     ]
 
 
-def test_a_desktops_memory_does_not_confirm_a_server(tmp_path):
+@pytest.mark.parametrize("user", ["desktop", "stranger"])
+def test_the_memory_of_another_does_not_confirm_a_server(tmp_path, user):
     gpus = Gpus(tmp_path, H100 | {"memory.used": 600, "display_active": "Enabled"})
+    if user == "desktop":
+        gpus.set(in_container="no ids")
+    else:
+        gpus.used_by(0, os.getppid())
     host = Host({"TTBUNDLE_HOST_ROOT": str(gpus.root)})
     with pytest.raises(NoDevices, match="runs on none of them"):
         confirm(host, host.gpus(), [os.getpid()])

@@ -25,8 +25,9 @@ for gpu in state["gpus"]:
     for pid in os.listdir(os.path.join(STATE, gpu["uuid"])):
         if os.path.exists(f"/proc/{pid}/cwd"):
             gpu["memory.used"] = gpu["memory.total"] * 9 // 10
-            if not state["in_container"]:
-                rows["--query-compute-apps"].append({"gpu_uuid": gpu["uuid"], "pid": pid})
+            if state["in_container"] != "no ids":
+                shown = int(pid) + 10**7 * bool(state["in_container"])
+                rows["--query-compute-apps"].append({"gpu_uuid": gpu["uuid"], "pid": shown})
 for row in rows[query]:
     print(*(row[field] for field in fields.split(",")), sep=", ")
 """
@@ -74,8 +75,12 @@ class Gpus:
     def uuids(self, *indices):
         return ",".join(self.rows[index]["uuid"] for index in indices)
 
-    def set(self, *, error="", in_container=False):
-        """Publish `rows`. In a container, the driver shows a process's memory and not its id."""
+    def set(self, *, error="", in_container=""):
+        """Publish `rows`. In a container, the driver shows "no ids" of processes, or the "host's ids"."""
+        namespace = self.root / "proc/self/ns/pid"
+        namespace.parent.mkdir(parents=True, exist_ok=True)
+        namespace.unlink(missing_ok=True)
+        namespace.symlink_to("pid:[4026532201]" if in_container else "pid:[4026531836]")
         state = {"gpus": self.rows, "error": error, "in_container": in_container}
         put(self._state / "gpus.json", json.dumps(state))
 

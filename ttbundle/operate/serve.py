@@ -17,6 +17,7 @@ from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.execute import execute
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
+from ttbundle.runtime.targets import target_for
 from ttbundle.spec.catalog import catalog
 
 
@@ -88,12 +89,14 @@ def bundle_from(
         from ttbundle.recipe.build import build
         from ttbundle.spec.draft import Choice, spec_to_serve
         from ttbundle.spec.model import require_access
-        from ttbundle.spec.resolve import hub_refs
+        from ttbundle.spec.resolve import hub_refs, profile_settings, to_profile
 
         loaded = spec_to_serve(source, Choice(target, mesh), environ)
         # A start fetches the weights only after the install, which takes minutes.
         is_first = serves and not loaded.in_catalog and not is_bundle(output or Path(loaded.spec.name))
         if is_first:
+            profiles = [to_profile(loaded.spec, *each) for each in profile_settings(loaded.spec)]
+            target_for(loaded.spec.target.kind).require_host(profiles, environ)
             for ref in hub_refs(loaded.spec):
                 require_access(ref)
         folder = build(loaded, output, open_store(environ), wheels, online=is_first).folder

@@ -256,6 +256,9 @@ class Target:
         """Choose a new spec's settings, or raise Unsuitable with the reason why this target is not for it."""
         raise Unsuitable(f"a spec for {self.kind} has to be written by hand")
 
+    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str]) -> None:
+        """Refuse a host that can serve none of a spec's profiles, before its packages are resolved."""
+
     def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
         """List the models that this hardware's makers support, if it cannot run just any."""
         return ()

@@ -62,6 +62,11 @@ class Cuda(Target):
 
         return draft.draft(model, wish)
 
+    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str]) -> None:
+        from ttbundle.runtime.targets.cuda import gpus, host, wheels
+
+        gpus.candidates(host.Host(environ), wheels.Needs(0, {}), min(map(settings.gpu_count, profiles)))
+
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.cuda.caches import CompileCaches
 
@@ -111,7 +116,11 @@ class Cuda(Target):
             modules=("nvidia", "nvidia_uvm"),
             # Their names in /proc/devices differ between drivers, and with NVLink switches.
             device_classes=("nvidia*",),
-            run_options=("--gpus all",),
+            # A container's own sysfs would keep its locks on the GPUs from everyone else.
+            run_options=(
+                "--gpus all",
+                *(f"-v {path}:{path}:ro" for path in ("/sys/devices", "/sys/bus/pci")),
+            ),
             after=("nvidia-persistenced.service", "nvidia-fabricmanager.service"),
             limits={"nvidia.com/gpu": settings.gpu_count(launch.profile)},
         )

@@ -39,17 +39,19 @@ def for_launch(launch: Launch) -> list[Finding]:
 
 
 def for_host(environ: Mapping[str, str]) -> list[Finding]:
-    """Check every GPU of a host against the catalog's wheels, and try each one that is free."""
+    """Check every granted GPU of a host against the catalog's wheels, and try each one that is free."""
     if not (host := Host(environ)).has_card():
         return []
+    findings = []
     try:
-        findings = [Finding("driver", gpus.require_driver(host, STOCK))]
+        findings.append(Finding("driver", gpus.require_driver(host, STOCK)))
         present, taken = host.gpus(), gpus.busy(host)
+        allowed = gpus.allowed(host, present)
     except NoDevices as failure:
-        return [Finding.failed("driver", failure)]
+        return [*findings, Finding.failed("GPUs" if findings else "driver", failure)]
     env = {"LD_LIBRARY_PATH": str(host.libraries()[0].parent)}
-    for index, gpu in enumerate(present):
-        subject = f"GPU {index}"
+    for gpu in sorted(allowed, key=present.index):
+        subject = f"GPU {present.index(gpu)}"
         if refusal := gpus.refusal(gpu, STOCK):
             findings.append(Finding.failed(subject, refusal))
             continue

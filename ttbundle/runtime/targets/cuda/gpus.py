@@ -52,10 +52,7 @@ def candidates(host: Host, needs: Needs, count: int) -> list[Gpu]:
     """Return the GPUs that a start may choose from, best first, or refuse a host where no wait would help."""
     require_driver(host, needs)
     present = host.gpus()
-    if granted := GRANT in host.environ:
-        offered = _granted(host, present)
-    else:
-        offered = sorted(present, key=lambda gpu: -gpu.total_bytes)
+    offered, granted = allowed(host, present), GRANT in host.environ
     refusals = [each for gpu in offered if (each := refusal(gpu, needs))]
     usable = [gpu for gpu in offered if not refusal(gpu, needs)]
     if refusals and (granted or len(usable) < count):
@@ -70,8 +67,13 @@ def candidates(host: Host, needs: Needs, count: int) -> list[Gpu]:
     return usable
 
 
-def _granted(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
-    """CUDA itself would drop all from the first entry that it does not know, and go on with the rest."""
+def allowed(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
+    """Return the granted GPUs in their order, or with no grant all of them, the largest first.
+
+    A bad entry refuses the whole grant. CUDA itself would go on with the entries before it.
+    """
+    if GRANT not in host.environ:
+        return sorted(present, key=lambda gpu: -gpu.total_bytes)
     words = host.environ[GRANT].replace(",", " ").split()
     if not words:
         raise NoDevices(f"{GRANT} is set but grants no GPU", _FORMS)
@@ -164,9 +166,15 @@ def confirm(host: Host, chosen: Collection[Gpu], pids: Collection[int]) -> None:
     """Refuse a server that the driver does not see on exactly the chosen GPUs."""
     processes, present = host.processes(), host.gpus()
     given = {gpu.address for gpu in chosen}
-    used = {gpu.address for gpu in present if not processes.get(gpu.uuid, set()).isdisjoint(pids)}
-    if by_memory := not used:
-        # The driver may not know a container's process ids. But these GPUs were idle when they were locked.
+
+    def used_by(ids: Collection[int]) -> set[str]:
+        return {gpu.address for gpu in present if not processes.get(gpu.uuid, set()).isdisjoint(ids)}
+
+    used = used_by(pids)
+    if not used and host.in_container():
+        # The chosen GPUs were idle when they were locked, so what computes on them now is the server.
+        used = used_by({pid for gpu in chosen for pid in processes.get(gpu.uuid, ()) if pid})
+    if by_memory := not used and host.in_container():
         used = given & {gpu.address for gpu in present if _has_memory_taken(gpu) or not gpu.total_bytes}
     if used != given:
         raise NoDevices(

@@ -23,6 +23,8 @@ _LIBRARIES = "/usr/lib/x86_64-linux-gnu:/usr/lib64:/usr/lib:/usr/local/nvidia/li
 _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-(ml|ptxjitcompiler|nvvm\d*|gpucomp))\.so\.[\d.]+")
 _FIELDS = "uuid,pci.bus_id,compute_cap,mig.mode.current,display_active,memory.used,memory.total,name"
 _SECONDS = 60
+_HOSTS_NAMESPACE = "pid:[4026531836]"
+"""The kernel gives its first namespace of process ids this fixed number."""
 _INSTALL_HINT = "Install NVIDIA's driver. In a container, start it with --gpus all."
 
 
@@ -96,6 +98,11 @@ class Host:
             uuid, _, pid = line.partition(", ")
             found.setdefault(uuid, set()).add(_number(pid))
         return found
+
+    def in_container(self) -> bool:
+        """Whether processes have other ids here than the driver knows them by."""
+        namespace = self.root / "proc/self/ns/pid"
+        return not namespace.is_symlink() or str(namespace.readlink()) != _HOSTS_NAMESPACE
 
     def _search_path(self, variable: str, usual: str) -> list[Path]:
         entries = f"{self.environ.get(variable, '')}:{usual}".split(":")
