@@ -61,6 +61,16 @@ def test_a_spec_that_names_no_task_gets_the_packages_for_speech_and_keeps_its_ow
     assert request_of(loaded.spec).requirements == ("AV==15.0", "soundfile")
 
 
+@pytest.mark.parametrize(
+    ("repo", "task"),
+    [("me/whisper-tiny-cy", "transcription"), ("me/qwen3-asr", "transcription"), ("me/basra-7b", None)],
+)
+def test_with_no_network_the_name_of_a_repo_tells_a_speech_model(tmp_path, repo, task):
+    (tmp_path / "a.toml").write_text(f'name = "a"\nweights.repo = "{repo}"\nweights.revision = "{"a" * 40}"')
+    loaded = with_needed_task(load_spec(str(tmp_path / "a.toml")), tmp_path / "a", ask_hub=False)
+    assert loaded.spec.task == task
+
+
 def answering(statuses):
     return lambda route, fields: (statuses.get(route, 404), b"why")
 

@@ -25,12 +25,14 @@ from ttbundle.spec.schema import Spec
 _TOKENIZER = "tokenizer_config.json"
 _TEMPLATES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
 """With the last one, Mistral's own library formats a conversation."""
+_SPEECH = r"(?i:whisper|transcribe|\basr\b)|ASR|Asr"
+"""Speech recognition has such a word in the name of its class, and mostly in that of its repo."""
 
 
 def task_of(config: Config, files: Collection[str], has_template: Callable[[], bool]) -> tasks.Task:
     """Return the task that vLLM would give a model, which it mostly tells by the name of its class."""
     name, labels = str(at(config, ("architectures", 0))), config.get("id2label")
-    if re.search("Whisper|ASR|Asr|Transcribe", name):
+    if re.search(_SPEECH, name):
         return tasks.TRANSCRIPTION
     if name.endswith("ForSequenceClassification"):
         count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
@@ -67,11 +69,13 @@ def with_needed_task(loaded: LoadedSpec, bundle: Path, *, ask_hub: bool) -> Load
     """Name a spec's task if it has none, and its model's needs packages of its own.
 
     Weights that name a commit must build with no network, so the Hub is asked of them only with `ask_hub`.
+    Otherwise the repo's name decides. A wrong guess costs only packages, as the server tells its own task.
     """
     spec = loaded.spec
     if not (spec.task or loaded.in_catalog or target_for(spec.target.kind).takes("adapter")):
         with suppress(Failure):  # The start then finds the task, and says what to put in the spec.
-            task = task_of(_config_of(spec, bundle, ask_hub), (), lambda: False)
+            config = _config_of(spec, bundle, ask_hub) or {"architectures": [spec.weights.repo]}
+            task = task_of(config, (), lambda: False)
             if task.requirements:
                 return replace(loaded, spec=Spec.model_validate(spec.written() | {"task": task.name}))
     return loaded
