@@ -130,6 +130,13 @@ def test_with_no_spare_chips_the_imports_come_before_the_old_version_ends(scene)
     assert (scene / "imports").read_text() == "True\n"
 
 
+def test_with_spare_chips_and_no_spare_memory_the_old_version_ends_first(scene):
+    put(scene / "host/proc/meminfo", "MemAvailable: 1 kB\n")
+    serving(scene, ROOM["spare chips"])
+    scene.must("restart", "tt")
+    assert "no room for both" in scene.must("logs", "tt").stdout
+
+
 def test_a_restart_keeps_the_arguments_and_the_key_and_applies_the_new_settings(scene):
     scene.cpu_bundle("a", more="[serve]\nmax_model_len = 1024\n")
     started = scene.run_sh(

@@ -53,13 +53,12 @@ class Handover(NamedTuple):
             raise Failure("another version of ttbundle started this server", "Stop it, and start it again.")
         return cls(**fields)
 
-    def has_memory(self, weights: Sequence[Path]) -> bool:
+    def has_memory(self, weights: Sequence[Path], host: Path) -> bool:
         """Guess whether there is memory for another server like those that run, and for these weights."""
         stored = sum(entry.stat().st_size for folder in weights for _, entry in walk(folder)) // 1024
         used = sum(_kilobytes(Path(f"/proc/{pid}/status"), "VmRSS") for pid in self._processes())
-        return max(used, stored) * _MEMORY_MARGIN <= min(
-            _kilobytes(Path("/proc/meminfo"), "MemAvailable"), *_cgroup_room()
-        )
+        available = _kilobytes(host / "proc/meminfo", "MemAvailable") or float("inf")
+        return max(used, stored) * _MEMORY_MARGIN <= min(available, *_cgroup_room())
 
     def make_room(self) -> None:
         """Have the other versions finish their requests and end, and wait for that."""

@@ -50,6 +50,7 @@ from ttbundle.runtime.supervise.snapshot import take_lock_again
 from ttbundle.runtime.supervise.status import Record
 from ttbundle.runtime.supervise.supervisor import Supervisor
 from ttbundle.runtime.targets import target_for
+from ttbundle.runtime.targets.devices import host_root
 from ttbundle.runtime.targets.interface import Claim, Launch
 from ttbundle.runtime.weights import Located
 from ttbundle.runtime.weights.prepare import ensure
@@ -178,7 +179,7 @@ class Server(NamedTuple):
         target = target_for(launch.bundle.plan.kind)
         if not self.handover:
             return stack.enter_context(target.claim(launch, self._waiting)), []
-        if self.handover.has_memory(_folders(launch.weights)):
+        if self.handover.has_memory(_folders(launch.weights), host_root(launch.environ)):
             with suppress(NoDevices):
                 return stack.enter_context(target.claim(launch._replace(wait=0), self._waiting)), []
         expected = plan_launch(launch, self.options, self.exposure, target.plan(launch))
