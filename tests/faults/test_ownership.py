@@ -223,12 +223,15 @@ def test_a_killed_build_leaves_local_weights_and_their_recipe_together(scene):
     assert saved_in(bundle)[f"weights/{SHARD}"] == tiny_model(1)[SHARD]
 
 
-def test_an_update_is_on_the_disk_before_it_replaces_anything(tmp_path, monkeypatch):
+@pytest.mark.parametrize("old", [None, b"old"])
+def test_a_recipe_is_on_the_disk_before_it_is_committed(tmp_path, monkeypatch, old):
     def note(descriptor):
-        flushed[Path(f"/proc/self/fd/{descriptor}").read_bytes()] = (tmp_path / "b/run.sh").read_bytes()
+        if (path := Path(f"/proc/self/fd/{descriptor}")).is_file():
+            flushed[path.read_bytes()] = script.read_bytes() if script.exists() else None
 
-    flushed = {}
-    write_recipe({PLAN: b"old plan", "run.sh": b"old"}, tmp_path / "b")
+    flushed, script = {}, tmp_path / "b/run.sh"
+    if old:
+        write_recipe({PLAN: b"old plan", "run.sh": old}, tmp_path / "b")
     monkeypatch.setattr(os, "fsync", note)
     write_recipe({PLAN: b"new plan", "run.sh": b"new"}, tmp_path / "b")
-    assert flushed[b"new"] == flushed[b"new plan"] == b"old"
+    assert flushed[b"new"] == flushed[b"new plan"] == old

@@ -12,9 +12,10 @@ from support.bundles import clean_env, write_spec
 from ttbundle.recipe import locking, writer
 from ttbundle.recipe.render import render
 from ttbundle.runtime import install
+from ttbundle.runtime.base.files import swap_in
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.weights.local import copy_local
+from ttbundle.runtime.weights.local import stage_local
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import to_plan
 
@@ -37,6 +38,15 @@ def _package(store, name, origin, files, links=()):
             (root / path).symlink_to(target)
         store.unpacked(package, Request(PYTHON, "", (), "", False)).commit(scratch / "entry")
     return package
+
+
+def copy_local(source, target):
+    """Make `target` a copy of a model as a build would, and return each file's sha256."""
+    with stage_local(source, target) as staged:
+        staged.before_commit()
+        if staged.folder:
+            swap_in(staged.folder, target)
+    return staged.digests
 
 
 def write_recipe(files, folder):

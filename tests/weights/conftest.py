@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.hub import LocalHub
+from support.small import copy_local
 
 import ttbundle
 from ttbundle.runtime.base.files import json_bytes, write_atomic
@@ -15,7 +16,6 @@ from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock, Request
 from ttbundle.runtime.bundle.plan import Drafter, Plan, Profile, Weights
 from ttbundle.runtime.weights import locate
-from ttbundle.runtime.weights.local import copy_local
 
 # What prepare_model_dir.py does, on an interpreter that sees no package. FIRST and THEN run around it.
 PREPARE = f"""

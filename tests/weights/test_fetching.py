@@ -6,6 +6,8 @@ import time
 import pytest
 from support.hub import TOKEN, safetensors, tiny_model
 
+from ttbundle.runtime.base.staging import staging_of
+
 REPO = "org/model"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -50,7 +52,7 @@ def test_config_from_supplies_the_configs_and_nothing_else(hub, folder):
 
 
 def test_a_killed_download_keeps_its_finished_files_and_leaves_no_process_or_half_folder(hub, folder):
-    model, staging = tiny_model(length=400_000), folder.root / ".model-dir.new"
+    model, staging = tiny_model(length=400_000), staging_of(folder.root / "model-dir")
     folder.build((REPO, hub.add(REPO, model)))
     hub.faults[FIRST] = ["stall"]
     process = folder.start()
@@ -68,6 +70,14 @@ def test_a_killed_download_keeps_its_finished_files_and_leaves_no_process_or_hal
     assert folder.served() == model
     assert not staging.exists()
     assert not list(folder.root.rglob("*scratch*"))
+
+
+def test_a_folder_of_the_users_named_like_staging_is_left_alone(hub, folder):
+    mine = folder.build((REPO, hub.add(REPO, tiny_model()))).root / ".model-dir.new/notes.txt"
+    mine.parent.mkdir()
+    mine.write_text("mine")
+    folder.prepare()
+    assert mine.read_text() == "mine"
 
 
 def test_ctrl_c_ends_a_stalled_download_quietly(hub, folder):

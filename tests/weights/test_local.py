@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.hub import safetensors, tiny_model
+from support.small import copy_local
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.weights.checks import read_index, tensor_names
-from ttbundle.runtime.weights.local import copy_local, local_files
+from ttbundle.runtime.weights.local import local_files
 from ttbundle.runtime.weights.selection import serving_files
 
 FIRST = "model-00001-of-00002.safetensors"
@@ -112,7 +113,7 @@ def test_a_kill_at_any_step_leaves_the_old_weights_or_the_new(folder, other, sou
         other.prepare()
         assert other.served() == tiny_model(2)
         assert other.saved() == {"config.json": b"mine"}
-        assert not (other.root / ".model-dir.new").exists()
+        assert not list(other.root.glob("*scratch*"))
     assert (seen[0], seen[-1]) == (old, tiny_model(2))
 
 

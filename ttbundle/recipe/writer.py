@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import (
-    flush_disk,
+    flush,
+    flush_tree,
     json_bytes,
     read_versioned,
     remove_tree,
@@ -169,12 +170,12 @@ def change(
         changed[ADOPTED] = json_bytes({"format": _ADOPTED_FORMAT, "names": sorted(staying - gone)})
     if differs := changed or removed or swaps.folders:
         _stage(changed, removed, present, swaps, folder)
-        if is_bundle(folder):
-            _flush(changed, swaps, folder / STAGING)
+        flush_tree(folder / STAGING / _OURS)  # Otherwise a power cut could leave empty files.
     saved = save_aside(folder, [name for name in theirs if name in gone], folder)
     saved += before_commit()
     if differs:
         swap_in(folder / STAGING / _OURS, folder / _OURS)
+        flush([folder])
         saved += apply_pending(folder)
     for name in set(PROGRAMS) & files.keys():
         if not os.access(folder / name, os.X_OK):
@@ -218,7 +219,7 @@ def _adopted_in(folder: Path) -> set[str]:
 
 
 def _irreplaceable_wheels(folder: Path, every: bool) -> set[str]:
-    """A wheel that came by --wheel is named in no spec, so the bundle may have its only copy."""
+    """Name the wheels that came by --wheel, or `every` wheel. The bundle may have their only copies."""
     if not every:
         with suppress(Failure, FileNotFoundError):
             return {f"{WHEELS}/{wheel.file}" for wheel in read_lock(folder / LOCK).wheels if wheel.given}
@@ -249,18 +250,6 @@ def _stage(
         path.chmod(mode)
     for number, staged in enumerate(swaps.folders.values()):
         staged.rename(staging / PENDING / f"new-{number}")
-
-
-def _flush(changed: Files, swaps: Swaps, staging: Path) -> None:
-    """Without this, a power cut could leave empty files in the place of a version that worked."""
-    if swaps.folders:
-        flush_disk(staging)
-        return
-    # A flush of the whole disk would make a small rebuild wait for other programs' writes.
-    for name, entry in walk(staging / _OURS, _OURS):
-        if name in changed or name.startswith(PENDING):
-            with Path(entry).open("rb") as file:
-                os.fsync(file.fileno())
 
 
 def _make_parents(root: Path, name: str) -> Path:

@@ -43,7 +43,7 @@ def staged(folder: Path, *, resume: bool = False) -> Iterator[Path]:
         yield staging
         resume = False
     finally:
-        if not resume:
+        if not (resume and any(staging.glob("*"))):
             clear_staging(folder)
 
 

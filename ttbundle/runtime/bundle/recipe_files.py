@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Damaged, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, stays_inside
+from ttbundle.runtime.base.files import flush_tree, json_bytes, read_versioned, remove_tree, stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import not_ours, remove_files, save_aside, save_latecomers
@@ -129,5 +129,6 @@ def replace_file(root: Path, name: str, data: bytes) -> None:
     (staging / "1").write_bytes(recipe_files_bytes(recorded | {name: sha256_file(staging / "0")}))
     found = {name: recorded.get(name, ""), RECIPE_FILES: sha256_file(root / RECIPE_FILES)}
     (staging / CHANGES).write_bytes(Changes([name, RECIPE_FILES], [], found).to_bytes())
+    flush_tree(staging)
     staging.rename(root / PENDING)
     apply_pending(root)

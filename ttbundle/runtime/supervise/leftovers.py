@@ -6,12 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.locks import is_in_use, not_in_use
-from ttbundle.runtime.base.ownership import not_ours, save_aside, save_latecomers
+from ttbundle.runtime.base.ownership import not_ours
+from ttbundle.runtime.base.staging import clear_staging, discard
 from ttbundle.runtime.bundle import STATE_DIR, Bundle, open_bundle, side_environments
 from ttbundle.runtime.packages.install import remove_environment
-from ttbundle.runtime.weights.folders import places, prepared_folders, staging_of
+from ttbundle.runtime.weights.folders import places, prepared_folders
 from ttbundle.runtime.weights.marker import Digests, files_in, read_note, weights_lock, write_note
 
 _REPLACED = "replaced"
@@ -37,20 +37,15 @@ def remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
 
 def _remove_weights(bundle: Bundle, folder: Path) -> bool:
     """Return whether the folder is gone. What the user changed or added in it is saved first."""
-    profiles, staging = bundle.plan.profiles.values(), staging_of(folder)
+    profiles = bundle.plan.profiles.values()
     if is_in_use(folder) or any(
         place.folder == folder for each in profiles for place in places(bundle, each, {})
     ):
         return False
     if marker := prepared_folders(bundle).get(folder):
         with not_in_use(folder):
-            remove_tree(staging)
-            staging.mkdir()
-            surveyed = staging.stat().st_ctime_ns
-            known = Digests.of(bundle.state, folder, marker).known
-            save_aside(folder, not_ours(folder, files_in(folder), marker.digests, known=known), bundle.root)
-            folder.rename(staging)  # A kill must not leave half of it.
-            save_latecomers(staging, surveyed, folder, bundle.root)
+            known, recorded = Digests.of(bundle.state, folder, marker).known, marker.digests
+            discard(folder, bundle.root, lambda: not_ours(folder, files_in(folder), recorded, known=known))
         say(f"Removed {folder}, the weights of an earlier version")
-    remove_tree(staging)
+    clear_staging(folder)
     return True

@@ -9,10 +9,11 @@ from pathlib import Path
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import remove_tree, swap_in
+from ttbundle.runtime.base.files import flush_tree
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.locks import not_in_use
-from ttbundle.runtime.base.ownership import not_ours, save_aside, save_latecomers
+from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.base.staging import clear_staging, commit, staged, staging_of
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
@@ -24,12 +25,10 @@ from ttbundle.runtime.weights.folders import (
     override_of,
     pinned,
     places,
-    staging_of,
 )
 from ttbundle.runtime.weights.gather import FileSources, Wanted, copy_file, gather, hard_link
 from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (
-    MARKER,
     Digests,
     Entry,
     Marker,
@@ -67,7 +66,7 @@ def assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, ha
             if place.marker and not place.marker.confirmed:
                 _confirm(bundle, place, sources)
             elif place.folder.parent == bundle.state:
-                remove_tree(staging_of(place.folder))
+                clear_staging(place.folder)
             if needs:  # Known before the drafter is fetched.
                 checks.require_tensors(needs, checks.all_tensors(place.folder), place.source)
 
@@ -99,19 +98,19 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
         sources.require_client()
         known = last.revision if last != ref else sources.cached_commit(ref)
         try:
-            commit = hub.repo_info(ref, retry=known is None)["sha"]
+            found = hub.repo_info(ref, retry=known is None)["sha"]
         except Failure as failure:
             if known is None:
                 raise
-            commit = known
-            say(f"Using {commit}, which {ref} last named on this host ({failure.message})")
-        write_note(bundle.state, COMMITS, read_note(bundle.state, COMMITS) | {str(ref): commit})
+            found = known
+            say(f"Using {found}, which {ref} last named on this host ({failure.message})")
+        write_note(bundle.state, COMMITS, read_note(bundle.state, COMMITS) | {str(ref): found})
 
 
 def _lay_out_anew(bundle: Bundle, place: Place, sources: FileSources, is_model: bool, needs: str) -> None:
     """Lay out a source as the Hub lists it. Without the Hub, a cache that seems to have it all will do."""
     source = place.source
-    with not_in_use(place.folder):
+    with not_in_use(place.folder), staged(place.folder, resume=True):
         try:
             offered = _offered(bundle, source, {ref: sources.listing(ref) for ref in _refs(source)})
             _lay_out(bundle, place, offered, sources, needs, confirmed=True)
@@ -135,7 +134,7 @@ def _confirm(bundle: Bundle, place: Place, sources: FileSources) -> None:
             folder = folder.with_name(f"{MODEL_DIR}-{source.identity[:12]}")
     try:
         offered = _offered(bundle, source, {ref: sources.listing(ref) for ref in _refs(source)})
-        with not_in_use(folder):
+        with not_in_use(folder), staged(folder, resume=True):
             _lay_out(bundle, Place(source, folder, None), offered, sources, "", confirmed=True)
         say(f"Checked {place.folder} against the Hub. All of {source} is now in {folder}")
     except Failure as failure:
@@ -185,6 +184,7 @@ def _offered(bundle: Bundle, source: Source, listings: Mapping[HubRef, list[HubF
 def _lay_out(
     bundle: Bundle, place: Place, offered: Offered, sources: FileSources, needs: str, *, confirmed: bool
 ) -> None:
+    """Gather the files that serving needs in the folder's next version, which is `staged`, and commit it."""
     source, folder, staging = place.source, place.folder, staging_of(place.folder)
     for name in offered.keys() & {INDEX, *OVERLAY}:
         checks.require_json_size(offered[name].file.size, f"{name} in {source}")
@@ -213,22 +213,20 @@ def _lay_out(
         was_wrong = any(marker.digests.get(name, sha256) != sha256 for name, sha256 in old.digests.items())
         marker = replace(marker, by_content=was_wrong and not old.by_content, accepted=old.accepted)
         edits = not_ours(folder, files_in(folder), old.digests, marker.digests, known=known)
-    surveyed = seal(folder, marker, kept, edits, source)
-    replaced = (name for name in files_in(folder) if name not in kept and name not in edits)
-    theirs = not_ours(folder, replaced, marker.digests, old.digests if old else {}, known=known)
-    save_aside(folder, theirs, folder.parent)
-    swap_in(staging, folder)
-    save_latecomers(staging, surveyed, folder, folder.parent)
-    remove_tree(staging)
+    seal(folder, marker, kept, edits, source)
+
+    def theirs() -> list[str]:
+        replaced = (name for name in files_in(folder) if name not in kept and name not in edits)
+        return not_ours(folder, replaced, marker.digests, old.digests if old else {}, known=known)
+
+    commit(folder, folder.parent, theirs)
+    clear_staging(folder)  # The old folder shares the kept files, and removing it changes their ctimes.
     checked = {name: sha256 for name, sha256 in marker.digests.items() if name not in edits}
     Digests.of(bundle.state, folder, marker).remember(checked | {n: known[n] for n in edits if n in known})
 
 
-def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object) -> int:
-    """Finish and check a folder's next version, with the folder's own files `kept` and `edits`.
-
-    Return the time by the disk's clock, in nanoseconds.
-    """
+def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object) -> None:
+    """Finish and check a folder's `staged` version, with the folder's own files `kept` and `edits`."""
     staging = staging_of(folder)
 
     def carry_over(names: Collection[str]) -> None:
@@ -245,20 +243,19 @@ def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[
     marker.write(staging)
     if folder.is_dir():  # Its owner may have closed it to others.
         staging.chmod(staging.stat().st_mode & (folder.stat().st_mode | ~0o077))
-    return (staging / MARKER).stat().st_mtime_ns
 
 
 def _restore(
     bundle: Bundle, folder: Path, marker: Marker, names: Collection[str], sources: FileSources
 ) -> None:
-    staging = staging_of(folder)
     wanted = [
         Wanted(HubFile(name, entry.size, entry.sha256), entry.hub)
         for name, entry in marker.files.items()
         if name in names
     ]
-    with not_in_use(folder):
+    with not_in_use(folder), staged(folder, resume=True) as staging:
         restored = gather(wanted, staging, sources)
+        flush_tree(staging)
         save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
         for name in names:
             if name in restored:
@@ -266,5 +263,4 @@ def _restore(
                 (staging / name).replace(folder / name)
             else:
                 (folder / name).unlink(missing_ok=True)
-        remove_tree(staging)
         Digests.of(bundle.state, folder, marker).remember({n: entry.sha256 for n, entry in restored.items()})

@@ -77,11 +77,6 @@ class Place(NamedTuple):
     """None while the folder does not hold this source."""
 
 
-def staging_of(folder: Path) -> Path:
-    """Name where a folder's next content gathers. It outlives a kill, so finished files are kept."""
-    return folder.with_name(f".{folder.name}.new")
-
-
 def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
     """Return the revision that the environment asks for in place of the spec's, if any."""
     revision, hub = environ.get(OVERRIDE, "").strip(), bundle.plan.weights.hub

@@ -131,7 +131,6 @@ def _readable(path: Path) -> bool:
 
 def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict[str, Entry]:
     """Put each file into `staging`, checked against its digest, and return the entries for a marker."""
-    staging.mkdir(parents=True, exist_ok=True)
     for half_downloaded in list(staging.rglob(f"{SCRATCH}*")):
         remove_tree(half_downloaded)
     copies = {each: sources.copies(each) for each in files}
@@ -158,7 +157,7 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
             if sha256:
                 found[staging / each.file.path] = sha256
             elif each.ref is None:
-                lora = staging.name.startswith(f".{LORA_DIR}")
+                lora = LORA_DIR in staging.name
                 folder, key = (LOCAL_LORA + "/*", "[lora]") if lora else (LOCAL_WEIGHTS, "weights.path")
                 raise Failure(
                     f"{folder}/{each.file.path} is missing or has changed, and this bundle has no other copy",

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.files import remove_tree, require_space, swap_in
+from ttbundle.runtime.base.files import require_space
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.secrets import is_secret_file
+from ttbundle.runtime.base.staging import disk_time, staged
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.weights.assemble import seal
 from ttbundle.runtime.weights.checks import check_model, read_index
-from ttbundle.runtime.weights.folders import Source, staging_of
+from ttbundle.runtime.weights.folders import Source
 from ttbundle.runtime.weights.gather import copy_file
 from ttbundle.runtime.weights.marker import Digests, Entry, Marker, files_in, read_marker
 from ttbundle.runtime.weights.selection import INDEX, is_essential, is_shard, is_unneeded, serving_files
@@ -80,15 +81,6 @@ def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
             yield from _names(real, f"{name}/", (*above, real))
 
 
-def copy_local(source: Path, target: Path) -> dict[str, str]:
-    """Make `target` an independent copy of the model in `source`, and return each file's sha256."""
-    with stage_local(source, target) as staged:
-        staged.before_commit()
-        if staged.folder:
-            swap_in(staged.folder, target)
-    return staged.digests
-
-
 @contextmanager
 def stage_local(source: Path, target: Path) -> Iterator[Staged]:
     """Copy the model in `source` to beside `target`, for the block to commit, unless it raises.
@@ -113,28 +105,23 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
         Digests.of(root, target, old).remember(copied)
         return
 
-    staging, digests = staging_of(target), dict(kept)
-    with not_in_use(target):
-        remove_tree(staging)
-        staging.mkdir(parents=True)
-        try:
-            fresh = [name for name in names if name not in kept]
-            needed = sum((source / name).stat().st_size for name in fresh)
-            require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
-            for name in track("Copying the weights", fresh, len(fresh), "files"):
-                digests[name] = copy_file(source / name, staging / name, allowed)
-            marker = _marker(source, digests)
+    with not_in_use(target), staged(target) as staging:
+        digests, fresh = dict(kept), [name for name in names if name not in kept]
+        needed = sum((source / name).stat().st_size for name in fresh)
+        require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
+        for name in track("Copying the weights", fresh, len(fresh), "files"):
+            digests[name] = copy_file(source / name, staging / name, allowed)
+        marker = _marker(source, digests)
+        seal(target, marker, kept, (), source)
 
-            def save_outgoing() -> list[Path]:
-                # Their source has changed, so even the files that we copied may be the only ones left.
-                outgoing = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
-                return save_aside(target, sorted(outgoing), root)
+        def save_outgoing() -> list[Path]:
+            # Their source has changed, so even the files that we copied may be the only ones left.
+            outgoing = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
+            return save_aside(target, sorted(outgoing), root)
 
-            yield Staged(marker.digests, save_outgoing, staging, seal(target, marker, kept, (), source))
-            Digests.of(root, target, marker).remember(digests)
-            originals.remember(digests)
-        finally:
-            remove_tree(staging)
+        yield Staged(marker.digests, save_outgoing, staging, disk_time(staging))
+        Digests.of(root, target, marker).remember(digests)
+        originals.remember(digests)
 
 
 def modes_allowed_in(folder: Path) -> int:

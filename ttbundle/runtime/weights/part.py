@@ -18,7 +18,7 @@ from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, R
 from ttbundle.runtime.weights import assemble
 from ttbundle.runtime.weights.checks import missing_layers
 from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, MODEL_DIR, places, prepared_folders
-from ttbundle.runtime.weights.local import copy_local
+from ttbundle.runtime.weights.local import stage_local
 from ttbundle.runtime.weights.marker import MARKER, NOTES, Digests, files_in, read_marker, weights_lock
 from ttbundle.runtime.weights.prepare import ensure
 
@@ -79,7 +79,8 @@ class Weights(Part):
                     for profile in bundle.plan.profiles.values():
                         assemble.assemble(bundle, profile, environ, has_client=True)
                 elif each.name == MARKER and sum(other.folder == each.folder for other in differences) == 1:
-                    copy_local(each.folder, each.folder)
+                    with stage_local(each.folder, each.folder):  # The files are right, so record them anew.
+                        pass
             except Failure as failure:
                 failures[each.path] = failure
         return failures

@@ -16,6 +16,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.base.locks import keep_in_use
+from ttbundle.runtime.base.staging import staging_of
 from ttbundle.runtime.bundle import (
     LOCAL_WEIGHTS,
     Bundle,
@@ -32,7 +33,7 @@ from ttbundle.runtime.weights.checks import (
     read_model_json,
     require_tensors,
 )
-from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places, staging_of
+from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places
 from ttbundle.runtime.weights.marker import Digests, read_marker
 from ttbundle.runtime.weights.selection import CONFIG, is_document
 
