@@ -1,6 +1,7 @@
 """Tenstorrent's own models by name, from the real catalog in their wheel."""
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 import tomli
 from support.bundles import REPO, clean_env, offline_env, succeeds, ttbundle
 from support.cards import Cards, put
-from support.hub import LocalHub, tiny_model
+from support.hub import LocalHub, safetensors, tiny_model
 from support.mirror import make_wheel
 from support.plans import prepare_launch
 
@@ -161,6 +162,13 @@ def test_an_exported_mesh_device_gets_its_own_row_and_never_that_of_another_mesh
         drafted(LLAMA, "T3K", MESH_DEVICE="N150")
 
 
+def test_a_row_is_refused_on_a_mesh_that_is_exported_after_the_draft(drafted, environ):
+    spec = drafted(LLAMA, "N300")
+    with pytest.raises(BadUsage, match=r"(?s)settings are for the mesh N300.*--mesh N150"):
+        plan_of(spec, environ | {"MESH_DEVICE": "N150"})
+    assert plan_of(spec, environ | {"MESH_DEVICE": "1x2"}).env["MESH_DEVICE"] == "(1, 2)"
+
+
 @pytest.mark.parametrize(
     ("boards", "repo", "said"),
     [
@@ -244,6 +252,27 @@ def test_a_fine_tune_gets_its_bases_row_and_name_unless_its_tensors_differ(user,
         assert "That is because tune is not one of Tenstorrent's supported models" in result.stderr
     else:
         assert (spec["weights"]["model_name"], spec["serve"]["seed"]) == ("Llama-3.1-8B-Instruct", 9472)
+
+
+@pytest.mark.parametrize(
+    ("change", "gigabytes", "login", "kind"),
+    [
+        ({}, 16, True, "tenstorrent"),
+        ({}, 16, False, "tenstorrent"),
+        ({"hidden_size": 64}, 16, True, "cpu"),
+        ({"quantization_config": {}}, 16, False, "cpu"),
+        ({"hidden_size": 64}, 2, False, "cpu"),
+        ({"model_type": "mistral"}, 15, False, "cpu"),
+    ],
+)
+def test_a_folders_name_gets_it_a_row_only_if_it_is_like_that_model(
+    user, tmp_path, change, gigabytes, login, kind
+):
+    folder = put(tmp_path / "Llama-3.1-8B-Instruct/config.json", json.dumps(CONFIG | change)).parent
+    (folder / "model.safetensors").write_bytes(safetensors(["embed.weight"]))
+    os.truncate(folder / "model.safetensors", gigabytes * 10**9)
+    succeeds(user("init", folder.name, "-o", "mine.toml", login=login))
+    assert tomli.loads((tmp_path / "mine.toml").read_text())["target"]["kind"] == kind
 
 
 def test_a_fine_tune_with_a_shorter_context_does_not_get_its_bases(user, tmp_path):

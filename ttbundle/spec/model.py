@@ -86,7 +86,8 @@ def _from_folder(folder: Path) -> tuple[Model, Table]:
     info = {"cardData": _card_data(folder / "README.md")}
     # transformers records there what a model was loaded from.
     parent = _parent(info) or _parent({"cardData": {"base_model": config.get("_name_or_path")}})
-    model = Model(folder_name(folder), lambda: config, partial(_bases, parent, lambda: config), files)
+    bases, resembles = partial(_bases, parent, lambda: config), partial(_same_shape, lambda: config)
+    model = Model(folder_name(folder), lambda: config, bases, files, resembles)
     return model, {"path": str(folder), "license": hub_licence(info)}
 
 

@@ -25,6 +25,8 @@ class Model(NamedTuple):
     """Yields the Hub repos that it is a fine-tune of, nearest first."""
     files: Mapping[str, int]
     """The size of each file."""
+    resembles: Callable[[str], bool] = lambda repo: True
+    """Tells whether it has the class and sizes of a Hub repo's model, as far as this login can see."""
 
 
 class Wish(NamedTuple):

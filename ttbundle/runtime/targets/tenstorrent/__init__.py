@@ -37,6 +37,7 @@ _SPEC_KEYS = {
     "mesh": SpecKey(
         str, "The chips' shape: N150, P150x2, T3K, (1, 2)...", read=lambda text: parse_mesh(text).name
     ),
+    "fixed_mesh": SpecKey(bool, "Refuse a MESH_DEVICE of another shape than the mesh.", default=False),
     "config": SpecKey(dict[str, Any], "The Tenstorrent plugin's settings.", default={}),
     "arch": SpecKey(Literal["blackhole", "wormhole_b0"], "Default: the mesh's.", per_profile=False),
     "extra_models": SpecKey(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.targets.drafting import (
     Draft,
@@ -17,6 +19,7 @@ from ttbundle.runtime.targets.drafting import (
     Unsuitable,
     Wish,
     context_of,
+    memory_of,
     model_size,
 )
 from ttbundle.runtime.targets.tenstorrent.host import Host
@@ -36,6 +39,8 @@ _OWN_CLASSES = {
     "arcee-ai/AFM-4.5B": ("ArceeForCausalLM", "models.tt_transformers.tt.generator_vllm:TTArceeForCausalLM")
 }
 """The plugin does not know these: Tenstorrent's own server registers them."""
+_ODD_SIZES = ("openai/gpt-oss-120b", "google/diffusiongemma-26B-A4B-it")
+"""Their weights do not take two bytes for each parameter that their rows count."""
 _N150_CONTEXT = 32768
 """tt-metal's code refuses more for Llama-3.1-8B on an N150, though its older row asks for more."""
 _OWN_CODE_CONTEXT = 32768
@@ -85,9 +90,10 @@ def draft(model: Model, wish: Wish) -> Draft:
     rows = _rows_of(model, catalog)
     usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
     where = f"the mesh {mesh}" if mesh else f"this host's {_chips_in_words(counts)}"
-    # The launcher obeys this variable, so the row has to be one for its shape.
+    # A start refuses a row on another shape than this variable's.
     if (exported := wish.environ.get("MESH_DEVICE")) and (wish.to_serve or not mesh):
-        usable = [row for row in usable if _shape(row.data["env_vars"]["MESH_DEVICE"]) == _shape(exported)]
+        shape = parse_mesh(exported).shape
+        usable = [row for row in usable if parse_mesh(row.data["env_vars"]["MESH_DEVICE"]).shape == shape]
         where += f" with MESH_DEVICE={exported} in your environment"
     if row := next((row for row in usable if not row.broken), None):
         return _from_row(row, model, "as --mesh asks" if mesh else f"the largest mesh for it among {where}")
@@ -111,11 +117,6 @@ def _not_here(problem: str, hint: str, wish: Wish) -> BadUsage:
     return Unsuitable(problem, hint)
 
 
-def _shape(mesh_name: str) -> tuple[int, int]:
-    mesh = parse_mesh(mesh_name)
-    return mesh.rows, mesh.columns
-
-
 def _mesh_name(text: str) -> str:
     word = text.strip().lower()
     if named := next((m.name for m in MACHINES if word in (m.name.lower(), m.device.lower())), None):
@@ -131,13 +132,27 @@ def _chips_in_words(counts: Mapping[str, int]) -> str:
 
 
 def _rows_of(model: Model, catalog: Sequence[Row]) -> list[Row]:
-    """The rows of the model itself, or else of the nearest model that it is a fine-tune of."""
+    """Return the rows of the model itself, or else of the nearest model that it is a fine-tune of."""
     for name in chain([model.name], model.bases()):
         # A folder has no org in its name, and Meta's repos were once named Meta-Llama.
         wanted = name.lower().replace("meta-llama-", "llama-")
         if rows := [row for row in catalog if wanted in (row.repo.lower(), row.data["model_name"].lower())]:
-            return rows
+            if (name == model.name and "/" in name) or _is_like(model, rows[0]):
+                return rows
+            say(f"{model.name} is not taken for {rows[0].repo}, as its config.json or its size differs.")
     return []
+
+
+def _is_like(model: Model, row: Row) -> bool:
+    """Compare a model with a row's. The row tells the family and the size, with no login or network."""
+    with suppress(Failure):  # What cannot be read tells nothing.
+        family = re.sub(r"[^a-z].*", "", str(model.config().get("model_type", "")))
+        billions, expected = memory_of(model) / 2e9, row.data["param_count"]
+        comparable = billions and expected and row.repo not in _ODD_SIZES
+        if family not in row.repo.lower() or (comparable and not 0.8 < billions / expected < 1.6):
+            return False
+        return model.resembles(row.repo)
+    return True
 
 
 def _not_supported(model: Model, catalog: Sequence[Row]) -> Unsuitable:
@@ -162,7 +177,7 @@ def _from_row(row: Row, model: Model, why: str) -> Draft:
         env[_CLASS_SWITCHES[implementation]] = implementation
     if env.get("DISABLE_METAL_OP_TIMEOUT") == "1":  # Only Tenstorrent's own launcher reads it.
         env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] = "0"
-    target = {"arch": variables["ARCH_NAME"], "mesh": variables["MESH_DEVICE"]}
+    target = {"arch": variables["ARCH_NAME"], "mesh": variables["MESH_DEVICE"], "fixed_mesh": True}
     target |= {"config": data["override_tt_config"]} if data["override_tt_config"] else {}
     if "EXTRA_MODELS_DIR" in env:
         target["extra_models"] = env.pop("EXTRA_MODELS_DIR")

@@ -27,6 +27,11 @@ class Mesh(NamedTuple):
         """How many chips the mesh has."""
         return self.rows * self.columns
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its rows and columns."""
+        return self.rows, self.columns
+
 
 MESHES = (
     Mesh("N150", WORMHOLE, 1, 1),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
@@ -74,8 +75,13 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
     """Apply the operator's variables and arguments to the profile, and refuse a result that cannot work."""
     profile = launch.profile
     args = [_spelled_out(word) for word in launch.vllm_args]
-    mesh = parse_mesh(launch.environ.get("MESH_DEVICE") or profile.mesh or "")
-    arch = profile.arch or parse_mesh(profile.mesh or "").arch or ""
+    own = parse_mesh(profile.mesh or "")
+    mesh, arch = parse_mesh(launch.environ.get("MESH_DEVICE") or own.name), profile.arch or own.arch or ""
+    if profile.hardware.get("fixed_mesh") and mesh.shape != own.shape:
+        raise BadUsage(
+            f"these settings are for the mesh {own.name} alone, but MESH_DEVICE is {mesh.name}",
+            f"Unset it, or draft the model for that mesh: ttbundle serve MODEL --mesh {quote(mesh.name)}",
+        )
     config = dflash.plugin_config(launch, mesh)
     serve = dict(profile.serve)
     for key in SIZES:
