@@ -99,8 +99,20 @@ def test_a_shard_too_large_for_http_comes_through_xet(hub, tmp_path, monkeypatch
     assert hub.downloads == []
 
 
+def test_a_shard_is_hashed_as_it_arrives_and_not_read_again(hub, tmp_path, monkeypatch):
+    monkeypatch.delattr(client.HubFile, "check")
+    hub.faults[SHARD] = ["cut"]  # The pause before it resumes is long enough to find the growing file.
+    assert downloaded(hub, tmp_path) == DATA
+
+
+def test_what_overwrites_the_hashed_part_of_a_shard_is_checked_too(hub, tmp_path):
+    hub.faults[SHARD] = ["cut", "corrupt-start"]
+    assert downloaded(hub, tmp_path) == DATA
+    assert len(hub.downloads) == 3
+
+
 def test_shards_download_side_by_side(hub, tmp_path):
-    files = {f"{n}.safetensors": os.urandom(100) for n in range(6)}
+    files = {f"{n}.safetensors": os.urandom(100) for n in range(16)}
     ref = HubRef("org/many", hub.add("org/many", files))
     hub.faults = {name: ["stall"] for name in files}
     wanted = {tmp_path / file.path: (ref, file) for file in client.list_files(ref)}

@@ -111,14 +111,18 @@ def undo_half_swap(new: Path, target: Path) -> None:
     remove_tree(old)
 
 
-def flush(paths: Sequence[str | Path]) -> None:
-    """Wait until these files and folders would survive a power cut, and for nobody else's writes."""
+def start_flush(descriptor: int) -> None:
+    """Have the kernel begin to write an open file to the disk, and do not wait for it."""
     import ctypes
 
-    start_writing = ctypes.CDLL(None).sync_file_range
-    start_writing.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    whole = ctypes.c_int64(0)
+    ctypes.CDLL(None).sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
+
+
+def flush(paths: Sequence[str | Path]) -> None:
+    """Wait until these files and folders would survive a power cut, and for nobody else's writes."""
     # With every write under way before the first wait, the disk's journal commits once, not once a file.
-    for step in (lambda descriptor: start_writing(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE), os.fsync):
+    for step in (start_flush, os.fsync):
         for path in paths:
             descriptor = os.open(path, os.O_RDONLY)
             try:

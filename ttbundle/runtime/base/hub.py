@@ -7,20 +7,19 @@ a check of each digest, another try after an outage, and an end to a transfer th
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.files import stays_inside
+from ttbundle.runtime.base.files import start_flush, stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.progress import BYTES, Progress
@@ -32,7 +31,7 @@ ADDRESS = re.compile(
     r"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>refs/pr/\d+|\w[\w.+-]*))?(?P<path>/.*)?",
     re.ASCII,
 )
-_AT_ONCE = 8
+_AT_ONCE = 16
 _ANSWER_SECONDS = 15
 _WAITS = (1, 2, 4)
 _LONGEST_WAIT = 600
@@ -105,7 +104,7 @@ def repo_info(ref: HubRef, *, retry: bool = True) -> dict[str, Any]:
             raise ValueError(info.sha)
         return {**vars(info), "cardData": info.card_data.to_dict() if info.card_data else {}}
 
-    return _retried(ref, lambda: _Watch(_ANSWER_SECONDS).run(request), retry)
+    return _retried(ref, lambda: _watched(request, _ANSWER_SECONDS), retry)
 
 
 def resolve_commit(ref: HubRef) -> str:
@@ -125,7 +124,7 @@ def list_files(ref: HubRef, folder: str = "", *, retry: bool = True) -> list[Hub
         ]
 
     repo_info(ref, retry=retry)  # Where there is no Hub at all, a listing is slow to give up.
-    files = _retried(ref, lambda: _Watch.of_transfer().run(request), retry)
+    files = _retried(ref, lambda: _watched(request), retry)
     if strays := [file.path for file in files if not stays_inside(file.path)]:
         raise Failure(f"{ref} lists a file outside itself: {strays[0]!r}", "Do not use that repo or mirror.")
     return files
@@ -147,8 +146,9 @@ def download(ref: HubRef, path: str, target: Path) -> None:
 def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
     """Fetch files side by side to these paths, showing the progress, and return each one's sha256."""
     from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+    from threading import Event
 
-    arrived, progress, stop = dict.fromkeys(wanted, 0), Progress(), threading.Event()
+    arrived, progress, stop = dict.fromkeys(wanted, 0), Progress(), Event()
     total = sum(file.size for _, file in wanted.values())
 
     def fetch_one(target: Path) -> tuple[Path, str]:
@@ -163,7 +163,9 @@ def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
 
     with progress, ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
-            return dict(each.result() for each in as_completed([pool.submit(fetch_one, t) for t in wanted]))
+            largest_first = sorted(wanted, key=lambda target: -wanted[target][1].size)
+            tasks = [pool.submit(fetch_one, target) for target in largest_first]
+            return dict(task.result() for task in as_completed(tasks))
         finally:
             stop.set()
 
@@ -175,19 +177,10 @@ def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], ob
     """
     from tempfile import TemporaryDirectory
 
-    library = _library()
-
     def attempt() -> str | None:
-        watch = _Watch.of_transfer(progress)
         with TemporaryDirectory(prefix=SCRATCH, dir=target.parent, ignore_cleanup_errors=True) as scratch:
-            # With an empty cache_dir, the library copies nothing unchecked from the user's cache.
-            options = {"local_dir": scratch, "cache_dir": scratch, "tqdm_class": watch.bar()}
-            watch.run(lambda: library.hf_hub_download(ref.repo, file.path, revision=ref.revision, **options))
-            path = Path(scratch, file.path)
-            if sha256 := file.check(path):
-                with path.open("rb") as written:
-                    os.fsync(written.fileno())
-                path.replace(target)
+            if sha256 := _Transfer(Path(scratch), progress).run(ref, file):
+                Path(scratch, file.path).replace(target)
             return sha256
 
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -224,59 +217,85 @@ class _Stalled(TimeoutError):
     """A download has stopped moving. Unlike a Hub that never answers, it is worth another try."""
 
 
-@dataclass
-class _Watch:
-    """Runs a call of the library, and gives it up once no data has come for `patience` seconds."""
+def _watched(call: Callable[[], T], seconds: float = 0, arrived: Callable[[], int] = int) -> T:
+    """Return what a call of the library returns, unless `arrived` stays the same for `seconds`.
 
-    patience: float
-    progress: Callable[[int], object] = int
-    timeout: type[TimeoutError] = TimeoutError
-    arrived: int = 0
-    moved_at: float = 0
-    given_up: bool = False
+    By default that outlasts the library's own six tries, which keep the bytes that have come.
+    """
+    from concurrent.futures import Future, wait
+    from threading import Thread
 
-    @classmethod
-    def of_transfer(cls, progress: Callable[[int], object] = int) -> _Watch:
-        """Outlast the library's own six tries, which keep the bytes that have arrived."""
-        return cls(8 * _library().constants.HF_HUB_DOWNLOAD_TIMEOUT, progress, _Stalled)
+    future: Future[T] = Future()
 
-    def run(self, call: Callable[[], T]) -> T:
-        """Return what `call` returns, unless it stops moving."""
-        from concurrent.futures import Future, wait
-
-        future: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
-
-        self.moved_at = time.monotonic()
-        # Nothing can interrupt a blocked read, so the thread is left to end at its next chunk, or with us.
-        threading.Thread(target=work, daemon=True).start()
+    def work() -> None:
         try:
-            while not wait([future], 0.1).done:
-                self.progress(self.arrived)
-                if time.monotonic() - self.moved_at > self.patience:
-                    raise self.timeout(f"next to nothing came for {self.patience:.0f} s")
-        finally:
-            self.given_up = True
-        return future.result()
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
 
-    def bar(self) -> type:
+    patience = seconds or 8 * _library().constants.HF_HUB_DOWNLOAD_TIMEOUT
+    count, moved_at = 0, time.monotonic()
+    # Nothing can interrupt a blocked read, so the thread is left to end at its next chunk, or with us.
+    Thread(target=work, daemon=True).start()
+    while not wait([future], 0.05).done:
+        if (now := arrived()) != count:
+            count, moved_at = now, time.monotonic()
+        elif time.monotonic() - moved_at > patience:
+            raise (TimeoutError if seconds else _Stalled)(f"next to nothing came for {patience:.0f} s")
+    return future.result()
+
+
+class _Transfer:
+    """One try at a file. It is hashed and sent to the disk as it arrives, so that little is left to do."""
+
+    def __init__(self, scratch: Path, progress: Callable[[int], object]) -> None:
+        self._scratch, self._progress, self._digest = scratch, progress, hashlib.sha256()
+        self._reader: BinaryIO | None = None
+        self._counts = {"": 0}
+        """The bytes that each progress bar has told of. Xet has two, for those received and those written."""
+        self._over = False
+
+    def run(self, ref: HubRef, file: HubFile) -> str | None:
+        """Download the file into the scratch folder, and return its sha256 if it is the right one."""
+        # With an empty cache_dir, the library copies nothing unchecked from the user's cache.
+        options = {"local_dir": self._scratch, "cache_dir": self._scratch, "tqdm_class": self._bar()}
+        call = partial(_library().hf_hub_download, ref.repo, file.path, revision=ref.revision, **options)
+        try:
+            _watched(call, arrived=self._follow)
+            # More bytes than the file has mean a fresh start, which overwrote what had been hashed.
+            if self._follow() <= file.size and self._digest.hexdigest() == file.sha256:
+                return file.sha256
+            return file.check(self._scratch / file.path)
+        finally:
+            self._over = True
+            if self._reader:
+                self._reader.close()
+
+    def _follow(self) -> int:
+        """Hash what has been written since the last call, and return how many bytes have come."""
+        for path in () if self._reader else self._scratch.rglob("*.incomplete"):
+            with suppress(FileNotFoundError):
+                self._reader = path.open("rb", buffering=0)
+        while True:
+            self._progress(count := max(self._counts.values()))
+            if not (self._reader and (chunk := self._reader.read(4 << 20))):
+                return count
+            start_flush(self._reader.fileno())
+            self._digest.update(chunk)
+
+    def _bar(self) -> type:
         """Make the progress bar through which the library tells of each chunk."""
-        watch = self
+        transfer, counts = self, self._counts
 
         class Bar(_library().utils.tqdm):  # type: ignore[misc]
-            def __init__(self, **options: Any) -> None:
-                super().__init__(total=options.get("total"), disable=True)
+            def __init__(self, total: int | None = None, desc: str = "", **_: Any) -> None:
+                super().__init__(total=total, disable=True)
+                self.label = desc
 
             def update(self, count: int) -> None:
-                if watch.given_up:
+                if transfer._over:
                     raise TimeoutError
-                self.n += count  # Xet has two bars, for the bytes received and the bytes written.
-                watch.arrived, watch.moved_at = max(watch.arrived, self.n), time.monotonic()
+                counts[self.label] = counts.get(self.label, 0) + max(count, 0)
 
         return Bar
 
