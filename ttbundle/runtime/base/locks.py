@@ -5,12 +5,16 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
+
+_RANGE = struct.Struct("hhqqi4x")
+"""The kernel's `struct flock`: kind, whence, start, length and pid."""
 
 
 def try_lock(descriptor: int, *, shared: bool = False, wait: bool = False) -> bool:
@@ -64,19 +68,55 @@ def is_locked(path: Path, *, shared: bool = False) -> bool:
         os.close(descriptor)
 
 
-def keep_in_use(folder: Path) -> None:
-    """Mark a folder as in use until this process ends. `not_in_use` and systemd-tmpfiles then leave it."""
-    try_lock(os.open(folder, os.O_RDONLY), shared=True, wait=True)
+def mark(path: Path, number: int = 0) -> int:
+    """Put a numbered mark on a file or folder, and return a descriptor. Closing that removes the mark.
+
+    A mark is a read lock on one byte. It keeps nobody out, and neither it nor `mark_on` needs to write.
+    """
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # A disk with no locks must still be usable.
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _RANGE.pack(fcntl.F_RDLCK, os.SEEK_SET, number, 1, 0))
+    return descriptor
+
+
+def mark_on(path: Path) -> int | None:
+    """Return the number of a mark that is on a path, or None if it has none."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _RANGE.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        kind, _, number, _, _ = _RANGE.unpack(answer)
+        return None if kind == fcntl.F_UNLCK else int(number)
+    return None
+
+
+def keep_in_use(folder: Path) -> list[int]:
+    """Make `not_in_use` and systemd-tmpfiles leave a folder, until the returned descriptors are closed."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try_lock(descriptor, shared=True, wait=True)
+    return [descriptor, *map(mark, _records_in(folder))]
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether a server uses a folder, or keeps it for a rollback. A writer's lock does not count."""
-    return folder.is_dir() and is_locked(folder) and not is_locked(folder, shared=True)
+    """Whether a server on any host uses a folder, or keeps it for a rollback. A writer does not count."""
+    return _is_marked(folder) or (
+        folder.is_dir() and is_locked(folder) and not is_locked(folder, shared=True)
+    )
 
 
 def not_in_use(folder: Path) -> AbstractContextManager[object]:
-    """Refuse a folder that a server is using, and keep servers off it meanwhile."""
+    """Refuse a folder that a server is using, and keep this host's servers off it meanwhile."""
+    if _is_marked(folder):
+        raise in_use(folder)
     return locked(folder, in_use(folder), folder=True) if folder.is_dir() else nullcontext()
+
+
+def _records_in(folder: Path) -> list[Path]:
+    """List our records of an environment or of weights. NFS shows other hosts only the locks on files."""
+    return [*folder.glob(".ttbundle*.json"), *folder.glob(".ttbundle/*.json")]
+
+
+def _is_marked(folder: Path) -> bool:
+    return any(mark_on(record) is not None for record in _records_in(folder))
 
 
 def in_use(folder: Path) -> Failure:

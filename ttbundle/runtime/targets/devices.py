@@ -16,12 +16,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from ttbundle.runtime.base.errors import NoDevices
-from ttbundle.runtime.base.locks import is_locked, locked
+from ttbundle.runtime.base.locks import is_locked, locked, mark_on
 from ttbundle.runtime.engine.arguments import within
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.25
 _SHIM = "/.ttbundle/main.py"
+LOCKED_HERE: list[Path] = []
+"""The folders of the devices that this process has locked.
+
+A server's outer launcher marks them with its pid, so that between two versions only its own can take them.
+"""
 
 
 class Unusable(NoDevices):
@@ -82,7 +87,8 @@ def lock_devices(
             try:
                 with locked(guard, folder=True):
                     chosen = pick()
-                    for folder in folders_of(chosen):
+                    LOCKED_HERE[:] = folders_of(chosen)
+                    for folder in LOCKED_HERE:
                         locks.enter_context(locked(folder, folder=True))
                 break
             except NoDevices as error:
@@ -97,7 +103,8 @@ def lock_devices(
 def lock_holders(folder: Path) -> set[int]:
     """Return the processes that have locked a device. 0 stands for one that cannot be seen from here."""
     if not is_locked(folder):
-        return set()
+        outer = mark_on(folder)
+        return set() if outer is None or outer == os.getppid() else {outer}
     line = rf"FLOCK +ADVISORY +WRITE +(\d+) \w+:\w+:{folder.stat().st_ino} "
     return set(map(int, re.findall(line, Path("/proc/locks").read_text()))) or {0}
 
