@@ -8,7 +8,7 @@ from support.hub import safetensors, tiny_model
 from support.small import copy_local
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.weights.checks import read_index, tensor_names
+from ttbundle.runtime.weights.checks import read_index, tensors_in
 from ttbundle.runtime.weights.local import local_files
 from ttbundle.runtime.weights.selection import serving_files
 
@@ -188,4 +188,5 @@ def test_a_shard_is_whole_only_at_its_exact_length(tmp_path_factory, length):
     data, path = safetensors(["a", "b"]), tmp_path_factory.getbasetemp() / "shard"
     for cut in (length, len(data)):
         path.write_bytes(data.ljust(400, b"\0")[:cut])
-        assert tensor_names(path) == ({"a", "b"} if cut == len(data) else None)
+        found = tensors_in(path)
+        assert (found and set(found)) == ({"a", "b"} if cut == len(data) else None)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ from support.bundles import succeeds
 from support.hub import safetensors
 from support.scene import COMMIT, MADE_UP_TOKEN
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.weights import locate
+from ttbundle.runtime.weights import locate, lora
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.problems import InvalidSpec
 
@@ -89,6 +91,64 @@ def test_a_retrained_adapter_is_served_anew_and_the_old_one_stays_saved_and_priv
     copies = scene.holding("a/.saved", adapter(1)[TENSORS]) + scene.holding("a", adapter(2)[TENSORS])
     assert [path.stat().st_mode & 0o777 for path in copies] == [0o600] * 3
     assert "a push publishes no weights" in scene.ttbundle("push", "a", "org/a").stderr
+
+
+def shard(shapes, dtype="BF16"):
+    rows = {name: {"dtype": dtype, "shape": shape, "data_offsets": [0, 0]} for name, shape in shapes.items()}
+    return len(text := json.dumps(rows).encode()).to_bytes(8, "little") + text
+
+
+def trained(module="model.layers.1.self_attn.q_proj", outputs=32, inputs=16, **config):
+    name = f"base_model.model.{module}.lora_"
+    return adapter(**config) | {
+        TENSORS: shard({f"{name}A.weight": [4, inputs], f"{name}B.weight": [outputs, 4]})
+    }
+
+
+LLAMA = {"model_type": "llama", "vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 2}
+LAYERS = {f"model.layers.{number}.self_attn.q_proj.weight": [32, 16] for number in range(2)}
+PLAIN = shard(LAYERS)
+QUANTIZED = shard({name.replace(".weight", ".qweight"): [2, 32] for name in LAYERS}, "I32")
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "base", "cause"),
+    [
+        (PLAIN, trained(), LLAMA, None),
+        (PLAIN, trained(), {}, None),
+        (PLAIN, trained(), LLAMA | {"vocab_size": 90}, None),
+        (PLAIN, trained(), LLAMA | {"model_type": "mistral"}, None),
+        (PLAIN, trained("language_model.model.layers.1.self_attn.q_proj"), {"text_config": LLAMA}, None),
+        (PLAIN, trained("vision_tower.encoder.layers.5.self_attn.q_proj", 8, 8), {}, None),
+        (shard({"h.0.attn.c_attn.weight": [16, 32]}), trained("transformer.h.0.attn.c_attn"), {}, None),
+        (QUANTIZED, trained(), LLAMA, None),
+        (QUANTIZED, trained(inputs=8), {}, "takes 8 inputs"),
+        (PLAIN, trained(outputs=16), {}, r"shape \[16, 16\], and this model's has \[32, 16\]"),
+        (PLAIN, trained("model.layers.2.self_attn.q_proj"), {}, "changes layers.2"),
+        (PLAIN, trained(), LLAMA | {"num_hidden_layers": 1}, "num_hidden_layers 1, and this model has 2"),
+        (PLAIN, trained(), LLAMA | {"model_type": "mistral", "vocab_size": 90}, "model_type mistral"),
+    ],
+    ids=lambda _: "",
+)
+def test_an_adapter_is_refused_only_if_it_is_known_not_to_fit(tmp_path, model, files, base, cause):
+    write(tmp_path / "model", {"model.safetensors": model})
+    write(tmp_path / "lora", files)
+    with pytest.raises(Failure, match=cause) if cause else nullcontext():
+        lora.require_fit("x", tmp_path / "lora", tmp_path / "model", LLAMA, lora.outline(base))
+
+
+def test_a_start_refuses_an_adapter_of_another_model_of_the_same_shapes_and_asks_the_hub_once(scene):
+    write(scene / "m", {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": PLAIN})
+    for repo, config in (("org/base", LLAMA), ("org/other", LLAMA | {"model_type": "x", "vocab_size": 9})):
+        scene.hub.add(repo, {"config.json": json.dumps(config).encode()})
+    for base in ("org/base", "org/deleted", "org/other"):
+        write(scene / "mine", trained(base_model_name_or_path=base))
+        scene.cpu_bundle("a", 'path = "m"', '[lora]\nmine = "./mine"')
+        first = scene.prepare("a")
+        scene.hub.requests.clear()
+        assert first.returncode == scene.prepare("a").returncode == (base == "org/other"), first.stderr
+        assert not scene.hub.requests
+    assert "mine was made for another model: org/other has model_type x" in first.stderr
 
 
 @pytest.mark.parametrize(

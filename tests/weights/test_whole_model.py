@@ -42,6 +42,36 @@ def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene)
         assert (bundle / "model-dir" / name).read_bytes() == content
 
 
+def test_unconfirmed_weights_are_never_passed_off_as_the_commit(scene):
+    def verified(*options):
+        return json.loads(scene.ttbundle("verify", "a", "--json", *options).stdout)
+
+    cache(scene, tiny_model())
+    (scene / SNAPSHOT / "config.json").unlink()
+    put(scene / SNAPSHOT / "config.json", '{"model_type": "edited"}')
+    bundle = scene.cpu_bundle("a", FROM_HUB)
+    commits_digest = verified()["digest"]
+    scene.env["HF_HUB_OFFLINE"] = "1"
+    succeeds(scene.prepare("a"))
+
+    printed = succeeds(scene.run_sh("a", "--print-json"))
+    assert "TT_MODEL_WEIGHTS_REVISION" not in json.loads(printed.stdout)["env"]
+    assert "is not confirmed" in printed.stderr  # `status`, `bench` and `smoke` show the same notes.
+    assert json.loads((bundle / "model-dir/.ttbundle-weights.json").read_text())["format"] == 2
+    found = verified("--repair")
+    assert [each["kind"] for each in found["problems"]] == ["unconfirmed"]
+    assert "the Hub has not confirmed" in found["problems"][0]["reason"]
+    assert "unconfirmed: model-dir/" in scene.ttbundle("pack", "a", "--weights").stderr
+    packed = json.loads(scene.must("pack", "a", "--weights", "--keep-edits", "--json").stdout)
+    scene.must("unpack", "a.tar.zst", "-o", "b")
+    assert packed["digest"] == found["digest"] != commits_digest
+    assert "is not confirmed" in succeeds(scene.prepare("b")).stderr
+
+    scene.env["HF_HUB_OFFLINE"] = "0"
+    found = verified("--repair")
+    assert (found["ok"], found["digest"]) == (True, commits_digest)
+
+
 def test_dense_layers_and_licences_are_served(scene):
     model, names = scene.model("m"), ["1_Pooling/config.json", "2_Dense/config.json", "LICENSE", "NOTICE"]
     names.append("tokenizer.jsonl")  # PLaMo's vocabulary, which is named like training data.

@@ -27,7 +27,7 @@ None keeps what the bundle has at that path, and leaves out the archive's.
 class Difference(NamedTuple):
     """One file that is not as its part's record says."""
 
-    kind: Literal["changed", "missing", "extra"]
+    kind: Literal["changed", "missing", "extra", "unconfirmed"]
     folder: Path
     name: str
     found: str | None

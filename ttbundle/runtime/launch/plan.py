@@ -147,7 +147,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
         files=target_plan.files,
         pending=target_plan.pending,
         task=launch.bundle.plan.task,
-        notes=(*environment.notes_on(launch, env, overrides), *target_plan.notes),
+        notes=(*launch.weights.notes, *environment.notes_on(launch, env, overrides), *target_plan.notes),
         # A spec holds no secret, or it would not have been built.
         secrets=[
             name

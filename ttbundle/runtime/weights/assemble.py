@@ -68,7 +68,7 @@ def assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, ha
             elif place.folder.parent == bundle.state:
                 clear_staging(place.folder)
             if needs:  # Known before the drafter is fetched.
-                checks.require_tensors(needs, checks.all_tensors(place.folder), place.source)
+                checks.require_tensors(needs, checks.tensor_names(place.folder), place.source)
 
 
 def repair(bundle: Bundle, folder: Path, names: Collection[str], environ: Mapping[str, str]) -> None:

@@ -83,8 +83,8 @@ def read_index(folder: Path, where: object) -> dict[str, str]:
     return index
 
 
-def tensor_names(path: Path) -> set[str] | None:
-    """Name a shard's tensors from its header, or return None if the file is not as long as that says."""
+def tensors_in(path: Path) -> dict[str, Any] | None:
+    """Return a shard's header by tensor, or None if the file is not as long as that says."""
     total, what = path.stat().st_size, f"the header of {path}"
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -93,8 +93,9 @@ def tensor_names(path: Path) -> set[str] | None:
         require_json_size(length, what)
         header = _parse(file.read(length), what)
     try:
-        ends = {name: row["data_offsets"][1] for name, row in header.items() if name != "__metadata__"}
-        return set(ends) if 8 + length + max(ends.values(), default=0) == total else None
+        rows = {name: row for name, row in header.items() if name != "__metadata__"}
+        end = max((row["data_offsets"][1] for row in rows.values()), default=0)
+        return rows if 8 + length + end == total else None
     except (LookupError, TypeError, AttributeError):
         return None
 
@@ -105,7 +106,7 @@ def require_within_limits(folder: Path) -> None:
         if path.name in (*_PARSED, INDEX, _MODULES):
             require_json_size(path.stat().st_size, f"{path.name} in {folder}")
         elif is_shard(path.name):
-            tensor_names(path)
+            tensors_in(path)
 
 
 def check_model(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
@@ -122,9 +123,9 @@ def check_shards(folder: Path, names: Collection[str], where: object, remedy: st
     """Refuse a shard that is cut short, or that lacks a tensor which the index places in it."""
     tensors: dict[str, set[str]] = {}
     for name in filter(is_shard, names):
-        if (found := tensor_names(folder / name)) is None:
+        if (found := tensors_in(folder / name)) is None:
             raise Failure(f"{name} in {where} is not a whole safetensors file", remedy)
-        tensors[name] = found
+        tensors[name] = set(found)
     for tensor, shard in read_index(folder, where).items() if INDEX in names else ():
         if tensor not in tensors.get(shard, ()):
             raise Failure(f"{shard} in {where} lacks {tensor}, which the index places there", remedy)
@@ -148,11 +149,15 @@ def missing_layers(folder: Path, names: Collection[str]) -> Iterator[str]:
                 yield path
 
 
-def all_tensors(folder: Path) -> Iterable[str]:
-    """Name every tensor of the model in a folder."""
-    if (folder / INDEX).exists():
-        return read_index(folder, folder)
-    return (name for shard in folder.glob("[!.]*.safetensors") for name in tensor_names(shard) or ())
+def all_tensors(folder: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor of the model in a folder, with its row in its shard's header."""
+    for shard in sorted(folder.glob("[!.]*.safetensors")):
+        yield from (tensors_in(shard) or {}).items()
+
+
+def tensor_names(folder: Path) -> Iterable[str]:
+    """Name the model's tensors, from its index if it has one."""
+    return read_index(folder, folder) if (folder / INDEX).exists() else dict(all_tensors(folder))
 
 
 def require_tensors(group: str, tensors: Iterable[str], where: object) -> None:

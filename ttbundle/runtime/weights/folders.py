@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,9 +63,11 @@ class Located(NamedTuple):
     fetched: bool = False
     """Everything is there. After a copy this holds before `ready` does."""
     revision: str | None = None
-    """The commit that is served, or the branch until that is resolved. None for local weights."""
+    """The commit that is served, or the branch until that is resolved. None if local or unconfirmed."""
     lora_dirs: Mapping[str, Path] = {}
     """Each LoRA adapter's folder, by its name."""
+    notes: Sequence[str] = ()
+    """What whoever shows these weights must say of them."""
 
 
 class Place(NamedTuple):
@@ -152,6 +154,7 @@ def locate(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Loca
     model, *others = found = places(bundle, profile, environ)
     ids, fetched, ready = zip(*(_inspect(bundle.state, place) for place in found), strict=True)
     lora_ids = {place.source.lora: id_ for place, id_ in zip(found, ids, strict=True) if place.source.lora}
+    origin = None if model.marker and model.marker.from_cache_alone else model.source.origin
     return Located(
         model_dir=model.folder,
         weights_id=digest_of([ids[0], lora_ids]) if lora_ids else ids[0],
@@ -160,7 +163,12 @@ def locate(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> Loca
         lora_dirs={place.source.lora: place.folder for place in others if place.source.lora},
         fetched=all(fetched),
         ready=all(ready),
-        revision=model.source.origin.revision if isinstance(model.source.origin, HubRef) else None,
+        revision=origin.revision if isinstance(origin, HubRef) else None,
+        notes=[
+            f"{folder} is not confirmed to be all of {source}. It is checked once the Hub can be reached."
+            for source, folder, marker in found
+            if marker and not marker.confirmed
+        ],
     )
 
 

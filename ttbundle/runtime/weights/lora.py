@@ -1,12 +1,15 @@
-"""What is particular to a LoRA adapter: its files and its rank. All else is done as for any weights."""
+"""What is particular to a LoRA adapter: its files, its rank, and whether it fits the model."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.weights.checks import check_model, read_model_json
+from ttbundle.runtime.weights.checks import all_tensors, check_model, read_model_json
 from ttbundle.runtime.weights.selection import is_document
 
 CONFIG = "adapter_config.json"
@@ -17,6 +20,13 @@ MERGE = (
 )
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes that vLLM can set aside for an adapter."""
+_IN_A_LAYER = re.compile(r"((?:layers|h|blocks)\.\d+)\.(.+?)(?:\.lora_([AB]))?\.(?:q?weight|weight_packed)$")
+"""What lies before the layer is left out, as the versions of transformers spell it differently."""
+_OTHER_SENSES = re.compile("vision|visual|audio")
+"""vLLM leaves these parts of an adapter out, and a copy of a model for text alone lacks them."""
+_UNPACKED = ("F32", "F16", "BF16", "F8_E4M3")
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_FAMILY = ("model_type", "vocab_size")
 
 
 def adapter_files(names: Collection[str], where: object) -> list[str]:
@@ -51,3 +61,62 @@ def room_for(folder: Path) -> int:
             f"Instead, {MERGE}.",
         )
     return next(room for room in _RANKS if room >= max(ranks))
+
+
+def base_of(folder: Path) -> str:
+    """Return what an adapter names as the model that it was trained on: a repo, a path or nothing."""
+    return str(read_model_json(folder / CONFIG, folder).get("base_model_name_or_path") or "")
+
+
+def outline(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings in a model's config that its fine-tunes and copies keep."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    return {key: text[key] for key in (*_SIZES, *_FAMILY) if key in text}
+
+
+def require_fit(
+    name: str, folder: Path, model: Path, own: Mapping[str, Any], base: Mapping[str, Any]
+) -> None:
+    """Refuse an adapter of another model, which vLLM would pad or apply in part without a word.
+
+    `own` is the `outline` of the model in the folder `model`, and `base` that of the adapter's, if known.
+    """
+    differing = [key for key in base if own.get(key, base[key]) != base[key]]
+    if not set(_FAMILY) <= set(differing):  # A fine-tune may add tokens, and a copy may change its class.
+        differing = [key for key in differing if key in _SIZES]
+    causes = [f"{base_of(folder)} has {key} {base[key]}, and this model has {own[key]}" for key in differing]
+    for cause in causes or _misfits(folder, model, own.get("hidden_size")):
+        raise Failure(
+            f"the LoRA adapter {name} was made for another model: {cause}",
+            f"Take it out of [lora], or serve the model that its {CONFIG} names.",
+        )
+
+
+def _misfits(folder: Path, model: Path, hidden_size: object) -> Iterator[str]:
+    """Describe each module of an adapter for which the model has no layer, or one of another size."""
+    layers, shapes = set(), defaultdict[tuple[str, str], list[Any]](list)
+    for layer, module, _, row in _matrices(all_tensors(model)):
+        layers.add(layer)
+        if row.get("dtype") in _UNPACKED:  # GPT-2 stores its matrices transposed.
+            shapes[layer, module] += [row["shape"], row["shape"][::-1]]
+    halves = {
+        (layer, module, half): row["shape"] for layer, module, half, row in _matrices(all_tensors(folder))
+    }
+    for layer, module, half in halves:
+        if half != "A" or (layer, module, "B") not in halves:
+            continue
+        shape, where = [halves[layer, module, "B"][0], halves[layer, module, "A"][1]], f"{layer}.{module}"
+        if layer not in layers and f"{layer.partition('.')[0]}.0" in layers:
+            yield f"it changes {layer}, which this model does not have"
+        elif (known := shapes[layer, module]) and shape not in known:
+            yield f"its {where} has the shape {shape}, and this model's has {known[0]}"
+        elif not known and module == "self_attn.q_proj" and hidden_size not in (None, shape[1]):
+            yield f"its {where} takes {shape[1]} inputs, and this model's hidden_size is {hidden_size}"
+
+
+def _matrices(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, str | None, Any]]:
+    """Yield the layer, the module, an adapter's half A or B, and the header's row for each matrix of text."""
+    for name, row in tensors:
+        found, shape = _IN_A_LAYER.search(name), row.get("shape")
+        if found and isinstance(shape, list) and len(shape) == 2 and not _OTHER_SENSES.search(name):
+            yield found[1], found[2], found[3], row

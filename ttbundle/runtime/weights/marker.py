@@ -20,7 +20,8 @@ from ttbundle.runtime.weights.selection import is_essential, is_unneeded
 
 MARKER = ".ttbundle-weights.json"
 NOTES = ".hf/ttbundle"
-FORMAT = 1
+FORMAT = 2
+_NOTE_FORMAT = 1
 _SMALL = 32 << 20
 """A file up to this size is hashed whenever it is in doubt, and with no message."""
 
@@ -52,9 +53,15 @@ class Marker:
         """The sha256 of each file, as it was laid out."""
         return {name: entry.sha256 for name, entry in self.files.items()}
 
+    @property
+    def from_cache_alone(self) -> bool:
+        """Whether these files came from a Hub cache, with nothing to show that they are their commit's."""
+        return self.by_content and not self.confirmed
+
     def write(self, folder: Path) -> None:
         """Store this as the folder's marker."""
-        write_atomic(folder / MARKER, json_bytes({"format": FORMAT, **asdict(self)}))
+        version = FORMAT if self.by_content else 1  # The first release would take them for the commit's.
+        write_atomic(folder / MARKER, json_bytes({"format": version, **asdict(self)}))
 
 
 def read_marker(folder: Path) -> Marker | None:
@@ -78,14 +85,14 @@ def read_marker(folder: Path) -> Marker | None:
 def read_note(base: Path, name: str) -> dict[str, Any]:
     """Read a note. A missing or damaged one is empty, as all that it held can be found out again."""
     try:
-        return dict(read_versioned(base / NOTES / f"{name}.json", FORMAT, "")["rows"])
+        return dict(read_versioned(base / NOTES / f"{name}.json", _NOTE_FORMAT, "")["rows"])
     except (OSError, Failure, KeyError, TypeError, ValueError):
         return {}
 
 
 def write_note(base: Path, name: str, rows: dict[str, Any]) -> None:
     """Replace a note."""
-    write_atomic(base / NOTES / f"{name}.json", json_bytes({"format": FORMAT, "rows": rows}))
+    write_atomic(base / NOTES / f"{name}.json", json_bytes({"format": _NOTE_FORMAT, "rows": rows}))
 
 
 def weights_lock(state: Path) -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import is_in_use, not_in_use
 from ttbundle.runtime.base.ownership import not_ours
@@ -24,6 +24,10 @@ from ttbundle.runtime.weights.prepare import ensure
 
 _COMMITS = f"{NOTES}/{COMMITS}.json"
 """Which commit a branch named decides which folder holds its weights, so this note travels with them."""
+_UNCONFIRMED = NeedsNetwork(
+    "these files came from a Hub cache, and the Hub has not confirmed them",
+    "Try again where the Hub can be reached, or delete that folder if it is no longer served.",
+)
 
 
 class Weights(Part):
@@ -55,6 +59,8 @@ class Weights(Part):
             marker = read_marker(folder)
             if folder.is_dir() and (marker is None or marker.digests != digests):
                 found.append(Difference.at(folder, MARKER))
+            elif marker and marker.from_cache_alone:
+                found.append(Difference.at(folder, MARKER)._replace(kind="unconfirmed"))
             elif marker and not marker.confirmed:
                 notes.append(
                     f"{folder.name}/ is not confirmed to be all of its commit, so a layer or a template may "
@@ -70,7 +76,9 @@ class Weights(Part):
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
     ) -> Mapping[Path, Failure]:
-        failures = {}
+        failures: dict[Path, Failure] = {
+            each.path: _UNCONFIRMED for each in differences if each.kind == "unconfirmed"
+        }
         for each in differences:
             try:
                 if each.name != MARKER and not each.name.endswith("/"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.base.hub import HubRef, is_commit
+from ttbundle.runtime.base.hub import ADDRESS, HubRef, is_commit, repo_info
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.staging import staging_of
 from ttbundle.runtime.bundle import (
@@ -25,20 +26,24 @@ from ttbundle.runtime.bundle import (
     open_bundle,
 )
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
+from ttbundle.runtime.weights import lora
 from ttbundle.runtime.weights.checks import (
-    all_tensors,
     check_modules,
     check_shards,
     read_hub_json,
     read_model_json,
     require_tensors,
+    tensor_names,
 )
 from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places
-from ttbundle.runtime.weights.marker import Digests, read_marker
+from ttbundle.runtime.weights.marker import Digests, read_marker, read_note, write_note
 from ttbundle.runtime.weights.selection import CONFIG, is_document
 
 _EDITABLE = (".json", ".jinja", ".txt", ".py", ".yaml", ".yml")
 """People edit these by hand. A change to any other file is more likely to be damage."""
+_BASES = "lora-bases"
+"""The note with the outline of each repo that an adapter names as its base, and when it was asked for."""
+_DAY = 24 * 3600
 
 T = TypeVar("T")
 
@@ -57,8 +62,33 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, acce
     for place in found:
         _check_and_keep(bundle, place, accept)
     if profile.drafter and profile.drafter.needs_tensors:
-        require_tensors(profile.drafter.needs_tensors, all_tensors(found[0].folder), found[0].source)
+        require_tensors(profile.drafter.needs_tensors, tensor_names(found[0].folder), found[0].source)
+    for source, folder, _ in (place for place in found if place.source.lora):
+        config = found[0].folder / CONFIG
+        own = lora.outline(read_model_json(config, config.parent)) if config.exists() else {}
+        base = _outline_of(lora.base_of(folder), bundle, environ)
+        lora.require_fit(source.lora, folder, config.parent, own, base)
     return locate(bundle, profile, environ)
+
+
+def _outline_of(base: str, bundle: Bundle, environ: Mapping[str, str]) -> Any:
+    """Return the outline of an adapter's base model, or nothing if it is the bundle's own or is unknown."""
+    own, address, known = bundle.plan.weights.hub, ADDRESS.fullmatch(base), read_note(bundle.state, _BASES)
+    if not address or address["repo"] != base or (own and own.repo == base):
+        return {}
+    outline, asked_at = known.get(base, ({}, 0))
+    if not outline and time.time() - asked_at > _DAY:  # A host with no network must not wait at every start.
+        installed = ensure_installed(bundle, environ)
+        try:
+            outline = lora.outline(_with_hub_client(installed, environ, partial(_latest_config, base)))
+        except Failure as failure:
+            say(f"Checking the adapters for {base} by their shapes alone ({failure.message})")
+        write_note(bundle.state, _BASES, known | {base: (outline, time.time())})
+    return outline
+
+
+def _latest_config(repo: str) -> Any:
+    return read_hub_json(HubRef(repo, repo_info(HubRef(repo, "main"), retry=False)["sha"]), CONFIG)
 
 
 def _complete(bundle: Bundle, place: Place) -> bool:
@@ -119,7 +149,6 @@ def _check_and_keep(bundle: Bundle, place: Place, accept: bool) -> None:
     digests = Digests.of(bundle.state, folder, marker).remember()
     if not marker.confirmed:
         check_modules(folder, digests, folder, "Start it once where the Hub can be reached, to fetch that.")
-        say(f"{folder} is not confirmed to be all of {source}. It is checked once the Hub can be reached.")
     edits = {
         name: sha256 for name, sha256 in digests.items() - marker.digests.items() if not is_document(name)
     }
@@ -158,9 +187,8 @@ def main(root: Path, argv: Sequence[str]) -> int:
     point_hints_at(bundle=root)
     bundle = open_bundle(root, os.environ)
     leave_outdated_python(bundle, os.environ)
-    print(
-        ensure(
-            bundle, bundle.plan.profile(options.profile), os.environ, accept=options.accept_changes
-        ).model_dir
-    )
+    located = ensure(bundle, bundle.plan.profile(options.profile), os.environ, accept=options.accept_changes)
+    for note in located.notes:
+        say(note)
+    print(located.model_dir)
     return 0
