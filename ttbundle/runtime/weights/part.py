@@ -112,7 +112,7 @@ class Weights(Part):
     def receiving(
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> Iterator[Incoming]:
-        tops = {Path(path.partition("/")[0]) for path in digests}
+        tops = map(Path, {path.partition("/")[0] for path in digests})
         names = sorted(str(top) for top in tops if any(map(top.match, (LOCAL_WEIGHTS, *FOLDERS))))
         incoming: dict[str, Sequence[str] | None] = {_COMMITS: ()} if _COMMITS in digests else {}
         in_use = []
