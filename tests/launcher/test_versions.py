@@ -91,6 +91,21 @@ def test_an_edit_inside_a_snapshot_is_saved_when_the_next_start_replaces_it(scen
     assert [path.name for path in (root / ".saved").rglob("*") if path.is_file()] == ["notes.txt"]
 
 
+def test_a_start_copies_the_code_again_only_if_either_side_was_touched(scene):
+    root = scene.cpu_bundle("a")
+
+    def start():
+        port, _ = scene.serve("a")
+        scene.must("stop", "a")
+        return Path(read_status(root, port).snapshot, ".ttbundle/main.py")
+
+    copied = start().stat().st_ctime_ns
+    assert start().stat().st_ctime_ns == copied
+    original = root / ".ttbundle/main.py"
+    original.write_text(original.read_text().replace("Where", "WHERE"))
+    assert start().read_text() == original.read_text()
+
+
 def test_a_changed_source_is_rebuilt_by_its_name_refused_by_its_folder_and_said_by_run_sh(scene):
     scene.cards("p150a")
     scene.tt_bundle('"first"')

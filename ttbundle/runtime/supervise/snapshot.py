@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -13,7 +13,7 @@ from pathlib import Path
 from ttbundle import runtime
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
-from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.hashes import copy_hashed, digest_of, sha256_file
 from ttbundle.runtime.base.locks import keep_in_use, locked, try_lock
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.tree import make_parents, walk
@@ -40,18 +40,43 @@ def unchanging(bundle: Bundle) -> Iterator[None]:
 
 def take_snapshot(bundle: Bundle) -> Bundle:
     """Copy an `unchanging` bundle's code into the state, and import from that copy from now on."""
-    folder, files = _claim_folder(bundle.state / RUN), _hashes(bundle.root)
-    _empty(folder, bundle.state)
-    _write_list(folder, files)
-    make_parents(folder, list(files))
-    for name, sha256 in files.items():
-        source = bundle.root / name
-        if sha256:
-            copy_hashed(source, folder / name, source.stat().st_mode & 0o777)
-        else:
-            (folder / name).symlink_to(os.path.realpath(source))
+    folder, originals = _claim_folder(bundle.state / RUN), _stamp(bundle.root, _names(bundle.root))
+    last = {}
+    with suppress(FileNotFoundError, Failure):
+        last = read_versioned(folder / _LIST, _FORMAT, "")
+    # Most starts find the last one's copy, with neither side touched since.
+    if last.get("stamps") != [originals, _stamp_of_copy(folder)]:
+        _empty(folder, bundle.state, last.get("files", {}))
+        files = _copy(bundle.root, folder)
+        _write_list(folder, files, stamps=[originals, _stamp_of_copy(folder)])
     _import_from(str(bundle.root / _LAUNCHER), str(folder / _LAUNCHER))
     return replace(bundle, snapshot=folder)
+
+
+def _copy(root: Path, folder: Path) -> dict[str, str]:
+    _write_list(folder, files := _hashes(root))
+    make_parents(folder, list(files))
+    for name, sha256 in files.items():
+        if sha256:
+            copy_hashed(root / name, folder / name, (root / name).stat().st_mode & 0o777)
+        else:
+            (folder / name).symlink_to(os.path.realpath(root / name))
+    return files
+
+
+def _stamp(folder: Path, names: Iterable[str]) -> str:
+    """Digest what any edit, move or replacement of these files would change."""
+    found: dict[str, tuple[int, ...]] = {}
+    for name in names:
+        found[name] = ()
+        with suppress(OSError):
+            status = os.stat(f"{folder}/{name}")  # noqa: PTH116 - a Path costs more than the call
+            found[name] = status.st_ino, status.st_size, status.st_ctime_ns
+    return digest_of(found)
+
+
+def _stamp_of_copy(folder: Path) -> str:
+    return _stamp(folder, (name for name, _ in walk(folder) if name != _LIST))
 
 
 def reopen(root: Path, state: Path, snapshot: Path, venv: Path) -> Bundle:
@@ -82,24 +107,24 @@ def _without_bytecode(files: Mapping[str, str]) -> dict[str, str]:
 
 def _hashes(root: Path) -> dict[str, str]:
     """The sha256 of each file to copy. What is no file, such as a link to a checkout, has none."""
+    return {name: sha256_file(root / name) if (root / name).is_file() else "" for name in _names(root)}
+
+
+def _names(root: Path) -> list[str]:
     code = (name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))
-    names = [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
-    return {name: sha256_file(root / name) if (root / name).is_file() else "" for name in names}
+    return [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
 
 
 def _read_list(folder: Path) -> dict[str, str]:
     return dict(read_versioned(folder / _LIST, _FORMAT, "")["files"])
 
 
-def _write_list(folder: Path, files: Mapping[str, str]) -> None:
-    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files}))
+def _write_list(folder: Path, files: Mapping[str, str], **more: object) -> None:
+    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files, **more}))
 
 
-def _empty(folder: Path, state: Path) -> None:
+def _empty(folder: Path, state: Path, listed: Mapping[str, str]) -> None:
     """Remove an earlier snapshot, and save aside whatever someone has added or edited in it."""
-    listed = {}
-    with suppress(FileNotFoundError, Failure):
-        listed = _read_list(folder)
     names = [name for name, _ in walk(folder) if name != _LIST and listed.get(name) != ""]
     save_aside(folder, not_ours(folder, names, listed), state)
     for entry in folder.iterdir():
