@@ -67,8 +67,9 @@ def test_the_image_is_checked_on_its_own_base_though_the_bundle_passed_on_its_ho
     context = shutil.copytree(tiny.root, tmp_path / "context", symlinks=True)
     check = "import os, sys; from pathlib import Path; from ttbundle.runtime.bundle import open_bundle\n"
     check += "from ttbundle.runtime.launch.import_check import check_imports\n"
-    check += "check_imports(open_bundle(Path(sys.argv[1]), {}), os.environ, Path(sys.argv[2]))"
-    succeeds(run(sys.executable, "-c", check, context, tmp_path / "the host's store"))
+    check += "check_imports(open_bundle(Path(sys.argv[1]), {}), os.environ)"
+    host = offline_env(TTBUNDLE_CACHE_DIR=tmp_path / "the host's store")
+    succeeds(run(sys.executable, "-c", check, context, env=host))
     text = containerfile(open_bundle(context, {}), [], "base").text
     root = lay_out_image(text, context, tmp_path / "image")
     [install] = [

@@ -410,16 +410,3 @@ def test_a_restart_installs_beside_the_packages_that_a_rollback_needs(build, env
     succeeds(ttbundle("caches", bundle, "--prune", env=env))
     assert [path.relative_to(bundle).parts[0] for path in bundle.glob(f"*/{SITE}/mine-2*")] == ["venv"]
     assert [path.read_text() for path in (bundle / ".saved").rglob("*.txt")] == ["mine"]
-
-
-def test_after_a_failed_import_check_each_start_checks_again(build, env):
-    bundle = build(rest='[env]\nSTAND_IN = "unimportable"')
-    failed = install(bundle, env)
-    assert "this vLLM is broken" in failed.stderr
-    again = run(bundle / "run.sh", "--port", "0", env=env)
-    assert (again.returncode, "this vLLM is broken" in again.stderr) == (1, True)
-    assert not (bundle / "model-dir").exists()
-    succeeds(ttbundle("verify", bundle, env=env))
-    build()
-    succeeds(run(bundle / "run.sh", "--detach", "--port", "0", env=env))
-    succeeds(run(bundle / "run.sh", "--stop", env=env))

@@ -5,12 +5,19 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import Bundle, open_bundle, restart_if_python_was_replaced, venv_to_install
+from ttbundle.runtime.bundle import (
+    UNCHECKED,
+    Bundle,
+    open_bundle,
+    restart_if_python_was_replaced,
+    venv_to_install,
+)
 from ttbundle.runtime.launch.import_check import check_imports
 from ttbundle.runtime.packages.install import compile_launcher, finish_bytecode, install_packages
 from ttbundle.runtime.packages.store import open_store
@@ -31,13 +38,25 @@ def main(root: Path, argv: Sequence[str]) -> int:
         default="now",
         help="`later` leaves compiling to the first start, and `only` does nothing but compile",
     )
+    parser.add_argument("--no-check", action="store_true", help="leave the import check to the first start")
     options = parser.parse_args(argv)
     if options.bytecode == "only":
-        os.nice(19)  # A server may be starting.
+        _yield_the_cores()
         finish_bytecode(_open(root, os.environ, options.venv), open_store(os.environ))
     else:
-        install(root, os.environ, options.venv, compile_now=options.bytecode == "now")
+        install(
+            root, os.environ, options.venv, compile_now=options.bytecode == "now", check=not options.no_check
+        )
     return 0
+
+
+def _yield_the_cores() -> None:
+    """Run only on cores that are idle, since a server may be starting."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    with suppress(OSError):
+        if os.getsid(0) == os.getpid():  # Linux shares the cores among sessions first, by their own priority.
+            Path("/proc/self/autogroup").write_text("19")
 
 
 def _open(root: Path, environ: Mapping[str, str], venv: Path | None) -> Bundle:
@@ -46,7 +65,12 @@ def _open(root: Path, environ: Mapping[str, str], venv: Path | None) -> Bundle:
 
 
 def install(
-    root: Path, environ: Mapping[str, str], venv: Path | None = None, *, compile_now: bool = True
+    root: Path,
+    environ: Mapping[str, str],
+    venv: Path | None = None,
+    *,
+    compile_now: bool = True,
+    check: bool = True,
 ) -> Bundle:
     """Bring a bundle's environment up to date, in `venv` or else in the bundle."""
     point_hints_at(bundle=root)
@@ -57,5 +81,8 @@ def install(
     if compile_now:
         finish_bytecode(bundle, store)
     target_for(bundle.plan.kind).after_install(bundle, environ)
-    check_imports(bundle, environ, store.import_checks)
+    if check:
+        check_imports(bundle, environ)
+    else:
+        (bundle.venv / UNCHECKED).touch()
     return bundle

@@ -29,8 +29,8 @@ STAMP = ".ttbundle/installed.json"
 STAMP_FORMAT = 1
 UNCOMPILED = ".ttbundle/uncompiled"
 """Inside the environment: an empty file that is there while some package has no bytecode."""
-CHECK_FAILED = ".ttbundle/check-failed"
-"""Inside the environment: an empty file that is there from a failed import check until one passes."""
+UNCHECKED = ".ttbundle/unchecked"
+"""Inside the environment: an empty file that is there while the import check has yet to pass."""
 
 
 @dataclass(frozen=True)

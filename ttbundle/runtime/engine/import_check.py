@@ -34,8 +34,28 @@ class Model(NamedTuple):
     """`[target.config]`."""
 
 
-def find_problems(target_check: str, model: Model, profiles: Mapping[str, Sequence[str]]) -> list[Failure]:
-    """Run the target's check, named as `module:function`, and have vLLM parse each profile's arguments."""
+class _Listener:
+    """An import finder that finds nothing. It notes each module and distribution that is looked for."""
+
+    def __init__(self) -> None:
+        self.names = {"sitecustomize"}  # Python has looked for that already.
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        self.names.add(name.partition(".")[0])
+
+    def find_distributions(self, context: object = None) -> tuple[()]:
+        self.names.add(getattr(context, "name", None) or "")
+        return ()
+
+
+def find_problems(
+    target_check: str, model: Model, profiles: Mapping[str, Sequence[str]]
+) -> tuple[list[Failure], set[str]]:
+    """Run the target's check, named as `module:function`, and have vLLM parse each profile's arguments.
+
+    Return the problems, and the names of the modules and distributions that were looked for, found or not.
+    """
+    sys.meta_path.insert(0, listener := _Listener())
     faulthandler.enable()
     faulthandler.dump_traceback_later(_SECONDS, exit=True)
     gc.disable()
@@ -58,7 +78,7 @@ def find_problems(target_check: str, model: Model, profiles: Mapping[str, Sequen
     except Failure as failure:
         problems.append(failure)
     openmp_entry(os.getpid()).unlink(missing_ok=True)
-    return problems
+    return problems, listener.names | {name.partition(".")[0] for name in list(sys.modules)}
 
 
 @contextmanager

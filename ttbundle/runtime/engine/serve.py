@@ -9,6 +9,7 @@ import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from threading import Event
 
@@ -52,7 +53,8 @@ def _exit_early(served: Event) -> None:
 def _wait_at(gate: int) -> None:
     if gate:
         with socket.socket(fileno=gate) as launcher:
-            launcher.send(b".")
+            with suppress(BrokenPipeError):  # The launcher may have opened the gate and left.
+                launcher.send(b".")
             if not launcher.recv(1):
                 sys.exit(1)
 

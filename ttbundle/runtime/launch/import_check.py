@@ -1,22 +1,24 @@
-"""The last step of an install: check that the server could start, before anyone waits for weights."""
+"""The last step of an install: check that the server could start, before anyone waits for a device."""
 
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say, say_verbose
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import make_private, write_atomic
+from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.base.progress import Phase, Progress
-from ttbundle.runtime.bundle import CHECK_FAILED, Bundle
+from ttbundle.runtime.bundle import UNCHECKED, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
@@ -25,6 +27,8 @@ from ttbundle.runtime.launch.environment import private_dir
 from ttbundle.runtime.launch.layout import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
+from ttbundle.runtime.packages.passes import has_passed, remember_pass
+from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import ImportCheck, Launch
 from ttbundle.runtime.weights.prepare import model_config
@@ -33,37 +37,66 @@ _SHOWN_LINES = 12
 _CHECKING = "Checking that the server can start"
 
 
-def check_imports(bundle: Bundle, environ: Mapping[str, str], passed: Path) -> None:
-    """Import what the server would, and raise one Failure that lists all that is wrong.
+def check_imports(bundle: Bundle, environ: Mapping[str, str]) -> None:
+    """Import what the server would, and raise one Failure that lists all that is wrong."""
+    with _checking(bundle, environ) as verdict:
+        verdict()
 
-    The folder `passed` remembers each success. It is the host's, so no bundle takes a pass to another host.
-    """
-    check, record = target_for(bundle.plan.kind).import_check(bundle), passed / _key(bundle)
-    if not record.exists():
-        say(_CHECKING)
-        make_private(private_dir(environ))
+
+@contextmanager
+def checking_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[None]:
+    """Check while the block runs, and wait for a pass at its end. A failure interrupts the block at once."""
+    failures: list[Failure | OSError] = []
+
+    def watch(verdict: Callable[[], None]) -> None:
         try:
-            with (
-                tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch,
-                Progress() as progress,
-            ):
-                progress.publish(Phase(_CHECKING))
-                whole = _run(bundle, environ, check, Path(scratch))
-        except Failure:
-            with suppress(OSError):  # The next start then checks again, though all is installed.
-                (bundle.venv / CHECK_FAILED).touch()
-            raise
-        if whole:
-            with suppress(OSError):  # With a read-only store, it is checked again next time.
-                write_atomic(record, b"")
+            verdict()
+        except (Failure, OSError) as failure:
+            failures.append(failure)
+            signal.pthread_kill(main_thread, signal.SIGRTMIN)
+
+    def raise_failure(*_: object) -> None:
+        if failures:
+            raise failures[0]
+
+    main_thread = threading.get_ident()
+    with _checking(bundle, environ) as verdict, Progress() as progress:
+        signal.signal(signal.SIGRTMIN, raise_failure)
+        try:
+            (watcher := threading.Thread(target=watch, args=(verdict,), daemon=True)).start()
+            yield
+            progress.publish(Phase(_CHECKING))
+            watcher.join()
+            raise_failure()  # The block may have caught it.
+        finally:
+            signal.signal(signal.SIGRTMIN, lambda *_: None)  # Children would inherit SIG_IGN.
+
+
+@contextmanager
+def _checking(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[Callable[[], None]]:
+    """Start the check, unless it has passed before, and yield a function that waits for its verdict."""
+    check = target_for(bundle.plan.kind).import_check(bundle)
+    passes = open_store(environ).import_checks / _key(bundle)
+    if has_passed(bundle, passes):
+        yield lambda: None
+    else:
+        say(_CHECKING)
+        with suppress(OSError):  # Until it passes, each start checks again, though all is installed.
+            (bundle.venv / UNCHECKED).touch()
+        make_private(private_dir(environ))
+        with (
+            tempfile.TemporaryDirectory(dir=private_dir(environ), prefix="") as scratch,
+            _running(bundle, environ, check, Path(scratch), passes) as verdict,
+        ):
+            yield verdict
     with suppress(OSError):
-        (bundle.venv / CHECK_FAILED).unlink()
+        (bundle.venv / UNCHECKED).unlink()
     if check.blocker:
         say(f"It cannot serve yet: {check.blocker}")
 
 
 def _key(bundle: Bundle) -> str:
-    """Digest all that the check depends on. The spec's schema has already checked numbers and switches."""
+    """Digest what the check depends on, but for the packages. The schema has checked numbers and switches."""
     plan = bundle.plan
     code = {name: sha256 for name, sha256 in read_recipe_files(bundle.root).items() if name.endswith(".py")}
     profiles = [
@@ -75,8 +108,7 @@ def _key(bundle: Bundle) -> str:
         ]
         for each in plan.profiles.values()
     ]
-    model = str(plan.adapter or plan.weights)
-    return digest_of([bundle.lock.digest, code, model, profiles, os.confstr("CS_GNU_LIBC_VERSION")])
+    return digest_of([code, str(plan.adapter or plan.weights), profiles, os.confstr("CS_GNU_LIBC_VERSION")])
 
 
 def _trial(bundle: Bundle, scratch: Path, options: Options) -> tuple[Launch, LaunchPlan]:
@@ -85,8 +117,10 @@ def _trial(bundle: Bundle, scratch: Path, options: Options) -> tuple[Launch, Lau
     return launch, preview(launch, options)
 
 
-def _run(bundle: Bundle, environ: Mapping[str, str], check: ImportCheck, scratch: Path) -> bool:
-    """Return whether all could be checked."""
+@contextmanager
+def _running(
+    bundle: Bundle, environ: Mapping[str, str], check: ImportCheck, scratch: Path, passes: Path
+) -> Iterator[Callable[[], None]]:
     trials = {
         name: _trial(bundle, scratch, Options(profile=name, target=check.options))
         for name in bundle.plan.profiles
@@ -98,25 +132,30 @@ def _run(bundle: Bundle, environ: Mapping[str, str], check: ImportCheck, scratch
     model = Model(bundle.plan.adapter, architectures, launch.profile.config)
     profiles = {} if check.blocker else {name: arguments_in(each.argv) for name, (_, each) in trials.items()}
     work, output = partial(find_problems, check.check, model, profiles), scratch / "output"
-    with (
-        output.open("wb") as log,
-        in_child(work, bundle.python, plan.env, cwd=plan.cwd, stderr=log) as result,
-    ):
+
+    def verdict() -> None:
         try:
-            problems = result()
+            problems, asked_for = result()
         except Failure as crash:
             tail = "\n".join(output.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
             raise Failure(
                 f"importing the server's code crashed or hung ({crash.message}):\n{tail}",
                 "Check that the bundle's wheels fit this host and each other.",
             ) from None
-    say_verbose(output.read_text(errors="replace"))
-    if problems:
-        messages = [problem.message for problem in problems]
-        listing = "\n  ".join([f"the server could not start, for {len(messages)} reasons:", *messages])
-        hints = dict.fromkeys(problem.hint for problem in problems)
-        raise Failure(listing if messages[1:] else messages[0], "\n".join(hints))
-    return bool(architectures) or not by_architecture
+        say_verbose(output.read_text(errors="replace"))
+        if problems:
+            messages = [problem.message for problem in problems]
+            listing = "\n  ".join([f"the server could not start, for {len(messages)} reasons:", *messages])
+            hints = dict.fromkeys(problem.hint for problem in problems)
+            raise Failure(listing if messages[1:] else messages[0], "\n".join(hints))
+        if architectures or not by_architecture:
+            remember_pass(bundle, passes, asked_for)
+
+    with (
+        output.open("wb") as log,
+        in_child(work, bundle.python, plan.env, cwd=plan.cwd, stderr=log) as result,
+    ):
+        yield verdict
 
 
 def _architectures(launch: Launch, environ: Mapping[str, str]) -> Sequence[str]:

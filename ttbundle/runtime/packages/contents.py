@@ -19,7 +19,7 @@ from ttbundle.runtime.base.workers import batches
 FORMAT = 1
 CONTENTS = ".ttbundle/contents.json"
 _UNRECORDED = re.compile(
-    r"\.ttbundle/\.?(contents\.json|installed\.json|uncompiled|check-failed|proved)(\.\w+\.tmp)?"
+    r"\.ttbundle/\.?(contents\.json|installed\.json|uncompiled|unchecked|proved)(\.\w+\.tmp)?"
     r"|.*/__pycache__/[^/]+\.pyc\.tmp"
 )
 """Our files that the record does not list: the records themselves, and what is being written."""

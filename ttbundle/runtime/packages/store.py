@@ -112,8 +112,8 @@ class Store:
 
     @property
     def import_checks(self) -> Path:
-        """The folder that has an empty file for each import check that has passed."""
-        return self.root / "proofs"
+        """The folder that records the import checks that have passed."""
+        return self.tools / f"{SCRATCH}checks"
 
     def unpacked(self, package: Package, request: Request) -> Entry:
         """Return the entry of a package's own files."""
@@ -165,8 +165,10 @@ class Store:
         entries = [
             path for path in self.root.glob("*/*") if _ENTRY.fullmatch(f"{path.parent.name}/{path.name}")
         ]
-        checks = [path for path in self.import_checks.glob("[0-9a-f]" * 64) if not path.lstat().st_size]
-        return [*entries, *checks, *self.tools.glob(self.downloads.name)]
+        old_checks = [
+            path for path in self.root.glob("proofs/" + "[0-9a-f]" * 64) if not path.lstat().st_size
+        ]
+        return [*entries, *old_checks, *self.tools.glob(f"{SCRATCH}*")]
 
     def usage(self) -> Usage:
         """Count the packages, and the bytes of all that we keep."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from ttbundle.runtime.base.processes import ProcessTree
 from ttbundle.runtime.base.progress import publish_in, publishing
 from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.bundle import (
-    CHECK_FAILED,
+    UNCHECKED,
     Bundle,
     compiling_meanwhile,
     ensure_installed,
@@ -108,9 +107,7 @@ class Server(NamedTuple):
             watchdog.on_stop(interrupt)
             watchdog.unblock_signals()
             publish_in(self.record.folder)
-            bundle = self._install()
-            with compiling_meanwhile(bundle, self.launch.environ):
-                code = self._serve(self._fetch(bundle))
+            code = self._serve(self._install())
         except _Stopped as stopped:
             code = 128 + stopped.number
         except (Failure, OSError) as error:
@@ -126,22 +123,43 @@ class Server(NamedTuple):
         self.record.try_update(status.STOPPED, exit_code=code)
         return code
 
-    def _serve(self, launch: Launch) -> int:
+    def _serve(self, bundle: Bundle) -> int:
         with ExitStack() as stack:
-            output = stack.enter_context(closing(self._output(launch.bundle)))
+            output = stack.enter_context(closing(self._output(bundle)))
             # An incoming version first answers on a private port, where it can fail no client's request.
             listener, exposure = self.listener, self.exposure
             if self.handover:
                 listener = claim_port("127.0.0.1", 0)
                 exposure = exposure._replace(host="127.0.0.1", port=listener.getsockname()[1])
-            known = target_for(launch.bundle.plan.kind).known_failures
+            known = target_for(bundle.plan.kind).known_failures
 
             def new_engine(plan: LaunchPlan, gated: bool = False) -> Engine:
                 self.remove_scratch()
                 lay_out(plan)
                 return Engine(plan, listener, exposure, known, output, self.tree, gated=gated)
 
-            claim, imported = self._claim(launch, stack, partial(new_engine, gated=True))
+            imported: list[tuple[LaunchPlan, Engine]] = []
+
+            def import_ahead() -> Engine:
+                if not imported:
+                    plan = target_for(bundle.plan.kind).plan(launch)
+                    expected = plan_launch(launch, self.options, self.exposure, plan)
+                    self.record.update(status.LOADING)
+                    imported.append((expected, new_engine(expected, gated=True)))
+                return imported[0][1]
+
+            if (bundle.venv / UNCHECKED).exists() and not (self.handover and self.handover.snapshot):
+                from ttbundle.runtime.launch.import_check import checking_meanwhile
+
+                # No device is touched until the check has passed.
+                with checking_meanwhile(replace(bundle, snapshot=None), publishing(self.launch.environ)):
+                    launch = self._fetch(bundle)
+                    import_ahead()
+            else:
+                launch = self._fetch(bundle)
+            # This comes after the check, which writes the bytecode of what it imports.
+            stack.enter_context(compiling_meanwhile(bundle, launch.environ))
+            claim = self._claim(launch, stack, import_ahead)
             plan = plan_launch(launch, self.options, self.exposure, claim.plan)
             self._pin(claim, started=bool(imported))
             notes = (*_passed_over(launch), *plan.notes)
@@ -172,23 +190,18 @@ class Server(NamedTuple):
             supervisor.listener = self.listener if self.handover else None
             return supervisor.run(start_engine, claim.confirm)
 
-    def _claim(
-        self, launch: Launch, stack: ExitStack, gated_engine: Callable[[LaunchPlan], Engine]
-    ) -> tuple[Claim, list[tuple[LaunchPlan, Engine]]]:
+    def _claim(self, launch: Launch, stack: ExitStack, import_ahead: Callable[[], Engine]) -> Claim:
         """Lock the devices. If another version must end first, an engine does its imports before that."""
         target = target_for(launch.bundle.plan.kind)
         if not self.handover:
-            return stack.enter_context(target.claim(launch, self._waiting)), []
+            return stack.enter_context(target.claim(launch, self._waiting))
         if self.handover.has_memory(_folders(launch.weights), host_root(launch.environ)):
             with suppress(NoDevices):
-                return stack.enter_context(target.claim(launch._replace(wait=0), self._waiting)), []
-        expected = plan_launch(launch, self.options, self.exposure, target.plan(launch))
-        self.record.update(status.LOADING)
-        engine = gated_engine(expected)
-        engine.wait_for_imports()
+                return stack.enter_context(target.claim(launch._replace(wait=0), self._waiting))
+        import_ahead().wait_for_imports()
         self._waiting("The old version must end first, as there is no room for both. New requests wait.")
         self.handover.make_room()
-        return stack.enter_context(target.claim(launch, self._waiting)), [(expected, engine)]
+        return stack.enter_context(target.claim(launch, self._waiting))
 
     def _output(self, bundle: Bundle) -> Output:
         # A traceback then leads to files that can be edited, and not to their copies.
@@ -203,16 +216,11 @@ class Server(NamedTuple):
         launch, bundle, environ = self.launch, self.launch.bundle, publishing(self.launch.environ)
         if not bundle.installed:
             self.record.update(status.INSTALLING)
-            installed = ensure_installed(bundle, environ, "--bytecode=later")
+            installed = ensure_installed(bundle, environ, "--bytecode=later", "--no-check")
             if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
                 take_lock_again(bundle)
             require_host(launch._replace(bundle=bundle))
-        elif (bundle.venv / CHECK_FAILED).exists() and not (self.handover and self.handover.snapshot):
-            from ttbundle.runtime.launch.import_check import check_imports
-
-            self.record.update(status.INSTALLING)
-            check_imports(replace(bundle, snapshot=None), environ, open_store(environ).import_checks)
         keep_in_use(bundle.venv)
         if not bundle.installed:
             raise Failure(f"{bundle.root} got other packages during this start", "Start it again.")

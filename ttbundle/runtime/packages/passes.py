@@ -1,0 +1,68 @@
+"""The import checks that have passed on this host. A pass outlasts a change of packages that it never saw.
+
+They are kept in the store, so that no bundle takes a pass to another host.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.packages.contents import read_contents
+from ttbundle.runtime.packages.names import name_of
+
+_FORMAT = 1
+_ACTS_UNASKED = re.compile(r"\.pth$|\.so(\.|$)")
+"""Python runs a .pth file by itself, and another package's library may load a library."""
+_PLUGINS = re.compile(rb"^\s*\[(?!(console|gui)_scripts\])", re.MULTILINE)
+
+
+def has_passed(bundle: Bundle, passes: Path) -> bool:
+    """Return whether the folder `passes` has one for this lock, or for the same packages in sight."""
+    with suppress(OSError, Failure, KeyError, TypeError):
+        if (passes / bundle.lock.digest).exists():
+            return True
+        latest = max(passes.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime_ns, default=None)
+        record = read_versioned(latest, _FORMAT, "") if latest else {}
+        if _in_sight(bundle, record["asked_for"]) == record["in_sight"]:
+            write_atomic(passes / bundle.lock.digest, json_bytes(record))
+            return True
+    return False
+
+
+def remember_pass(bundle: Bundle, passes: Path, asked_for: Collection[str]) -> None:
+    """Record a pass, with the top-level modules and the distributions that the check looked for."""
+    with suppress(OSError, Failure):  # With a read-only store, it is checked again next time.
+        record = {"format": _FORMAT, "in_sight": _in_sight(bundle, asked_for), "asked_for": sorted(asked_for)}
+        write_atomic(passes / bundle.lock.digest, json_bytes(record))
+
+
+def _in_sight(bundle: Bundle, asked_for: Collection[str]) -> str:
+    """Digest the packages that can have had a part in a check that looked for these names."""
+    names, site = set(map(name_of, asked_for)), f"{bundle.lock.site_packages}/"
+    trees = read_contents(bundle.venv)
+
+    def matters(file: str) -> bool:
+        if not file.startswith(site):
+            return not file.startswith(("bin/", "share/"))
+        if file.endswith(".dist-info/entry_points.txt"):
+            return bool(_PLUGINS.search((bundle.venv / file).read_bytes()))
+        module = file.removeprefix(site).partition("/")[0].partition(".")[0]
+        return name_of(module) in names or bool(_ACTS_UNASKED.search(file))
+
+    return digest_of(
+        sorted(
+            each.sha256
+            for each in bundle.lock.packages
+            if each.origin == "conda"
+            or each.distribution in names
+            or each.sha256 not in trees
+            or any(map(matters, trees[each.sha256].files))
+        )
+    )
