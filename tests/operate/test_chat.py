@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 from support.bundles import clean_env, succeeds, ttbundle
+from support.terminal import on_terminal, screen
 
 
 def test_it_starts_one_server_that_stays_and_sends_it_the_key(scene, name, elsewhere):
@@ -18,7 +19,7 @@ def test_it_starts_one_server_that_stays_and_sends_it_the_key(scene, name, elsew
     assert (again.stdout, again.stderr) == ("<a\nb>\n", "")
     for key in ("", "wrong"):
         refused = elsewhere("chat", name, "hello", VLLM_API_KEY=key)
-        assert (refused.returncode, "Set VLLM_API_KEY" in refused.stderr) == (2, True)
+        assert (refused.returncode, "Set VLLM_API_KEY" in refused.stderr) == (1, True)
     cut = elsewhere("chat", name, "die", VLLM_API_KEY="key")
     assert (cut.returncode, "not complete" in cut.stderr) == (1, True)
 
@@ -43,6 +44,16 @@ def test_a_conversation_keeps_its_turns_until_cleared_and_cannot_steer_the_termi
     answers = [line.rpartition("\r")[2] for line in shown.decode().split("\r\n") if "title" in line]
     system = "<]0;title>"
     assert answers == [f"{system}<a>", f"{system}<a><{system}<a>><b>", f"{system}<c>"]
+
+
+def test_a_terminal_gets_lines_that_end_between_words_and_a_pipe_gets_the_text_as_it_is(scene):
+    scene.cpu_bundle("m")
+    scene.serve("m")
+    text = "Notre-Dame " * 9 + "\n    indented\n" + "巴黎" * 25
+    shown = screen(on_terminal("ttbundle", "chat", "m", text, env=scene.env, cwd=scene.folder))
+    words = ["<" + " ".join(["Notre-Dame"] * 7), "Notre-Dame Notre-Dame "]
+    assert shown == [*words, "    indented", "巴黎" * 20, "巴黎" * 5 + ">"]
+    assert scene.must("chat", "m", text).stdout == f"<{text}>\n"
 
 
 @pytest.mark.stack

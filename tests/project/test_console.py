@@ -9,13 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.terminal import on_terminal, screen
 
-from ttbundle.cli import load_commands
-from ttbundle.cli.help import GROUPS, SUBCOMMANDS, all_commands
+from ttbundle.cli.common import cli as CLI
+from ttbundle.cli.help import GROUPS, SUBCOMMANDS
 from ttbundle.runtime.base.console import wrap
 from ttbundle.runtime.base.progress import BYTES, Meter
 
-CLI = load_commands()
-COMMANDS = all_commands(CLI)
+ROOT = CLI.context_class(CLI, info_name="ttbundle")
+COMMANDS = {name: CLI.commands[name] for name in CLI.list_commands(ROOT)}
+COMMANDS |= {
+    f"{name} {below}": command
+    for name, group in COMMANDS.items()
+    for below, command in getattr(group, "commands", {}).items()
+}
 TTBUNDLE = (sys.executable, "-m", "ttbundle")
 
 
@@ -31,7 +36,7 @@ def test_every_command_is_in_one_group():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_help_fits_80_columns_and_has_an_example_that_parses(name):
-    context = COMMANDS[name].context_class(COMMANDS[name], CLI.context_class(CLI), name, terminal_width=78)
+    context = COMMANDS[name].context_class(COMMANDS[name], ROOT, name, terminal_width=78)
     text = COMMANDS[name].get_help(context)
     assert [line for line in text.splitlines() if len(line) > 80] == []
     command, words = CLI, shlex.split(text.rpartition("Example:")[2].partition(">")[0])[1:]

@@ -14,7 +14,7 @@ from support import scripted as scripted_module
 from support.bundles import clean_env, mark_installed, ttbundle
 from support.stand_in import stand_in_bundle
 
-from ttbundle.cli.smoke import smoke as command
+from ttbundle.cli.author import smoke as command
 from ttbundle.runtime import control
 from ttbundle.runtime.bundle import PLAN, open_bundle
 from ttbundle.runtime.supervise.status import all_statuses

@@ -1,12 +1,15 @@
+import json
+import os
 import shutil
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.bundles import free_port
+from support.bundles import free_port, succeeds
 from support.scripted import Script
 
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.bundle import PLAN
 from ttbundle.runtime.supervise.status import all_statuses
 from ttbundle.smoke.agreement import PROMPTS, TOKENS, Continuation, compare, matches
 
@@ -38,7 +41,7 @@ def test_each_token_is_compared_given_the_references_own_prefix(drift, ours, the
 def test_a_server_that_writes_nothing_agrees_with_nothing():
     whole, mute = generator(Script()), generator(Script(), 0)
     assert compare(whole(PROMPTS, TOKENS), mute, 0.9, "other").figures["agreement"] == 0
-    assert not compare(mute(PROMPTS, TOKENS), mute, 0.9, "other").passed
+    assert compare(mute(PROMPTS, TOKENS), mute, 0.9, "other").state == "failed"
 
 
 def test_another_tokenizer_is_named_as_the_cause():
@@ -107,3 +110,18 @@ def test_a_shared_state_does_not_make_the_running_server_its_own_reference(site,
     site.ttbundle("serve", "--detach", "--no-wait", "--port", 0, **state)
     assert site.smoke("--against", other.bundle, **state) == 1
     assert site.run["figures"]["agreement"] < 0.1
+
+
+def test_the_reference_may_be_a_name_that_ps_shows(site, other, tmp_path):
+    site.entries(GOOD)
+    name, state = f"m{os.urandom(5).hex()}", {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}
+    plan = json.loads((other.bundle / PLAN).read_text())
+    (other.bundle / PLAN).write_text(json.dumps(plan | {"name": name}))
+    other.script(name=name)
+    succeeds(other.ttbundle("serve", "--detach", "--no-wait", "--port", 0, **state))
+    try:
+        assert site.smoke("--against", name) == 0
+        assert f"agree with {name}" in site.found["_against"]["detail"] and other.servers == []
+        assert site.run["figures"]["agreement"] == 1
+    finally:
+        other.ttbundle("stop", "--force", **state)

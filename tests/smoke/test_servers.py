@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support.bundles import free_port, succeeds
@@ -10,11 +11,10 @@ from support.stand_in import eventually, run_sh
 
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
-from ttbundle.runtime.bundle import STAMP, open_bundle
-from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, read_recipe_files, recipe_files_bytes
+from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.supervise.status import folder_of, is_alive
 from ttbundle.runtime.weights import locate
-from ttbundle.smoke.client import base_url
+from ttbundle.smoke.servers import base_url
 
 GOOD = {"name": "good", "prompt": "hello", "expect": "hello"}
 
@@ -31,22 +31,38 @@ def test_a_server_that_smoke_started_is_stopped_and_leaves_nothing(site, runtime
 
 def test_a_running_server_is_used_and_left_running_unless_the_bundle_has_changed(site):
     site.entries(GOOD)
-    adapter, stamp = site.bundle / "vllm_models/a/model.py", site.bundle / "venv" / STAMP
-    write_atomic(adapter, b"")
-    listed = read_recipe_files(site.bundle) | {"vllm_models/a/model.py": ""}
-    (site.bundle / RECIPE_FILES).write_bytes(recipe_files_bytes(listed))
+    write_atomic(site.bundle / "vllm_models/a/model.py", b"")
     succeeds(run_sh(site.bundle, "--detach", "--no-wait", "--port", 0, **site.env))
     assert site.smoke() == 0
     assert [status.state for status in site.servers] == ["ready"]
     assert site.run["server"]["url"] == site.servers[0].url
 
-    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"lock": "an older one"}))
-    assert site.smoke() == 1 and "the packages have changed" in site.run["error"]
-    adapter.write_text("raise SystemExit")
-    assert site.smoke() == 1 and "model.py has changed" in site.run["error"]
+    for path in (site.bundle / name for name in (LOCK, PLAN, "vllm_models/a/model.py")):
+        before = path.read_bytes()
+        write_atomic(path, before + b"\n")
+        assert site.smoke() == 1 and "has changed since" in site.run["error"]
+        assert site.smoke("--url", site.servers[0].url) == 0
+        write_atomic(path, before)
+
     site.entries(GOOD | {"name": "new"})
-    assert site.smoke() == 1 and "plan.json has changed" in site.run["error"]
-    assert site.smoke("--url", site.servers[0].url) == 0
+    succeeds(site.ttbundle("restart"))
+    assert site.smoke() == 0
+    succeeds(site.ttbundle("rollback"))
+    assert site.smoke() == 1 and "has changed since" in site.run["error"]
+
+
+def test_a_server_whose_snapshot_cannot_be_read_is_judged_by_the_times_of_the_files(site):
+    site.entries(GOOD)
+    succeeds(run_sh(site.bundle, "--detach", "--port", 0, **site.env))
+    Path(site.servers[0].snapshot, "snapshot.json").unlink()
+    assert site.smoke() == 0
+    stamp = site.bundle / "venv" / STAMP
+    installed = stamp.read_text()
+    stamp.write_text(json.dumps(json.loads(installed) | {"lock": "an older one"}))
+    assert site.smoke() == 1 and "has changed since" in site.run["error"]
+    stamp.write_text(installed)
+    site.entries(GOOD | {"name": "new"})
+    assert site.smoke() == 1 and "has changed since" in site.run["error"]
 
 
 def test_a_server_that_was_replaced_during_the_tests_fails_the_run(site):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from support.cards import Cards, put
 from support.plans import prepare_launch
 
-from ttbundle.cli.doctor import doctor
+from ttbundle.cli.maintain import doctor
 from ttbundle.operate.doctor import examine_bundle, examine_host
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.engine.diagnosis import diagnose

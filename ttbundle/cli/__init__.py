@@ -8,33 +8,24 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from importlib import import_module
-from pathlib import Path
 
 import click
 
-from ttbundle.cli.common import add_verbose_option, cli
-from ttbundle.cli.help import add_examples
-from ttbundle.runtime.base.errors import exit_code_of
-
-
-def load_commands() -> click.Group:
-    """Return the whole command line, with every module's commands."""
-    for module in Path(__file__).parent.glob("[!_]*.py"):
-        import_module(f"{__name__}.{module.stem}")
-    add_verbose_option(cli)
-    add_examples(cli)
-    return cli
+from ttbundle.cli.common import cli
+from ttbundle.runtime.base.errors import BadUsage, exit_code_of
 
 
 def _run() -> int | None:
     try:
-        code: int | None = load_commands().main(prog_name="ttbundle", standalone_mode=False)
+        code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
     except click.Abort:
         raise KeyboardInterrupt from None
-    except click.ClickException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "ttbundle"
+        raise BadUsage(error.format_message(), f"See `{command} --help`.") from None
     return code
 
 

@@ -9,12 +9,20 @@ from typing import Any
 import click
 
 from ttbundle import __version__
-from ttbundle.cli.help import Group, all_commands
-from ttbundle.runtime.base.console import VERBOSE
+from ttbundle.cli.help import Group
+from ttbundle.runtime.base.console import report
 from ttbundle.runtime.base.hints import point_hints_at
 
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+_FIRST_MINUTE = """\b
+To begin:
+  ttbundle serve HuggingFaceTB/SmolLM2-135M-Instruct --detach
+  ttbundle chat smollm2-135m-instruct
 
-@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+`ttbundle COMMAND --help` has each command's options and an example."""
+
+
+@click.group(cls=Group, context_settings=_SETTINGS, epilog=_FIRST_MINUTE)
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Turn a model spec into a folder that serves vLLM's OpenAI API on Tenstorrent cards.
@@ -25,6 +33,15 @@ def cli() -> None:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+port_option = click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="Which of its servers.")
+wheel_option = click.option(
+    "--wheel",
+    "wheels",
+    multiple=True,
+    type=click.Path(),
+    metavar="[NAME=]SOURCE",
+    help="Add or replace a package: a wheel, an sdist, a folder or git+URL@REF. Rebuilds keep it.",
+)
 target_option = click.option(
     "--target", metavar="KIND", help="Draft for this target, such as cpu. [default: the best on this host]"
 )
@@ -44,18 +61,25 @@ class BundleType(click.Path):
         if not os.path.lexists(value):
             from ttbundle.operate.names import locate
 
-            value, variables = locate(os.fspath(value), os.environ)
-            os.environ.update(variables)
+            value, environ = locate(os.fspath(value), os.environ)
+            os.environ.update(environ)
         folder: Any = super().convert(value, param, ctx)
         point_hints_at(bundle=folder)
         return folder
 
 
+def _open(context: click.Context, parameter: click.Parameter, folder: Path) -> object:
+    from ttbundle.runtime.bundle import open_bundle
+
+    return open_bundle(folder, os.environ)
+
+
 bundle_argument = click.argument("bundle", type=BundleType())
+opened_bundle_argument = click.argument("bundle", type=BundleType(), callback=_open)
 
 
 def complete_spec(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """Catalog names, and the specs and folders that could follow."""
+    """List the catalog's names, the specs and the folders that begin with what was typed."""
     import glob
 
     from ttbundle.spec.catalog import catalog
@@ -81,13 +105,9 @@ def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
 
 
-def add_verbose_option(group: click.Group) -> None:
-    """Give `--verbose` to a group and to every command below it."""
-    for command in (group, *all_commands(group).values()):
-        click.option(
-            "--verbose",
-            is_flag=True,
-            expose_value=False,
-            callback=lambda _context, _option, given: given and os.environ.update({VERBOSE: "1"}),
-            help="Show each program that is run.",
-        )(command)
+def show(as_json: bool, value: object, text: str) -> None:
+    """Print a command's result: `value` as JSON, or else `text`."""
+    if as_json:
+        echo_json(value)
+    else:
+        report(text)

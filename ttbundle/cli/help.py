@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
 import click
+
+from ttbundle.runtime.base.console import VERBOSE
 
 GROUPS = {
     "Run": {
@@ -52,41 +59,53 @@ SUBCOMMANDS = {
     "cache info": "--json",
     "cache prune": "--days 7",
 }
-_FIRST_MINUTE = """\b
-To begin:
-  ttbundle serve HuggingFaceTB/SmolLM2-135M-Instruct --detach
-  ttbundle chat smollm2-135m-instruct
+_verbose_option = click.option(
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda _context, _option, given: given and os.environ.update({VERBOSE: "1"}),
+    help="Show each program that is run.",
+)
 
-`ttbundle COMMAND --help` has each command's options and an example."""
+
+class Command(click.Command):
+    """A command that takes --verbose, and whose help ends with its example."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        _verbose_option(self)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the example."""
+        name = ctx.command_path.partition(" ")[2]
+        for examples in (*GROUPS.values(), SUBCOMMANDS):
+            if name in examples:
+                formatter.write(f"\nExample:\n  ttbundle {name} {examples[name]}\n")
+        super().format_epilog(ctx, formatter)
 
 
-class Group(click.Group):
+class Group(Command, click.Group):
     """Lists its commands with their whole summaries, and the top-level ones by kind of work."""
 
-    group_class = type
+    command_class, group_class = Command, type
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Return a command. Those in `run` must be quick, so they are found without the other modules."""
+        import_module("ttbundle.cli.run")
+        if cmd_name not in self.commands:
+            self.list_commands(ctx)
+        return self.commands.get(cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Import every module of this folder, and name the commands."""
+        for module in Path(__file__).parent.glob("[!_]*.py"):
+            import_module(f"ttbundle.cli.{module.stem}")
+        return list(self.commands)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the sections of commands."""
-        width = max(map(len, self.commands))
+        width = max(map(len, self.list_commands(ctx)))
         for title, names in ({"Commands": self.commands} if ctx.parent else GROUPS).items():
-            commands = (self.commands[name] for name in names)
+            rows = [(f"{name:{width}}", self.commands[name].get_short_help_str(999)) for name in names]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{each.name:{width}}", each.get_short_help_str(999)) for each in commands]
-                )
-
-
-def add_examples(cli: click.Group) -> None:
-    """End each command's help with its example."""
-    cli.epilog = _FIRST_MINUTE
-    examples = {name: args for group in GROUPS.values() for name, args in group.items()} | SUBCOMMANDS
-    for name, command in all_commands(cli).items():
-        command.epilog = f"\b\nExample:\n  ttbundle {name} {examples.get(name, '--help')}"
-
-
-def all_commands(group: click.Command, prefix: str = "") -> dict[str, click.Command]:
-    """Return every command below a group, by the words that name it."""
-    found: dict[str, click.Command] = {}
-    for name, command in getattr(group, "commands", {}).items():
-        found |= {prefix + name: command, **all_commands(command, f"{prefix}{name} ")}
-    return found
+                formatter.write_dl(rows)

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import asyncio
+import io
+import os
+import sys
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from ttbundle.operate.client import Client
-from ttbundle.operate.vllm_bench import run_benchmarks
-from ttbundle.runtime.base.console import say
+from ttbundle.operate.serve import Connected
+from ttbundle.runtime.base.console import print_table, report, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.engine import tasks
+from ttbundle.runtime.engine.client import Client
 from ttbundle.runtime.launch.environment import base_env
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, Load, Speed
 
-PERCENTILES = (50, 90, 99)
 _TOKENS = 128
 """Tenstorrent publishes most targets for this many in, and as many out."""
+_SPEECH_TOKENS = 64
 _USERS = 8
 _BACKENDS = {
     tasks.CHAT.name: ("openai-chat", "random"),
@@ -34,15 +40,7 @@ _BACKENDS = {
     tasks.POOLING.name: ("vllm-pooling", "random"),
 }
 """vLLM's names for each task's client, and for its kind of input."""
-
-
-class Request(NamedTuple):
-    """What the user has chosen. None leaves the choice to us."""
-
-    users: Sequence[int] = ()
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    requests: int | None = None
+_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error", "TORCH_LOGS": "-all"}
 
 
 class Result(NamedTuple):
@@ -59,84 +57,97 @@ class Result(NamedTuple):
     tokens_per_second: float | None = None
     target: Mapping[str, float | None] | None = None
 
-
-def bench(client: Client, request: Request, environ: Mapping[str, str]) -> list[Result]:
-    """Measure a server at each number of users."""
-    launch = launch_of(client.bundle, environ, Options(profile=client.status.profile))
-    if not client.bundle.installed:
-        raise Failure(
-            f"{client.bundle.venv} has no vLLM for this lock",
-            "Run ./install.sh, or set VENV as for the server.",
-        )
-    task = client.task()
-    with client.open("/v1/models") as response:
-        mesh, context = response.getheader("x-ttbundle-mesh"), json.load(response)["data"][0]["max_model_len"]
-    targets = target_for(client.bundle.plan.kind).published_speeds(launch, mesh)
-    loads = _loads(request, task, context, launch, targets)
-    commands = [_arguments(client, launch, task, load, request) for load in loads]
-    for note in client.status.notes:  # A mock's figures must not pass for a card's.
-        say(note)
-    with TemporaryDirectory() as scratch:
-        # With no plugin, nothing in this process could open a device.
-        env = base_env(launch, Path(scratch), ()) | {"VLLM_PLUGINS": "", "VLLM_LOGGING_LEVEL": "ERROR"}
-        env |= {"OPENAI_API_KEY": client.key, "TRANSFORMERS_VERBOSITY": "error", "TORCH_LOGS": "-all"}
-        with in_child(partial(run_benchmarks, commands), client.bundle.python, env) as measured:
-            found = measured()
-    return [
-        _result(task, load, figures, targets.get(load)) for load, figures in zip(loads, found, strict=True)
-    ]
+    def show(self) -> None:
+        """Print the figures as a table."""
+        load = [f"{self.users} user{'s' * (self.users > 1)}", f"{self.requests} requests"]
+        load += [
+            f"{n} tokens {way}" for way, n in (("in", self.input_tokens), ("out", self.output_tokens)) if n
+        ]
+        rows = [["", *map(str.upper, self.latency_ms), "TARGET" * bool(self.target)]]
+        for title, field in (
+            ("time to first token, ms", "first_token_ms"),
+            ("tokens/s per user", "tokens_per_second_per_user"),
+            ("whole request, ms", "latency_ms"),
+        ):
+            if spread := getattr(self, field):
+                values = (*spread.values(), (self.target or {}).get(field))
+                rows.append([title, *(f"{value:.1f}" if value else "" for value in values)])
+        report(", ".join(load))
+        print_table(rows)
+        tokens = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
+        report(f"In all: {self.requests_per_second:.2f} requests/s{tokens}\n")
 
 
-def _loads(
-    request: Request, task: tasks.Task, context: int, launch: Launch, targets: Mapping[Load, Speed]
-) -> list[Load]:
-    """By default one user, then a full batch, and any other number that has a target at these lengths."""
-    usual = min(_TOKENS, context // 4)
-    given, made = request.input_tokens or usual, request.output_tokens or usual
-    if given + made * task.generates > context:
+def bench(
+    server: Connected,
+    environ: Mapping[str, str],
+    users: Sequence[int],
+    input_tokens: int | None,
+    output_tokens: int | None,
+    requests: int | None,
+) -> list[Result]:
+    """Measure a server at each number of users: by default one, a full batch, and any that has a target."""
+    bundle, status, client = server
+    launch = launch_of(bundle, environ, Options(profile=status.profile))
+    if not bundle.installed:
+        hint = "Run ./install.sh, or set VENV as for the server."
+        raise Failure(f"{bundle.venv} has no vLLM for this lock", hint)
+    listing = client.listing()
+    context = listing.contexts.get(client.model) or sys.maxsize
+    given, made = (count or min(_TOKENS, context // 4) for count in (input_tokens, output_tokens))
+    if (needed := given + made * client.task.generates) > context:
         raise BadUsage(
-            f"{given + made * task.generates} tokens do not fit this server's context of {context}",
+            f"{needed} tokens do not fit this server's context of {context}",
             "Give a lower --input-tokens or --output-tokens.",
         )
-    published = (load.users for load in targets if (load.input_tokens, load.output_tokens) == (given, made))
-    users = request.users or sorted({1, launch.profile.serve.get("max_num_seqs", _USERS), *published})
-    return [Load(count, given, made) for count in users]
+    targets = target_for(bundle.plan.kind).published_speeds(launch, listing.mesh)
+    published = (load.users for load in targets if load == Load(load.users, given, made))
+    users = users or sorted({1, launch.profile.serve.get("max_num_seqs", _USERS), *published})
+    loads = [Load(count, given, made) for count in users]
+    commands = [_arguments(client, launch, load, requests or max(8, 4 * load.users)) for load in loads]
+    for note in status.notes:  # A mock's figures must not pass for a card's.
+        say(note)
+    with TemporaryDirectory() as scratch:
+        # With no plugin, nothing in that process could open a device.
+        env = (
+            base_env(launch, Path(scratch), ()) | _QUIET | {"VLLM_PLUGINS": "", "OPENAI_API_KEY": client.key}
+        )
+        with in_child(partial(_run_in_bundle, commands), bundle.python, env) as measured:
+            found = zip(loads, measured(), strict=True)
+    return [_result(client.task, load, figures, targets.get(load)) for load, figures in found]
 
 
-def _arguments(client: Client, launch: Launch, task: tasks.Task, load: Load, request: Request) -> list[str]:
-    backend, dataset = _BACKENDS[task.name]
+def _arguments(client: Client, launch: Launch, load: Load, requests: int) -> list[str]:
+    backend, dataset = _BACKENDS[client.task.name]
     options = {
         "--backend": backend,
         "--dataset-name": dataset,
-        "--base-url": client.status.url,
-        "--endpoint": task.route,
-        "--model": client.status.model,
+        "--base-url": client.url,
+        "--endpoint": client.task.route,
+        "--model": client.model,
         "--tokenizer": launch.weights.model_dir,
         "--max-concurrency": load.users,
-        "--num-prompts": request.requests or max(8, 4 * load.users),
+        "--num-prompts": requests,
         "--random-input-len": load.input_tokens,
         "--random-output-len": load.output_tokens,
         "--percentile-metrics": "ttft,tpot,e2el",
-        "--metric-percentiles": ",".join(map(str, PERCENTILES)),
+        "--metric-percentiles": "50,90,99",
     }
-    if task.generates:
+    if client.task.generates:
         options["--temperature"] = 0  # A drafter takes nothing else.
-    flags = ["--insecure", *(flag for flag in launch.vllm_args if flag == "--trust-remote-code")]
-    return [*(f"{flag}={value}" for flag, value in options.items()), *flags]
+    trust = [flag for flag in launch.vllm_args if flag == "--trust-remote-code"]
+    return [*(f"{flag}={value}" for flag, value in options.items()), "--insecure", "--save-detailed", *trust]
 
 
-def _result(task: tasks.Task, load: Load, figures: Mapping[str, Any], target: Speed | None) -> Result:
+def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: Speed | None) -> Result:
     def spread(metric: str) -> dict[str, float]:
-        return {
-            name: figures[f"{name}_{metric}_ms"] for name in ("mean", *(f"p{each}" for each in PERCENTILES))
-        }
+        return {name: figures[f"{name}_{metric}_ms"] for name in ("mean", "p50", "p90", "p99")}
 
-    reads_text = task is not tasks.TRANSCRIPTION
     result = Result(
         users=load.users,
-        input_tokens=load.input_tokens if reads_text else None,
+        input_tokens=None if task is tasks.TRANSCRIPTION else load.input_tokens,
         output_tokens=None,
-        requests=figures["completed"],
+        requests=int(figures["completed"]),
         requests_per_second=figures["request_throughput"],
         latency_ms=spread("e2el"),
     )
@@ -149,3 +160,41 @@ def _result(task: tasks.Task, load: Load, figures: Mapping[str, Any], target: Sp
         tokens_per_second=figures["output_throughput"],
         target=target and target._asdict(),
     )
+
+
+def _run_in_bundle(commands: Sequence[Sequence[str]]) -> list[dict[str, float]]:
+    """Run `vllm bench serve` with each list of arguments. This runs in the bundle's Python, where vLLM is."""
+    say("Loading vLLM's benchmark")
+    serve: Any = import_module("vllm.benchmarks.serve")
+    parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
+    serve.add_cli_args(parser)
+    # The first request of a length may compile kernels.
+    warm_up = parser.parse_args([*commands[0], "--num-prompts=1", "--disable-tqdm"])
+    if warm_up.dataset_name == "custom_audio":
+        serve.get_samples = _speech  # vLLM's own readers of audio need pandas, which no bundle has.
+    _run(serve, warm_up)
+    return [_run(serve, parser.parse_args(list(command))) for command in commands]
+
+
+def _speech(args: Namespace, _tokenizer: object) -> list[object]:
+    sample = import_module("vllm.benchmarks.datasets").SampleRequest
+    audio = {"audio": import_module("soundfile").read(tasks.SPEECH)}
+    return [sample("", 0, _SPEECH_TOKENS, audio, request_id=str(n)) for n in range(args.num_prompts)]
+
+
+def _run(serve: Any, args: Namespace) -> dict[str, float]:
+    # A prompt that the server has seen would come from its prefix cache.
+    args.seed = int.from_bytes(os.urandom(3), "big")
+    args.disable_tqdm |= not sys.stderr.isatty()
+    try:
+        with redirect_stdout(io.StringIO()):
+            figures = asyncio.run(serve.main_async(args))
+    except (ValueError, ImportError) as error:
+        raise Failure(f"vLLM's benchmark could not run: {error}") from None
+    if failed := args.num_prompts - figures["completed"]:
+        cause = next(filter(None, figures.get("errors", ())), "").strip().rpartition("\n")[2]
+        raise Failure(
+            f"{failed} of {args.num_prompts} requests failed: {cause}", "See `ttbundle logs BUNDLE`."
+        )
+    # The parent has no numpy to unpickle its numbers with.
+    return {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}

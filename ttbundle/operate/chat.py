@@ -5,32 +5,42 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+from unicodedata import combining, east_asian_width
 
-from ttbundle.operate.client import Client, Refused
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.console import columns, say
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.engine.client import Client, Refused
 from ttbundle.runtime.engine.tasks import CHAT, COMPLETION, RERANKING, TRANSCRIPTION
 
 _COMPLETION_TOKENS = 128
 """A model with no chat template seldom stops by itself."""
+_INVITATIONS = {
+    CHAT.name: "/clear starts afresh, and Ctrl-C ends an answer.",
+    COMPLETION.name: "This model does not converse. Type the start of a text for it to continue.",
+    RERANKING.name: "Type a query, then a line for each document, then an empty line.",
+    TRANSCRIPTION.name: "Type the path of an audio file.",
+}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """A terminal would obey these, and a model can be made to write anything."""
+_WORD = re.compile(r"\n|[^\S\n]*(?:[^\s\u2e80-\ua4cf]+|\S)|[^\S\n]+")
+"""A word with the space before it. Chinese and Japanese have no spaces, and may break at any character."""
 
 
 class Conversation:
     """Prompts for one model, each sent as its task needs. A chat model also gets the earlier turns."""
 
     def __init__(self, client: Client, model: str | None, system: str | None, max_tokens: int | None) -> None:
-        self._client, self._task = client, client.task()
+        self._client, self._task = client, client.task
         if system and self._task is not CHAT:
-            raise Refused(
-                f"--system needs a chat model, and this one is for {self._task.name}", "Leave it out."
-            )
-        self._model = model or client.status.model
-        self._max_tokens = max_tokens or (_COMPLETION_TOKENS if self._task is COMPLETION else None)
+            raise BadUsage(f"--system is for chat, and this model is for {self._task.name}", "Leave it out.")
+        self._fields: dict[str, Any] = {"model": model or client.model}
+        if self._task.generates:
+            self._fields["max_tokens"] = max_tokens or (None if self._task is CHAT else _COMPLETION_TOKENS)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
 
@@ -38,67 +48,90 @@ class Conversation:
         """Answer each line that is typed, until the end of input."""
         import readline  # noqa: F401 - importing it gives `input` its editing keys
 
-        say("/clear starts afresh, Ctrl-C ends an answer, and Ctrl-D leaves.")
+        say(f"{_INVITATIONS.get(self._task.name, 'Type a text to get its numbers.')} Ctrl-D leaves.")
         with suppress(EOFError):
             while True:
                 try:
                     if (line := input(">>> ").strip()) == "/clear":
                         self._messages = self._opening
                     elif line:
-                        self.answer(line)
+                        documents = iter(lambda: input("... "), "") if self._task is RERANKING else ()
+                        self.answer("\n".join([line, *documents]))
                 except KeyboardInterrupt:
                     print()  # The closed connection ends the request, and the turn is forgotten.
-                except Refused as refusal:
+                except (BadUsage, Refused) as refusal:
                     say(f"error: {refusal}")
         print()
 
     def answer(self, prompt: str) -> None:
         """Print the model's answer, as it comes if it is text that the model generates."""
-        if not self._task.generates:
-            with self._client.open(
-                self._task.route, {"model": self._model, **self._input(prompt)}
-            ) as response:
-                answer = self._task.read(json.load(response))
-            _write((answer if isinstance(answer, str) else json.dumps(answer)) + "\n")
+        task, fields = self._task, self._fields | self._input(prompt)
+        if not task.generates:
+            answer = self._client.ask(task.route, fields, task.read)
+            _print([answer if isinstance(answer, str) else json.dumps(answer)], sys.stdout)
             return
-        messages, text, ending = [*self._messages, {"role": "user", "content": prompt}], "", None
-        for choice in self._stream({"messages": messages} if self._task is CHAT else {"prompt": prompt}):
+        text, endings = "", set()
+
+        def read(event: Any) -> tuple[TextIO, str]:
+            (choice,) = event["choices"] or [{}]
             delta = choice.get("delta", {})
-            _write(delta.get("reasoning") or delta.get("reasoning_content") or "", aside=True)
-            _write(piece := delta.get("content") or choice.get("text") or "")
-            text, ending = text + piece, choice.get("finish_reason") or ending
-        _write("\n")
-        if ending == "length":
+            endings.add(choice.get("finish_reason"))
+            if piece := delta.get("content") or choice.get("text"):
+                return sys.stdout, piece
+            return sys.stderr, delta.get("reasoning") or delta.get("reasoning_content") or ""
+
+        pieces = (each for each in self._client.stream(task.route, fields, read) if each[1])
+        for stream, group in groupby(pieces, lambda each: each[0]):
+            printed = _print((piece for _, piece in group), stream)
+            text += printed if stream is sys.stdout else ""
+        if "length" in endings:
             say("(cut off at --max-tokens, or at the end of the model's context)")
-        self._messages = [*messages, {"role": "assistant", "content": text}]
+        self._messages = [*fields.get("messages", ()), {"role": "assistant", "content": text}]
 
     def _input(self, prompt: str) -> dict[str, Any]:
+        if self._task is CHAT:
+            return {"messages": [*self._messages, {"role": "user", "content": prompt}]}
         if self._task is TRANSCRIPTION:
             if not Path(prompt).is_file():
-                raise Refused(f"this model transcribes, and {prompt!r} is not a file", "Name an audio file.")
+                raise BadUsage(f"this model transcribes, and {prompt!r} is not a file", "Name an audio file.")
             return {"file": Path(prompt)}
         if self._task is RERANKING:
             query, *documents = prompt.split("\n")
             if not documents:
-                raise Refused(
+                raise BadUsage(
                     "this model ranks documents, and got only a query",
-                    "Give PROMPT or standard input a line with the query, and then one for each document.",
+                    "Give a line with the query, and then a line for each document.",
                 )
             return {"query": query, "documents": documents}
-        return {"input": [prompt]}
-
-    def _stream(self, prompt: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        fields = {"model": self._model, "stream": True, "max_tokens": self._max_tokens, **prompt}
-        with self._client.open(self._task.route, fields) as response:
-            for data in (line[5:].strip() for line in response if line.startswith(b"data:")):
-                if data == b"[DONE]":
-                    return
-                if "error" in (event := json.loads(data)):
-                    raise self._client.broke_off(event["error"]["message"])
-                yield from event["choices"]
-        raise self._client.broke_off("the answer is not complete")
+        return {"prompt": prompt} if self._task is COMPLETION else {"input": [prompt]}
 
 
-def _write(text: str, *, aside: bool = False) -> None:
-    stream = sys.stderr if aside else sys.stdout
-    print(_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True)
+def _print(pieces: Iterable[str], stream: TextIO) -> str:
+    """Print a text as it comes, and return it. On a terminal, its lines end between words."""
+    text, width, column = "", columns(stream), 0
+    try:
+        for word in _words(pieces) if width else pieces:
+            text += word
+            shown = _CONTROLS.sub("", word) if stream.isatty() else word
+            if 0 < column <= width < column + _cells(shown):
+                shown = "\n" + shown.lstrip()
+            column = _cells(shown) + (0 if shown.startswith("\n") else column)
+            print(shown, end="", file=stream, flush=True)
+            if width and column > width:  # The terminal has broken a word that is longer than a line.
+                column = column % width or width
+    finally:
+        print(file=stream, flush=True)
+    return text
+
+
+def _words(pieces: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for piece in pieces:
+        *whole, rest = _WORD.findall(rest + piece) or [""]
+        yield from whole
+    yield rest
+
+
+def _cells(text: str) -> int:
+    visible = (each for each in text.expandtabs() if each != "\n" and not combining(each))
+    return sum(2 if east_asian_width(each) in "WF" else 1 for each in visible)

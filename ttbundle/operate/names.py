@@ -17,7 +17,7 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle
+from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle, state_of
 from ttbundle.runtime.bundle import plan as plan_file
 from ttbundle.runtime.supervise.status import RUN, Status, read_status
 
@@ -34,9 +34,8 @@ class Place(NamedTuple):
     state: Path
 
     def __str__(self) -> str:
-        return quote(str(self.root)) + f" with {STATE_DIR}={quote(str(self.state))}" * (
-            self.state != self.root
-        )
+        state = f" with {STATE_DIR}={quote(str(self.state))}" if self.state != self.root else ""
+        return quote(str(self.root)) + state
 
 
 class Server(NamedTuple):
@@ -53,9 +52,7 @@ def running_servers() -> list[Server]:
     """Find this user's servers, by the record that each launcher keeps open."""
     found: dict[tuple[Place, int], Server] = {}
     for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):  # noqa: PTH208
-        with suppress(
-            OSError, Failure
-        ):  # It has ended meanwhile, or is in a container or of a newer version.
+        with suppress(OSError, Failure):  # It has just ended, is in a container, or is of a newer version.
             for server in _servers_of(pid):
                 found.setdefault((server.place, server.port), server)
     return [found[key] for key in sorted(found)]
@@ -92,9 +89,8 @@ def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) 
     note = _notes(environ) / f"{_tag(_place(root, root).name)}-{_tag(str(root))}.json"
     with suppress(OSError, UnicodeError):  # No command fails for want of a note.
         if state or not note.exists():
-            write_atomic(
-                note, json_bytes({"format": _FORMAT, "bundle": str(root), "state": str(state or root)})
-            )
+            noted = {"format": _FORMAT, "bundle": str(root), "state": str(state or root)}
+            write_atomic(note, json_bytes(noted))
 
 
 def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[Place]:
@@ -121,19 +117,19 @@ def _notes(environ: Mapping[str, str]) -> Path:
     return open_store(environ).root / "known"
 
 
-def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
-    """Return the folder that a BUNDLE argument means, and the variables with which to open it.
+def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, str]]:
+    """Return the folder that a BUNDLE argument means, and the environment with which to open it.
 
     A path that exists is itself. A name means the bundle that is running, or else the one that is noted.
     """
     if "/" in word or os.path.lexists(word):
-        return Path(word), {}
-    given = Path(environ[STATE_DIR]).resolve() if environ.get(STATE_DIR) else None
+        return Path(word), environ
     running = [server for server in running_servers() if server.place.name == word]
-    running = [server for server in running if server.place.state == given] or running
+    # A state that the caller names picks among the servers, and replaces the one in a note.
+    running = [each for each in running if state_of(each.place.state, environ) == each.place.state] or running
     noted = known_bundles(environ, word)
-    usable = [server.place for server in running if server.status and is_bundle(server.place.root)]
-    places = sorted({*usable} or {place._replace(state=given or place.state) for place in noted})
+    usable = {server.place for server in running if server.status and is_bundle(server.place.root)}
+    places = sorted(usable or {place._replace(state=state_of(place.state, environ)) for place in noted})
     if len(places) > 1:
         raise BadUsage(
             f"{len(places)} bundles are called {word}:" + "".join(f"\n  {place}" for place in places),
@@ -145,10 +141,12 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, dict[str, str]]
             f"`kill {running[0].pid}` stops it gently.",
         )
     if not places:
-        return Path(word), {}
-    place = places[0]
+        return Path(word), environ
+    (place,) = places
     if any(other.root != place.root for other in noted):
         say(f"Taking {word} to mean the one that is running, {place}")
     if usable and place not in noted:
         remember(place.root, environ, place.state)  # Its log is then found by name after a stop.
-    return place.root, {STATE_DIR: str(place.state)} if given or place.state != place.root else {}
+    if state_of(place.root, environ) != place.state:
+        environ = {**environ, STATE_DIR: str(place.state)}
+    return place.root, environ

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.operate.names import Place, Server, known_bundles, running_servers
+from ttbundle.runtime.base.console import duration, report, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.supervise.display import news_of
+from ttbundle.runtime.supervise.display import news_of, print_servers
 from ttbundle.runtime.supervise.status import STOPPED, all_statuses
 
 DELETED = "deleted"
@@ -21,16 +24,16 @@ class Row(NamedTuple):
     """One server, or one bundle that has none."""
 
     name: str
-    state: str
     folder: Path
     state_dir: Path
+    state: str
+    pid: int | None = None
     url: str = ""
     devices: Sequence[str] = ()
     started_at: float | None = None
-    pid: int | None = None
-    bytes: int | None = None
     notes: Sequence[str] = ()
     """Its phase, or what it waits for."""
+    bytes: int | None = None
 
 
 def list_rows(environ: Mapping[str, str], *, everything: bool) -> list[Row]:
@@ -39,31 +42,41 @@ def list_rows(environ: Mapping[str, str], *, everything: bool) -> list[Row]:
     if not everything:
         return rows
     served = {row.folder for row in rows}
-    rows += [_stopped(place) for place in known_bundles(environ) if place.root not in served]
+    rows += [Row(*place, _last_state(place)) for place in known_bundles(environ) if place.root not in served]
     return [row._replace(bytes=_size(row)) for row in rows]
 
 
+def print_rows(rows: Sequence[Row], *, everything: bool) -> None:
+    """Print the table of `ps`."""
+    if rows:
+        heading = ["NAME", "STATE", "URL", "DEVICES", "UP", *["SIZE"] * everything, "FOLDER"]
+        print_servers([heading, *(_cells(row, everything) for row in rows)], [row.notes for row in rows])
+    else:
+        others = "no bundle is known" if everything else "`ttbundle ps --all` lists the stopped bundles"
+        report(f"No server of yours is running, and {others}.")
+
+
+def _cells(row: Row, with_size: bool) -> list[str]:
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home() raises for a user with none
+    folder = f"~/{row.folder.relative_to(home)}" if home.name and home in row.folder.parents else row.folder
+    up = row.started_at and duration(time.time() - row.started_at)
+    sizes = [row.bytes and size(row.bytes)] if with_size else []
+    return [str(cell or "-") for cell in (row.name, row.state, row.url, len(row.devices), up, *sizes, folder)]
+
+
 def _running(server: Server) -> Row:
-    place, status = server.place, server.status
-    row = Row(place.name, DELETED, place.root, place.state, pid=server.pid)
-    if not status:
-        return row
-    return row._replace(
-        state=status.state,
-        url=status.url,
-        devices=status.chips,
-        started_at=status.started_at,
-        notes=news_of(status),
+    if not (status := server.status):
+        return Row(*server.place, DELETED, server.pid)
+    return Row(
+        *server.place, status.state, server.pid, status.url, status.chips, status.started_at, news_of(status)
     )
 
 
-def _stopped(place: Place) -> Row:
-    state = STOPPED
+def _last_state(place: Place) -> str:
     with suppress(OSError, Failure):
-        own = [each for each in all_statuses(place.state) if each.bundle in ("", str(place.root))]
-        if own:
-            state = max(own, key=lambda status: status.started_at).state
-    return Row(place.name, state, place.root, place.state)
+        if own := [each for each in all_statuses(place.state) if each.bundle in ("", str(place.root))]:
+            return max(own, key=lambda status: status.started_at).state
+    return STOPPED
 
 
 def _size(row: Row) -> int | None:

@@ -1,123 +1,146 @@
-"""`serve` and `exec`: from a model, a spec or a bundle to its launcher."""
+"""From a model, a spec or a bundle to its launcher, or to its running server."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from shlex import quote
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ttbundle.operate.names import locate, remember
+from ttbundle.runtime import control
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import is_bundle, open_bundle, state_of
-from ttbundle.runtime.control import with_own_python
+from ttbundle.runtime.bundle import Bundle, is_bundle, open_bundle, state_of
+from ttbundle.runtime.engine.exposure import key_in
 from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.execute import execute
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
+from ttbundle.runtime.supervise.status import Status
 from ttbundle.runtime.targets import target_for
 from ttbundle.spec.catalog import catalog
 
+if TYPE_CHECKING:
+    from ttbundle.runtime.engine.client import Client
 
-def serve(
-    source: str,
-    output: Path | None,
-    wheels: Sequence[str],
-    target: str | None,
-    mesh: str | None,
-    args: Sequence[str],
-    environ: Mapping[str, str],
-    *,
-    reload: bool = False,
-) -> int:
+
+class Source(NamedTuple):
+    """The word that names a model, a spec or a bundle, and the options for building it."""
+
+    word: str
+    output: Path | None = None
+    wheels: Sequence[str] = ()
+    target: str | None = None
+    mesh: str | None = None
+
+
+class Connected(NamedTuple):
+    """A bundle's server that is ready."""
+
+    bundle: Bundle
+    status: Status
+    client: Client
+
+
+def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
     """Draft and build as needed, and become the bundle's run.sh with `args`, or with `reload` run it."""
     if "-o" in args:
-        raise BadUsage(
-            "serve passes short flags on to vLLM, which has no -o", "Name the folder with --output."
-        )
+        raise BadUsage("serve gives short flags to vLLM, which has no -o", "Name the folder with --output.")
     action = parse_options(args, environ).action
     serves = action in ("serve", "detach")
     if reload and action != "serve":
-        raise BadUsage(
-            f"--reload serves in the foreground, and does not go with --{action}", "Give one of them."
-        )
+        raise BadUsage(f"--reload serves in the foreground, so not with --{action}", "Give one of them.")
     # A name in the catalog always means the spec, as it does for `build`.
-    folder, variables = (Path(source), {}) if source in catalog() else locate(source, environ)
-    environ = {**environ, **variables}
-    folder = bundle_from(source, folder, environ, output, wheels, target, mesh, serves=serves)
+    folder, environ = (
+        (Path(source.word), environ) if source.word in catalog() else locate(source.word, environ)
+    )
+    folder = _bundle_from(source, folder, environ, serves=serves)
     if serves:
         remember(folder, environ, state_of(folder, environ))
     if reload:
         from ttbundle.operate.reload import serve_with_reload
 
         return serve_with_reload(folder, args, environ)
-    return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], with_own_python(environ))
+    return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], control.with_own_python(environ))
 
 
-def run_command(source: str, options: Options, environ: Mapping[str, str]) -> None:
+def run_command(word: str, options: Options, environ: Mapping[str, str]) -> NoReturn:
     """Become `--exec`'s command, once the bundle is up to date with its source as for a start."""
-    folder, variables = locate(source, environ)
-    environ = with_own_python({**environ, **variables})
+    folder, environ = locate(word, environ)
     if is_bundle(folder):
-        folder = bundle_from(source, folder, environ)
+        folder = _bundle_from(Source(word), folder, environ)
     point_hints_at(bundle=folder)
     # This process plans the launch itself, which is quicker, and works for a launcher that has no --exec.
-    execute(open_bundle(folder, environ), environ, options)
+    execute(open_bundle(folder, environ), control.with_own_python(environ), options)
 
 
-def bundle_from(
-    source: str,
-    folder: Path,
-    environ: Mapping[str, str],
-    output: Path | None = None,
-    wheels: Sequence[str] = (),
-    target: str | None = None,
-    mesh: str | None = None,
-    *,
-    serves: bool = True,
-) -> Path:
-    """Return the bundle for a model, a spec or a bundle, drafted and built as needed.
+def connect(word: str, port: int | None, environ: Mapping[str, str]) -> Connected:
+    """Wait for the server of a bundle, a spec or a model. If it has none, start one, and leave it running."""
+    from ttbundle.runtime.engine.client import Client
+    from ttbundle.runtime.engine.tasks import TASKS
+    from ttbundle.runtime.supervise.display import watch_start
 
-    `source` is the word that was typed, and `folder` is where that leads if it names a bundle.
-    """
-    as_built = is_bundle(folder) and not (output or wheels or target or mesh)
-    if serves and as_built and (spec := _newer_spec(source, folder, environ)):
-        source, folder, output = str(spec), spec, folder
+    def is_served(folder: Path) -> bool:
+        return any(status.running for status in control.servers(open_bundle(folder, environ), port))
+
+    folder, environ = locate(word, environ)
+    key = key_in(environ)
+    if not (is_bundle(folder) and is_served(folder)):
+        folder = _bundle_from(Source(word), folder, environ)
+    point_hints_at(bundle=folder)
+    bundle = open_bundle(folder, environ)
+    if not is_served(folder):
+        port = control.start(bundle, ["--port", str(port or 0)], environ).port
+        remember(bundle.root, environ, bundle.state)
+        say(f"Starting {bundle.plan.name} on port {port}. It runs until `ttbundle stop {bundle.plan.name}`.")
+    status = watch_start(bundle, control.find(bundle, port).port)
+    client = Client(status.url, key if status.needs_key else "", model=status.model, log=status.log)
+    task = TASKS.get(status.task or "") or client.find_task(None)
+    # The start may have installed the bundle, and pinned its lock.
+    return Connected(open_bundle(folder, environ), status, replace(client, task=task))
+
+
+def _bundle_from(source: Source, folder: Path, environ: Mapping[str, str], *, serves: bool = True) -> Path:
+    """Return the source's bundle, drafted and built as needed. `folder` is where its word leads."""
+    word = source.word
     if not is_bundle(folder):
-        from ttbundle.recipe.build import build
-        from ttbundle.spec.draft import Choice, spec_to_serve
-        from ttbundle.spec.model import require_access
-        from ttbundle.spec.resolve import hub_refs, profile_settings, to_profile
-
-        loaded = spec_to_serve(source, Choice(target, mesh), environ)
-        # A start fetches the weights only after the install, which takes minutes.
-        is_first = serves and not loaded.in_catalog and not is_bundle(output or Path(loaded.spec.name))
-        if is_first:
-            profiles = [to_profile(loaded.spec, *each) for each in profile_settings(loaded.spec)]
-            target_for(loaded.spec.target.kind).require_host(profiles, environ)
-            for ref in hub_refs(loaded.spec):
-                require_access(ref)
-        folder = build(loaded, output, open_store(environ), wheels, online=is_first).folder
-    elif output or wheels or target or mesh:
+        return _build(source, environ, serves)
+    if source != Source(word):
         raise BadUsage(
-            f"{source} is a bundle already, so --wheel, --output, --target and --mesh have nothing to build",
+            f"{word} is a bundle already, so --wheel, --output, --target and --mesh build nothing",
             "Give them with its spec or its model, or leave them out.",
         )
-    return folder
-
-
-def _newer_spec(source: str, folder: Path, environ: Mapping[str, str]) -> Path | None:
-    """Return the changed spec to rebuild a bundle from, if `source` is both its name and the bundle's."""
-    root = folder.resolve()
+    if not serves:
+        return folder
+    root, namesake = folder.resolve(), Path(f"{word}.toml")
     refuse_edited_spec(root)
-    origin, namesake = origin_of(open_store(environ), root), Path(f"{source}.toml")
+    origin = origin_of(open_store(environ), root)
     if origin and origin.changed:
-        if source == origin.spec.stem:
-            return origin.spec
+        if word == origin.spec.stem:  # The word names the spec as much as the bundle.
+            return _build(Source(str(origin.spec), folder), environ, serves)
         run_sh = quote(str(root / "run.sh"))
         raise BadUsage(origin.warning.message, f"{origin.warning.hint} {run_sh} serves the last build.")
     if namesake.is_file() and not (origin and origin.spec.samefile(namesake)):
-        say(f"Serving the folder {source} as it is. `ttbundle serve {quote(str(namesake))}` builds first.")
-    return None
+        say(f"Serving the folder {word} as it is. `ttbundle serve {quote(str(namesake))}` builds first.")
+    return folder
+
+
+def _build(source: Source, environ: Mapping[str, str], serves: bool) -> Path:
+    from ttbundle.recipe.build import build
+    from ttbundle.spec.draft import Choice, spec_to_serve
+    from ttbundle.spec.model import require_access
+    from ttbundle.spec.resolve import hub_refs, profile_settings, to_profile
+
+    loaded = spec_to_serve(source.word, Choice(source.target, source.mesh), environ)
+    # A start fetches the weights only after the install, which takes minutes.
+    is_first = serves and not loaded.in_catalog and not is_bundle(source.output or Path(loaded.spec.name))
+    if is_first:
+        profiles = [to_profile(loaded.spec, *each) for each in profile_settings(loaded.spec)]
+        target_for(loaded.spec.target.kind).require_host(profiles, environ)
+        for ref in hub_refs(loaded.spec):
+            require_access(ref)
+    return build(loaded, source.output, open_store(environ), source.wheels, online=is_first).folder

@@ -8,12 +8,12 @@ also means that the two never have to run at once.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.engine.tasks import COMPLETION
-from ttbundle.smoke.client import Server, greedy, read_json, time_limit
-from ttbundle.smoke.results import Outcome
+from ttbundle.smoke.results import FAILED, PASSED, Result, verdict
+from ttbundle.smoke.servers import GREEDY, Server, time_limit
 
 # Many short continuations: a long greedy one falls into repeating itself, which any model can follow.
 TOKENS = 16
@@ -54,21 +54,22 @@ class Continuation(NamedTuple):
     tokens: Sequence[int]
 
 
-Generate = Callable[[Sequence[str] | Sequence[Sequence[int]], int], Sequence[Continuation]]
+Prompts = Sequence[str] | Sequence[Sequence[int]]
+Generate = Callable[[Prompts, int], Sequence[Continuation]]
 """Continues each prompt, given as text or as tokens, by at most so many tokens."""
 
 
-def continue_on(
-    server: Server, prompts: Sequence[str] | Sequence[Sequence[int]], count: int
-) -> list[Continuation]:
+def continue_on(server: Server, prompts: Prompts, count: int) -> list[Continuation]:
     """Continue each prompt greedily on a server."""
-    fields = greedy(prompt=prompts, max_tokens=count, return_token_ids=True)
-    with time_limit(_REQUEST_SECONDS), server.open(COMPLETION.route, fields) as response:
-        choices = {choice["index"]: choice for choice in read_json(response)["choices"]}
-        return [
-            Continuation(list(choices[index]["prompt_token_ids"]), list(choices[index]["token_ids"]))
-            for index in range(len(prompts))
-        ]
+
+    def read(answer: Any) -> list[Continuation]:
+        choices = {choice["index"]: choice for choice in answer["choices"]}
+        in_order = (choices[index] for index in range(len(prompts)))
+        return [Continuation(list(each["prompt_token_ids"]), list(each["token_ids"])) for each in in_order]
+
+    fields = GREEDY | {"prompt": prompts, "max_tokens": count, "return_token_ids": True}
+    with time_limit(_REQUEST_SECONDS):
+        return server.ask(COMPLETION.route, fields, read)
 
 
 def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[bool]]:
@@ -94,20 +95,20 @@ def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[
         answers = dict(zip(unfinished, generate(prefixes, max(left.values())), strict=True))
 
 
-def compare(reference: Sequence[Continuation], generate: Generate, least: float, other: str) -> Outcome:
+def compare(reference: Sequence[Continuation], generate: Generate, least: float, other: str) -> Result:
     """Pass if `generate` chooses at least this fraction of the tokens of the reference named `other`."""
     compared = sum(len(each.tokens) for each in reference)
     if compared < _FEWEST_TOKENS:
-        return Outcome(False, f"{other} wrote only {compared} tokens, which is too few to compare")
+        return verdict(f"{other} wrote only {compared} tokens, which is too few to compare")
     found = matches(reference, generate)
     same = sum(map(sum, found))
     rows = [
         f"{''.join('.' if hit else 'x' for hit in row):<{TOKENS}}  {prompt!r}"
         for row, prompt in zip(found, PROMPTS, strict=True)
     ]
-    return Outcome(
-        same / compared >= least,
-        f"{same} of {compared} greedy tokens ({same / compared:.1%}) agree with {other}; {least:.1%} must",
-        "\n".join(["One mark a token, x where they differ:", *rows]),
-        {"agreement": round(same / compared, 4), "min_agreement": least},
+    detail = (
+        f"{same} of {compared} greedy tokens ({same / compared:.1%}) agree with {other}; {least:.1%} must"
     )
+    output = "\n".join(["One mark a token, x where they differ:", *rows])
+    figures = {"agreement": round(same / compared, 4), "min_agreement": least}
+    return Result("", PASSED if same / compared >= least else FAILED, 0, detail, output, figures)

@@ -22,7 +22,7 @@ from ttbundle.runtime.bundle import open_bundle, state_of
 from ttbundle.runtime.supervise import logs
 from ttbundle.runtime.supervise.status import RUN
 from ttbundle.smoke import results
-from ttbundle.smoke.results import FAILED, PASSED, Outcome, Result, Run
+from ttbundle.smoke.results import FAILED, PASSED, Result, Run
 
 _MARKERS = {PASSED: "PASSED", FAILED: "FAILED"}
 _REPORT, _JUNIT, _SUMMARY, _ENTRIES = "run.json", "junit.xml", "SUMMARY.md", "entries"
@@ -127,15 +127,14 @@ class Journal:
         """Change some fields of the run."""
         self.run = replace(self.run, **changes)
 
-    def test(self, name: str, work: Callable[[], Outcome]) -> None:
-        """Run one test and add its result. A Failure fails that test alone."""
+    def test(self, name: str, work: Callable[..., Result], *args: object) -> None:
+        """Run one test on `args`, and add its result. A Failure fails that test alone."""
         self.phase, started = f"running the test {name}", time.monotonic()
         try:
-            outcome = work()
+            result = work(*args)
         except Failure as failure:
-            outcome = Outcome.of(str(failure))
-        state, seconds = PASSED if outcome.passed else FAILED, round(time.monotonic() - started, 3)
-        self.add(Result(name, state, seconds, outcome.detail, outcome.output, outcome.figures))
+            result = results.verdict(str(failure))
+        self.add(replace(result, name=name, seconds=round(time.monotonic() - started, 3)))
 
     def add(self, result: Result) -> None:
         """Store and show a test's result."""

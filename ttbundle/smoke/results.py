@@ -32,23 +32,8 @@ Figures = Mapping[str, float | None]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What one test found."""
-
-    passed: bool
-    detail: str = ""
-    output: str = ""
-    figures: Figures = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, problem: str, output: str = "") -> Outcome:
-        """Return the outcome of a test that passes if there is no problem."""
-        return cls(not problem, problem, output)
-
-
-@dataclass(frozen=True)
 class Result:
-    """One test, as it is stored."""
+    """What one test found. The journal fills in its name and its time."""
 
     name: str
     state: str
@@ -78,6 +63,11 @@ class Run:
     """The end of the server's log."""
 
 
+def verdict(problem: str, output: str = "") -> Result:
+    """Return the result of a test that passes if there is no problem."""
+    return Result("", FAILED if problem else PASSED, detail=problem, output=output)
+
+
 def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
     """Return text from a model, a program or a log with no key, only characters that show, and cut short."""
     text = re.sub(_UNSAFE, "\ufffd", plain(text.encode(errors="replace")))
@@ -88,7 +78,7 @@ def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
 
 
 def as_json(value: Run | Result) -> dict[str, Any]:
-    """Return the content of its file."""
+    """Return what the file of a run or of a result holds."""
     return {"format": FORMAT, **asdict(value)}
 
 
@@ -107,25 +97,18 @@ def figures_line(run: Run) -> str:
 
 def junit(run: Run) -> bytes:
     """Return junit.xml."""
-    counts = Counter(result.state for result in run.results)
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root,
-        "testsuite",
-        name=run.bundle,
-        tests=str(len(run.results) + bool(run.error)),
-        failures=str(counts[FAILED]),
-        errors=str(int(bool(run.error))),
-        skipped=str(counts[SKIPPED]),
-        time=str(run.seconds),
-    )
+    # Without a case of its own, a server that never started would read as a clean run.
+    whole = [Result("_run", "error", detail=run.error, output="\n".join(run.log))] if run.error else []
+    cases, root = [*run.results, *whole], ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=run.bundle, tests=str(len(cases)))
+    for name, state in {"failures": FAILED, "errors": "error", "skipped": SKIPPED}.items():
+        suite.set(name, str(sum(case.state == state for case in cases)))
+    suite.set("time", str(run.seconds))
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {"id": run.id, "tier": run.tier, **run.figures}.items():
         if value is not None:
             ElementTree.SubElement(properties, "property", name=name, value=str(value))
-    # Without a case of its own, a server that never started would read as a clean run.
-    whole = [Result("_run", "error", detail=run.error, output="\n".join(run.log))] if run.error else []
-    for result in (*run.results, *whole):
+    for result in cases:
         case = ElementTree.SubElement(
             suite, "testcase", name=result.name, classname=run.bundle, time=str(result.seconds)
         )
@@ -138,12 +121,9 @@ def junit(run: Run) -> bytes:
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
 def _block(text: str) -> str:
-    return f"{_fence(text, 3)}text\n{text.rstrip()}\n{_fence(text, 3)}"
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text.rstrip()}\n{fence}"
 
 
 def summary(run: Run) -> str:

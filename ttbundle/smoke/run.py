@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ttbundle.operate.names import locate
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle, open_bundle
@@ -17,16 +18,17 @@ from ttbundle.runtime.launch.options import parse_options, profile_in
 from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.supervise import watchdog
 from ttbundle.runtime.supervise.status import READY, Status, read_status
-from ttbundle.smoke import agreement, builtin, servers
-from ttbundle.smoke.client import Server, base_url
-from ttbundle.smoke.entries import entries_of, run_command, run_prompt, why_skipped
+from ttbundle.smoke import agreement, checks, servers
 from ttbundle.smoke.journal import Journal, emptied, folder_for
-from ttbundle.smoke.results import AGAINST, PASSED, SKIPPED, SPEED, Outcome, Result
+from ttbundle.smoke.results import AGAINST, PASSED, SKIPPED, SPEED, Result
+from ttbundle.smoke.servers import Server, base_url
 from ttbundle.smoke.watch import watch_page
 
 _SHORTEST_SECRET = 8
-_ITSELF = "--against names the server under test, which would agree with itself"
-_ITSELF_HINT = "Name another bundle or server, such as the same weights on the CPU."
+_ITSELF = BadUsage(
+    "--against names the server under test, which would agree with itself",
+    "Name another bundle or server, such as the same weights on the CPU.",
+)
 
 
 class Request(NamedTuple):
@@ -60,11 +62,8 @@ class _Interrupted(BaseException):
 def smoke(request: Request, environ: Mapping[str, str]) -> tuple[Journal, int]:
     """Run a bundle's smoke tests and store the results. Return their journal, and the exit code."""
     folder = folder_for(request.bundle, request.output, environ)
-    journal, error, code = (
-        Journal(folder, request.bundle.resolve().name, request.tier, _secrets(environ)),
-        "",
-        1,
-    )
+    journal = Journal(folder, request.bundle.resolve().name, request.tier, _secrets(environ))
+    error, code = "", 1
     with emptied(folder), ExitStack() as page:
         try:
             with journal.showing_progress(), _interruptible():
@@ -107,29 +106,33 @@ def _secrets(environ: Mapping[str, str]) -> list[str]:
 def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> None:
     bundle = open_bundle(request.bundle, environ)
     journal.update(bundle=bundle.plan.name)
-    entries = entries_of(bundle.plan)
+    entries = checks.entries_of(bundle.plan)
     _check_usage(request, bundle, environ)
-    if entries and request.against is None and all(why_skipped(entry, request.tier) for entry in entries):
+    if (
+        entries
+        and request.against is None
+        and all(checks.why_skipped(each, request.tier) for each in entries)
+    ):
         raise Failure(f"nothing ran: no test is in the {request.tier} tier", "Add one, or give --tier full.")
     subject = _subject(request, bundle, environ, journal)
     reference = _reference(request, bundle, environ, journal)
     with subject as server:
         _describe(server, journal)
         if not entries and server.task.generates:
-            entries = builtin.default_entries(bundle.plan, server)
+            entries = checks.default_entries(bundle.plan, server)
         for entry in entries:
-            if reason := why_skipped(entry, request.tier, server.chips):
+            if reason := checks.why_skipped(entry, request.tier, server.chips):
                 journal.add(Result(entry.name, SKIPPED, detail=reason))
             elif entry.command:
-                journal.test(entry.name, partial(run_command, entry, server, bundle.root, environ))
+                journal.test(entry.name, checks.run_command, entry, server, bundle.root, environ)
             else:
-                journal.test(entry.name, partial(run_prompt, entry, server))
+                journal.test(entry.name, checks.run_prompt, entry, server)
         if server.task.generates:
-            journal.test(SPEED, partial(builtin.measure_speed, server))
+            journal.test(SPEED, checks.measure_speed, server)
         elif not entries:
-            journal.test(server.task.name, partial(builtin.check_task, server))
+            journal.test(server.task.name, checks.check_task, server)
         if reference:
-            journal.test(AGAINST, partial(_compare, reference, server, request.min_agreement))
+            journal.test(AGAINST, _compare, reference, server, request.min_agreement)
         if server.status:
             _require_still_ready(bundle, server.status)
     if all(result.state == SKIPPED or result.name == SPEED for result in journal.run.results):
@@ -156,8 +159,8 @@ def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -
         if options.action != "serve":
             raise BadUsage("after --, smoke takes only run.sh's options for serving", "See ./run.sh --help.")
         prepare_launch(bundle, environ, options)  # A mistake is found before the reference boots.
-    elif request.against and Path(request.against).resolve() == bundle.root:
-        raise BadUsage(_ITSELF, _ITSELF_HINT)
+    elif request.against and locate(request.against, environ)[0].resolve() == bundle.root:
+        raise _ITSELF
 
 
 def _subject(
@@ -189,9 +192,9 @@ def _reference(
     return _Reference(name, continuations, set() if other.started_here else other.addresses())
 
 
-def _compare(reference: _Reference, server: Server, least: float) -> Outcome:
+def _compare(reference: _Reference, server: Server, least: float) -> Result:
     if reference.addresses & server.addresses():
-        raise Failure(_ITSELF, _ITSELF_HINT)
+        raise _ITSELF
     generate = partial(agreement.continue_on, server)
     return agreement.compare(reference.continuations, generate, least, reference.name)
 

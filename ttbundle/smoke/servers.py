@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import re
 import signal
+import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
+from urllib.parse import urlsplit
 
+from ttbundle.operate import names
 from ttbundle.runtime import control
 from ttbundle.runtime.base import programs
-from ttbundle.runtime.base.errors import Failure, shell_code
+from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.processes import identity
 from ttbundle.runtime.bundle import PLAN, STATE_DIR, Bundle, open_bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
+from ttbundle.runtime.engine.client import Client
 from ttbundle.runtime.engine.exposure import KEY, key_in
-from ttbundle.runtime.engine.readiness import find_task
 from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.supervise.display import phase_of
+from ttbundle.runtime.supervise.snapshot import is_outdated
 from ttbundle.runtime.supervise.status import RUN, STOPPING, Status
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
-from ttbundle.smoke.client import LONGEST_ANSWER, Server, base_url, read_json, time_limit
 from ttbundle.smoke.journal import Journal
 
+GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}
+"""The model's own config could otherwise add a penalty."""
 OTHER_KEY = "TTBUNDLE_AGAINST_KEY"
 _LIST_SECONDS = 30
 _TASK_SECONDS = 600
@@ -40,12 +46,59 @@ _NOT_FOR_THE_OTHER = (
 )
 
 
-def _listing(server: Server) -> tuple[dict[str, int | None], str | None, str | None]:
-    """Return each model's context by its id, and the weights and the mesh, which only a bundle tells."""
-    with time_limit(_LIST_SECONDS, server.url), server.open("/v1/models", None) as response:
-        models = read_json(response)["data"]
-        contexts = {str(each["id"]): int(each.get("max_model_len") or 0) or None for each in models}
-        return contexts, response.getheader("x-ttbundle-weights"), response.getheader("x-ttbundle-mesh")
+@dataclass(frozen=True)
+class Server(Client):
+    """A server under test, or its reference."""
+
+    status: Status | None = None
+    """Its record, if it was found on this host."""
+    started_here: bool = False
+    context: int | None = None
+    chips: int = 0
+
+    def addresses(self) -> set[object]:
+        """Return where it listens. Two spellings of one server's URL have one of these in common."""
+        parts = urlsplit(self.url)
+        try:
+            found = socket.getaddrinfo(parts.hostname, parts.port or parts.scheme)
+        except OSError:
+            return {self.url}
+        return {(each[4], parts.path) for each in found}
+
+    def room_for(self, tokens: int) -> int:
+        """Return how many of these tokens an answer may have: at most half of the context."""
+        return min(tokens, self.context // 2) if self.context else tokens
+
+
+def base_url(flag: str, text: str) -> str:
+    """Return a server's address as people paste it, less /v1 and what follows. Errors never repeat it."""
+    try:
+        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        usable = parts.scheme in ("http", "https") and parts.port != 0
+        usable = usable and bool((parts.hostname or "").encode("idna"))
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch("[!-~]+", parts.geturl()):
+        raise BadUsage(f"{flag} is not the address of a server", "Give one such as http://127.0.0.1:8000.")
+    if "@" in parts.netloc or parts.query:
+        raise BadUsage(f"{flag} takes no login or query, which `ps` shows", "Put a key in the environment.")
+    return f"{parts.scheme}://{parts.netloc}{(parts.path + '/').partition('/v1/')[0].rstrip('/')}"
+
+
+@contextmanager
+def time_limit(seconds: float, what: str = "it") -> Iterator[None]:
+    """Fail the block by an alarm, since a socket's timeout ends no trickle and no backtracking pattern."""
+
+    def expire(*_: object) -> None:
+        raise Failure(f"{what} timed out after {seconds:g} s")
+
+    before = signal.signal(signal.SIGALRM, expire)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _names_of(bundle: Bundle) -> list[str]:
@@ -58,7 +111,9 @@ def identify(
     bundle: Bundle, server: Server, profile: str, environ: Mapping[str, str], journal: Journal
 ) -> Server:
     """Fill in what a server says of the bundle's model, and refuse one that has another model."""
-    (contexts, weights, mesh), settings = _listing(server), bundle.plan.profile(profile)
+    with time_limit(_LIST_SECONDS, server.url):
+        contexts, weights, mesh = server.listing()
+    settings = bundle.plan.profile(profile)
     if weights and weights != locate(bundle, settings, environ).weights_id:
         raise Failure(
             f"{server.url} serves other weights than those of {bundle.root}",
@@ -74,13 +129,9 @@ def identify(
         journal.note(f"{server.url} does not tell its weights: only the id {found[0]} was checked.")
     hardware = target_for(bundle.plan.kind).describe(replace(settings, mesh=mesh or settings.mesh))
     server = replace(server, model=found[0], context=contexts[found[0]], chips=hardware.devices)
-
-    def post(route: str, fields: Mapping[str, Any]) -> tuple[int, bytes]:
-        with time_limit(_TASK_SECONDS, server.url), server.open(route, fields, check=False) as response:
-            return response.status, response.read(LONGEST_ANSWER)
-
     recorded = server.status and server.status.task
-    return replace(server, task=TASKS[recorded] if recorded else find_task(post, bundle.plan.task))
+    with time_limit(_TASK_SECONDS, server.url):
+        return replace(server, task=TASKS[recorded] if recorded else server.find_task(bundle.plan.task))
 
 
 @contextmanager
@@ -100,18 +151,23 @@ def bundle_server(
 
     with ExitStack() as stack:
         if started_here:
-            status = stack.enter_context(
-                _started(bundle, ["--port", str(port or 0), *args], environ, journal)
-            )
+            args = ["--port", str(port or 0), *args]
+            status = stack.enter_context(_started(bundle, args, environ, journal))
         else:
             status = control.find(bundle, usable[0].port if len(usable) == 1 else None)
             journal.enter(f"using the server of {bundle.plan.name} on port {status.port}")
             journal.log = Path(status.log)
         status = control.wait_until_ready(bundle, status.port, watch)
-        if not started_here:
-            _require_current(bundle, status, environ)
+        # That start may have installed the bundle, and pinned its lock.
+        if not started_here and _is_outdated(status, open_bundle(bundle.root, environ)):
+            raise Failure(
+                f"{bundle.root} has changed since the server on port {status.port} started",
+                f"Restart it or stop it, and try again. To test it as it is, give --url {status.url}",
+            )
         key = key_in(environ) if status.needs_key else ""
-        server = Server(status.url, key, status=status, started_here=started_here, model=status.model)
+        server = Server(
+            status.url, key, KEY, status.model, log=status.log, status=status, started_here=started_here
+        )
         yield identify(bundle, server, status.profile, environ, journal)
 
 
@@ -143,24 +199,19 @@ def _started(
                 time.sleep(0.1)
 
 
-def _require_current(bundle: Bundle, status: Status, environ: Mapping[str, str]) -> None:
-    """Refuse a server that is older than its bundle, as it goes on running what it started with."""
-    for name in read_recipe_files(bundle.root):
-        if name == PLAN or name.startswith("vllm_models/"):
-            times = (bundle.root / name).stat()
-            # An archive can bring an mtime from the future, and a new link moves the ctime.
-            if min(times.st_mtime, times.st_ctime) > status.started_at:
-                raise _outdated(status, f"{name} has changed")
-    now = open_bundle(bundle.root, environ)  # The start may have installed it, and pinned its lock.
-    if now.python.exists() and not now.installed:
-        raise _outdated(status, "the packages have changed")
-
-
-def _outdated(status: Status, change: str) -> Failure:
-    return Failure(
-        f"{change} since the server on port {status.port} started",
-        f"Stop it and try again. To test it as it is, give --url {status.url}",
+def _is_outdated(status: Status, bundle: Bundle) -> bool:
+    """Tell whether a server runs other code, settings or packages than its bundle now has."""
+    with suppress(OSError):
+        if status.snapshot:
+            return is_outdated(Path(status.snapshot), bundle.root)
+    # Its snapshot is another user's, or its launcher is too old to keep one.
+    files = (
+        name for name in read_recipe_files(bundle.root) if name == PLAN or name.startswith("vllm_models/")
     )
+    times = ((bundle.root / name).stat() for name in files)
+    # An archive can bring an mtime from the future, and a new link moves the ctime.
+    edited = any(min(each.st_mtime, each.st_ctime) > status.started_at for each in times)
+    return edited or (bundle.python.exists() and not bundle.installed)
 
 
 def reference_server(
@@ -169,15 +220,17 @@ def reference_server(
     """Return the server that `--against` names. `args` are the run.sh arguments of the bundle under test."""
     if not Path(other).is_dir() and ":" in other:
         server = Server(base_url("--against", other), key_in(environ, OTHER_KEY), OTHER_KEY)
-        contexts = _listing(server)[0]
+        with time_limit(_LIST_SECONDS, server.url):
+            contexts = server.listing().contexts
         # vLLM lists its one model first, before its other ids and its adapters.
         if not (found := [name for name in (*_names_of(bundle), *contexts) if name in contexts]):
             raise Failure(f"{server.url} serves no model", "Check the address.")
         return nullcontext(replace(server, model=found[0]))
-    env = {name: value for name, value in environ.items() if name not in _NOT_FOR_THE_OTHER}
+    folder, found_with = names.locate(other, environ)
+    env = {name: value for name, value in found_with.items() if name not in _NOT_FOR_THE_OTHER}
     if key := key_in(environ, OTHER_KEY):
         env[KEY] = key
-    reference = open_bundle(Path(other), env)
+    reference = open_bundle(folder, env)
     if reference.root != bundle.root and reference.state == bundle.state:
         # In one state, the two would take turns to replace each other's weights.
         env[STATE_DIR] = str(bundle.state / RUN / f"against-{digest_of(str(reference.root))[:12]}")
