@@ -13,9 +13,10 @@ from ttbundle.recipe import locking, writer
 from ttbundle.recipe.render import render
 from ttbundle.runtime import install
 from ttbundle.runtime.base.files import swap_in
+from ttbundle.runtime.base.ownership import save_aside
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.weights.local import stage_local
+from ttbundle.runtime.weights.local import local_files, stage_local
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import to_plan
 
@@ -42,10 +43,10 @@ def _package(store, name, origin, files, links=()):
 
 def copy_local(source, target):
     """Make `target` a copy of a model as a build would, and return each file's sha256."""
-    with stage_local(source, target) as staged:
-        staged.before_commit()
-        if staged.folder:
-            swap_in(staged.folder, target)
+    with stage_local(source, local_files(source), target) as staged:
+        save_aside(target.parent, staged.swaps.theirs(), target.parent)
+        for folder in staged.swaps.folders.values():
+            swap_in(folder, target)
     return staged.digests
 
 

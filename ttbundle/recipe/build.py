@@ -72,8 +72,7 @@ def build(
         if loaded.bundle and not upgrade:
             _require_same_shards(loaded.bundle, spec, weights.digests)
         recipe = render(spec, plan, lock, files)
-        swaps = writer.Swaps({LOCAL_WEIGHTS: weights.folder} if weights.folder else {}, weights.sealed)
-        updated = writer.update(recipe, folder, swaps, before_commit=weights.before_commit)
+        updated = writer.update(recipe, folder, weights.swaps)
         if not loaded.bundle:
             note_origin(store, folder, loaded.lineage, recipe, watched)
     if notice := licence_notice(plan):
@@ -118,9 +117,10 @@ def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
             say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
         return Staged({})
     source = Path(spec.weights.path)
+    names = local_files(source)
     if not spec.weights.config_from:
-        require_config(local_files(source), source)
-    return staging.enter_context(stage_local(source, target))
+        require_config(names, source)
+    return staging.enter_context(stage_local(source, names, target))
 
 
 def _require_writable(folder: Path) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import (
@@ -18,17 +17,19 @@ from ttbundle.runtime.base.files import (
     json_bytes,
     read_versioned,
     remove_tree,
+    stays_inside,
     swap_in,
     undo_half_swap,
 )
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.tree import link_files, make_parents, walk
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS, is_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import (
     CHANGES,
+    NO_SWAPS,
     PENDING,
     RECIPE_FILES,
     STAGING,
@@ -39,6 +40,7 @@ from ttbundle.runtime.bundle.recipe_files import (
     read_recipe_files,
     recipe_files_bytes,
 )
+from ttbundle.runtime.bundle.recipe_files import Swaps as Swaps
 from ttbundle.runtime.weights.local import modes_allowed_in
 
 Files = Mapping[str, bytes | Path]
@@ -57,17 +59,6 @@ class Updated:
     written: list[str]
     removed: list[str]
     saved: list[Path]
-
-
-class Swaps(NamedTuple):
-    """Staged folders that replace the bundle's in the same step as the recipe."""
-
-    folders: Mapping[str, Path] = {}
-    surveyed: int = 0
-    """When the caller began to look for the user's files in the old ones. Later files are saved too."""
-
-
-NO_SWAPS = Swaps()
 
 
 @contextmanager
@@ -121,20 +112,11 @@ def recorded_in(folder: Path) -> dict[str, str]:
         return {}
 
 
-def update(
-    files: Files,
-    folder: Path,
-    swaps: Swaps = NO_SWAPS,
-    *,
-    save_wheels: bool = False,
-    before_commit: Callable[[], list[Path]] = list,
-) -> Updated:
+def update(files: Files, folder: Path, swaps: Swaps = NO_SWAPS, *, save_wheels: bool = False) -> Updated:
     """Make these files the whole recipe of a folder that is `opened`, and list them."""
     digests = {name: sha256_of(content) for name, content in files.items() if name != RECIPE_FILES}
     listed = {**files, RECIPE_FILES: recipe_files_bytes(digests)}
-    return change(
-        listed, recorded_in(folder), folder, swaps, save_wheels=save_wheels, before_commit=before_commit
-    )
+    return change(listed, recorded_in(folder), folder, swaps, save_wheels=save_wheels)
 
 
 def change(
@@ -144,12 +126,10 @@ def change(
     swaps: Swaps = NO_SWAPS,
     *,
     save_wheels: bool = False,
-    before_commit: Callable[[], list[Path]] = list,
 ) -> Updated:
     """Write those of `files` that differ and remove the other `unwanted`, in a folder that is `opened`.
 
     What is not ours is saved first. With `save_wheels` no wheel is ours, as the new recipe is from elsewhere.
-    `before_commit` may save more. It is called once neither a refusal nor a full disk can stop the update.
     """
     names = [*dict.fromkeys((*files, *unwanted))]
     present = {name: sha256_file(folder / name) for name in names if (folder / name).is_file()}
@@ -171,8 +151,7 @@ def change(
     if differs := changed or removed or swaps.folders:
         _stage(changed, removed, present, swaps, folder)
         flush_tree(folder / STAGING / _OURS)  # Otherwise a power cut could leave empty files.
-    saved = save_aside(folder, [name for name in theirs if name in gone], folder)
-    saved += before_commit()
+    saved = save_aside(folder, [*(name for name in theirs if name in gone), *swaps.theirs()], folder)
     if differs:
         swap_in(folder / STAGING / _OURS, folder / _OURS)
         flush([folder])
@@ -183,14 +162,16 @@ def change(
     return Updated([name for name in written if name != RECIPE_FILES], removed, saved)
 
 
-def _require_places(names: Iterable[str], folder: Path) -> None:
+def _require_places(names: Collection[str], folder: Path) -> None:
     """Refuse, before anything changes, whatever would stop an update of these files after its commit."""
+    one_in_each_folder = {stays_inside(name) and name.rpartition("/")[0]: name for name in names}
+    for name in one_in_each_folder.values():
+        nearest = next(each for each in inside(folder, name).parents if os.path.lexists(each))
+        if not nearest.is_dir():
+            raise Failure(f"{nearest} is in the way of the bundle's {name}", "Move it away.")
     for name in names:
-        path = inside(folder, name)
-        nearest = next(each for each in path.parents if os.path.lexists(each))
-        if not nearest.is_dir() or (path.is_dir() and not path.is_symlink()):
-            blocker = path if nearest.is_dir() else nearest
-            raise Failure(f"{blocker} is in the way of the bundle's {name}", "Move it away.")
+        if (path := folder / name).is_dir() and not path.is_symlink():
+            raise Failure(f"{path} is in the way of the bundle's {name}", "Move it away.")
 
 
 def require_movable(root: Path, names: Iterable[str]) -> None:
@@ -231,15 +212,16 @@ def _stage(
 ) -> None:
     """Lay out the next `.ttbundle/`, with the changes to all else pending in it."""
     staging, gone = folder / STAGING, {*changed, *removed}
-    for name, entry in walk(folder / _OURS, _OURS):
-        if name not in gone and not (is_bytecode(name) and source_of(name) in gone):
-            os.link(entry.path, _make_parents(staging, name), follow_symlinks=False)
+    old = (name for name, _ in walk(folder / _OURS, _OURS) if name not in gone)
+    link_files(folder, staging, [name for name in old if not (is_bytecode(name) and source_of(name) in gone)])
     outside = [name for name in changed if not name.startswith(_OURS)]
     removals = [name for name in removed if not name.startswith(_OURS)]
     changes = Changes(outside, removals, present, [*swaps.folders], swaps.surveyed)
     places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
-    for name, content in {**changed, f"{PENDING}/{CHANGES}": changes.to_bytes()}.items():
-        path = _make_parents(staging, places.get(name, name))
+    contents = {**changed, f"{PENDING}/{CHANGES}": changes.to_bytes()}
+    make_parents(staging, [places.get(name, name) for name in contents])
+    for name, content in contents.items():
+        path = staging / places.get(name, name)
         mode = 0o755 if name in PROGRAMS else 0o644
         if isinstance(content, Path):
             if name.startswith(_LORA):  # Private weights stay private.
@@ -250,11 +232,6 @@ def _stage(
         path.chmod(mode)
     for number, staged in enumerate(swaps.folders.values()):
         staged.rename(staging / PENDING / f"new-{number}")
-
-
-def _make_parents(root: Path, name: str) -> Path:
-    (root / name).parent.mkdir(parents=True, exist_ok=True)
-    return root / name
 
 
 def sha256_of(content: bytes | Path) -> str:

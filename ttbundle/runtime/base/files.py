@@ -7,6 +7,7 @@ import json
 import os
 import stat
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,15 @@ def remove_tree(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+@cache
+def _libc() -> Any:
+    import ctypes  # A start needs none of this, and ctypes is slow to import.
+
+    libc = ctypes.CDLL(None)
+    libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return libc
+
+
 def swap_in(new: Path, target: Path) -> None:
     """Put the folder `new` at `target` in one step. What was at `target`, if anything, ends up at `new`."""
     import ctypes
@@ -89,8 +99,12 @@ def swap_in(new: Path, target: Path) -> None:
     if not os.path.lexists(target):
         new.rename(target)
         return
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+    if (
+        ctypes.CDLL(None, use_errno=True).renameat2(
+            _AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE
+        )
+        == 0
+    ):
         return
     code = ctypes.get_errno()
     if code not in (errno.EINVAL, errno.ENOSYS):
@@ -113,10 +127,7 @@ def undo_half_swap(new: Path, target: Path) -> None:
 
 def start_flush(descriptor: int) -> None:
     """Have the kernel begin to write an open file to the disk, and do not wait for it."""
-    import ctypes
-
-    whole = ctypes.c_int64(0)
-    ctypes.CDLL(None).sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
+    _libc().sync_file_range(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
 def flush(paths: Sequence[str | Path]) -> None:
@@ -145,11 +156,9 @@ def flush_tree(folder: Path) -> None:
 
 def flush_disk(folder: Path) -> None:
     """Wait until all that was written to this folder's disk would survive a power cut."""
-    import ctypes
-
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        ctypes.CDLL(None).syncfs(descriptor)  # Its error may be about anybody's file.
+        _libc().syncfs(descriptor)  # Its error may be about anybody's file.
     finally:
         os.close(descriptor)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.tree import link_files, walk
 
 SAVED = ".saved"
 SCRATCH = "ttbundle-scratch-"
@@ -27,7 +27,7 @@ _LARGE = 100_000_000
 def not_ours(
     folder: Path, names: Iterable[str], *records: Mapping[str, str], known: Mapping[str, str] | None = None
 ) -> list[str]:
-    """Those of a folder's files that no record lists with their present sha256, which `known` may have."""
+    """Name the files that no record lists with their present sha256, which `known` may have."""
 
     def is_ours(name: str) -> bool:
         listed, path = {record[name] for record in records if name in record}, folder / name
@@ -71,24 +71,17 @@ def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None 
 
     `was` is where the folder lay, if it has been moved out of the way.
     """
+    if not (names := list(names)):
+        return []
     aside = home / SAVED / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    saved: list[Path] = []
-    for name in names:
-        source = folder / name
-        shown = ((was or folder) / name).relative_to(home)
-        (aside / shown).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source, aside / shown, follow_symlinks=False)  # A shard can be gigabytes.
-        except OSError:
-            import shutil  # A start imports this module, and shutil is slow to import.
-
-            shutil.copy2(source, aside / shown, follow_symlinks=False)
-        if len(saved) < _NAMED:
-            say(f"Saved your {shown} as {aside / shown}")
-        saved.append(aside / shown)
+    below = (was or folder).relative_to(home)
+    link_files(folder, aside / below, names)  # A shard can be gigabytes.
+    saved = [aside / below / name for name in names]
+    for path in saved[:_NAMED]:
+        say(f"Saved your {path.relative_to(aside)} as {path}")
     if len(saved) > _NAMED:
         say(f"Saved {len(saved) - _NAMED} more of your files in {aside}")
-    total = sum(each.stat(follow_symlinks=False).st_size for _, each in walk(home / SAVED)) if saved else 0
+    total = sum(each.stat(follow_symlinks=False).st_size for _, each in walk(home / SAVED))
     if total > _LARGE:
         say(f"{size(total)} is saved there so far. To free it: rm -r {shlex.quote(str(home / SAVED))}")
     return saved

@@ -83,7 +83,7 @@ def copy_files(source: Path, target: Path, files: Mapping[str, File], link: bool
     for name, file in files.items():
         old, new = f"{source}/{name}", f"{target}/{name}"
         try:
-            if link and _link(old, new):
+            if link and hard_link(old, new):
                 found = sha256_file(new)
             else:
                 found = copy_hashed(old, new, 0o755 if file.executable else 0o644)
@@ -95,17 +95,19 @@ def copy_files(source: Path, target: Path, files: Mapping[str, File], link: bool
 
 
 def link_files(source: Path, target: Path, names: Sequence[str]) -> None:
-    """Hard-link files without reading them. A disk that has no hard links gets copies."""
+    """Hard-link files and links without reading them. A disk that has no hard links gets copies."""
     make_parents(target, names)
     for name in names:
-        old, new = f"{source}/{name}", f"{target}/{name}"
-        if not _link(old, new):
-            copy_hashed(old, new, 0o755 if os.access(old, os.X_OK) else 0o644)
+        if not hard_link(old := f"{source}/{name}", new := f"{target}/{name}"):
+            import shutil  # A start imports this module, and shutil is slow to import.
+
+            shutil.copy2(old, new, follow_symlinks=False)
 
 
-def _link(old: str, new: str) -> bool:
+def hard_link(old: str | Path, new: str | Path) -> bool:
+    """Hard-link a file, and tell whether the disk allowed it."""
     try:
-        os.link(old, new)
+        os.link(old, new, follow_symlinks=False)
     except OSError:
         return False
     return True

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +26,19 @@ CHANGES = "changes.json"
 STAGING = ".ttbundle.new"
 
 
+class Swaps(NamedTuple):
+    """Staged folders that replace the bundle's in the same step as the recipe."""
+
+    folders: Mapping[str, Path] = {}
+    surveyed: int = 0
+    """When the search for the user's files in the old ones began. Later files are saved too."""
+    theirs: Callable[[], Sequence[str]] = list
+    """Names such files from the bundle's root. They are saved once nothing can refuse the update."""
+
+
+NO_SWAPS = Swaps()
+
+
 class Changes(NamedTuple):
     """What a committed update has still to do. It is stored in PENDING, as CHANGES."""
 
@@ -40,6 +53,7 @@ class Changes(NamedTuple):
     """When the user's files in those folders were looked for, in nanoseconds by the disk's clock."""
 
     def to_bytes(self) -> bytes:
+        """Return the file's content."""
         return json_bytes(self._asdict())
 
 

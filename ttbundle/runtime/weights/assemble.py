@@ -14,6 +14,7 @@ from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.staging import clear_staging, commit, staged, staging_of
+from ttbundle.runtime.base.tree import link_files, make_parents
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
@@ -26,7 +27,7 @@ from ttbundle.runtime.weights.folders import (
     pinned,
     places,
 )
-from ttbundle.runtime.weights.gather import FileSources, Wanted, copy_file, gather, hard_link
+from ttbundle.runtime.weights.gather import FileSources, Wanted, gather
 from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (
     Digests,
@@ -228,18 +229,13 @@ def _lay_out(
 def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object) -> None:
     """Finish and check a folder's `staged` version, with the folder's own files `kept` and `edits`."""
     staging = staging_of(folder)
-
-    def carry_over(names: Collection[str]) -> None:
-        for name in names:
-            (staging / name).unlink(missing_ok=True)
-            if not hard_link(folder / name, staging / name):
-                copy_file(folder / name, staging / name)
-
-    for name in set(files_in(staging)).difference(marker.files):
+    for name in set(files_in(staging)) - (marker.files.keys() - kept):
         (staging / name).unlink()
-    carry_over(kept)
+    link_files(folder, staging, list(kept))
     checks.check_model(staging, marker.files, where, "It was published that way: choose another revision.")
-    carry_over(edits)
+    for name in marker.files.keys() & edits:
+        (staging / name).unlink()
+    link_files(folder, staging, list(edits))
     marker.write(staging)
     if folder.is_dir():  # Its owner may have closed it to others.
         staging.chmod(staging.stat().st_mode & (folder.stat().st_mode | ~0o077))
@@ -256,10 +252,10 @@ def _restore(
     with not_in_use(folder), staged(folder, resume=True) as staging:
         restored = gather(wanted, staging, sources)
         flush_tree(staging)
+        make_parents(folder, list(restored))
         save_aside(folder, [name for name in names if (folder / name).is_file()], folder.parent)
         for name in names:
             if name in restored:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(folder / name)
             else:
                 (folder / name).unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.progress import track
+from ttbundle.runtime.base.tree import hard_link, make_parents
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.weights.folders import LORA_DIR, MODEL_DIR, prepared_folders
 from ttbundle.runtime.weights.marker import Entry, files_in, read_marker
@@ -150,6 +151,7 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
         f"Free some space, or set TTBUNDLE_STATE_DIR to a larger disk. {LINK}=1 hard-links the shards "
         "that this disk already has.",
     )
+    make_parents(staging, [each.file.path for each in files])
     found = {}
     with ThreadPoolExecutor(4) as pool:
         taken = pool.map(lambda each: _from_host(each.file, copies[each], staging, links(each)), files)
@@ -190,17 +192,6 @@ def _from_host(file: HubFile, copies: Sequence[Path], staging: Path, link: bool)
     return None
 
 
-def hard_link(original: Path, target: Path) -> bool:
-    """Hard-link a file, and tell whether the disk allowed it."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(original, target, follow_symlinks=False)
-    except OSError:
-        return False
-    return True
-
-
 def copy_file(original: Path, target: Path, allowed: int = 0o666) -> str:
     """Make an independent copy that is no more open than the original, and return its sha256."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     return copy_hashed(original, target, original.stat().st_mode & allowed | 0o600)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,11 +13,12 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import require_space
 from ttbundle.runtime.base.locks import not_in_use
-from ttbundle.runtime.base.ownership import not_ours, save_aside
+from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.staging import disk_time, staged
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.tree import make_parents, walk
+from ttbundle.runtime.bundle.recipe_files import NO_SWAPS, Swaps
 from ttbundle.runtime.weights.assemble import seal
 from ttbundle.runtime.weights.checks import check_model, read_index
 from ttbundle.runtime.weights.folders import Source
@@ -32,21 +33,12 @@ class Staged(NamedTuple):
     """Local weights that are ready to replace a bundle's."""
 
     digests: dict[str, str]
-    before_commit: Callable[[], list[Path]] = list
-    """Saves what is about to go, and returns where. It is called once nothing can refuse the change."""
-    folder: Path | None = None
-    """The folder for the caller to put in the target's place, if the weights differ."""
-    sealed: int = 0
-    """When that folder was finished, in nanoseconds by the disk's clock."""
+    swaps: Swaps = NO_SWAPS
+    """The folder to commit with the recipe, if the weights differ."""
 
 
 def local_files(source: Path) -> list[str]:
     """List the files to take from a model's folder, and refuse a model that is not whole."""
-    return _choose(source)[0]
-
-
-def _choose(source: Path) -> tuple[list[str], list[str]]:
-    """Return the files to take, and those that are left out because they hold a secret."""
     if not source.is_dir():
         raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that holds the model.")
     found = list(islice(_names(source, "", (source.resolve(),)), MAX_FILES + 1))
@@ -61,7 +53,9 @@ def _choose(source: Path) -> tuple[list[str], list[str]]:
     secrets = [name for name in names if not is_shard(name) and is_secret_file(source / name)]
     if needed := [name for name in secrets if is_essential(name)]:
         raise BadUsage(f"{source / needed[0]} holds a token or a key", "Take it out of that file.")
-    return [name for name in names if name not in secrets], secrets
+    for name in secrets:
+        say(f"Leaving out {source / name}, which holds a token or a key")
+    return [name for name in names if name not in secrets]
 
 
 def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
@@ -82,17 +76,15 @@ def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
 
 
 @contextmanager
-def stage_local(source: Path, target: Path) -> Iterator[Staged]:
-    """Copy the model in `source` to beside `target`, for the block to commit, unless it raises.
+def stage_local(source: Path, names: Collection[str], target: Path) -> Iterator[Staged]:
+    """Copy a model's `local_files` to beside `target`, for the block to commit, unless it raises.
 
     Two calls must not share a target at once.
     """
-    (names, secrets), root, old = _choose(source), target.parent, read_marker(target)
-    for name in secrets:
-        say(f"Leaving out {source / name}, which holds a token or a key")
+    root, old = target.parent, read_marker(target)
     originals = Digests.of_original(root, source, names)
     if target.exists() and source.samefile(target):  # A bundle's own bundle.toml names its weights/.
-        marker = _marker(source, originals.hash_all())
+        marker = local_marker(source, originals.hash_all())
         yield Staged(marker.digests)
         marker.write(target)
         return
@@ -109,17 +101,18 @@ def stage_local(source: Path, target: Path) -> Iterator[Staged]:
         digests, fresh = dict(kept), [name for name in names if name not in kept]
         needed = sum((source / name).stat().st_size for name in fresh)
         require_space(root, needed, "the weights", "Free some space, or build on a larger disk.")
+        make_parents(staging, fresh)
         for name in track("Copying the weights", fresh, len(fresh), "files"):
             digests[name] = copy_file(source / name, staging / name, allowed)
-        marker = _marker(source, digests)
+        marker = local_marker(source, digests)
         seal(target, marker, kept, (), source)
 
-        def save_outgoing() -> list[Path]:
+        def outgoing() -> list[str]:
             # Their source has changed, so even the files that we copied may be the only ones left.
-            outgoing = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
-            return save_aside(target, sorted(outgoing), root)
+            lost = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
+            return [f"{target.name}/{name}" for name in sorted(lost)]
 
-        yield Staged(marker.digests, save_outgoing, staging, disk_time(staging))
+        yield Staged(marker.digests, Swaps({target.name: staging}, disk_time(staging), outgoing))
         Digests.of(root, target, marker).remember(digests)
         originals.remember(digests)
 
@@ -129,6 +122,7 @@ def modes_allowed_in(folder: Path) -> int:
     return 0o600 | sum(0o6 << shift for shift in (0, 3) if folder.stat().st_mode >> shift & 1)
 
 
-def _marker(folder: Path, digests: dict[str, str]) -> Marker:
+def local_marker(folder: Path, digests: Mapping[str, str]) -> Marker:
+    """Return the marker for a folder of local weights whose files have these digests."""
     entries = {name: Entry(digests[name], (folder / name).stat().st_size) for name in sorted(digests)}
     return Marker(Source(digests).identity, entries)

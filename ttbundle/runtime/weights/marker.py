@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -105,6 +105,15 @@ def files_in(folder: Path) -> list[str]:
     return [name for name, _ in walk(folder) if name != MARKER]
 
 
+def hash_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    """Hash these files of a folder side by side, and show the progress."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as pool:
+        hashes = pool.map(sha256_file, (folder / name for name in names))
+        return dict(zip(names, track("Checking the weights", hashes, len(names), "files"), strict=True))
+
+
 class Digests:
     """The sha256 of some files. A note remembers each one for as long as its file is untouched."""
 
@@ -139,15 +148,9 @@ class Digests:
     def hash_all(self) -> dict[str, str]:
         """Return every file's digest."""
         if stale := sorted(self.present.keys() - self.hash_small().keys()):
-            from concurrent.futures import ThreadPoolExecutor
-
             total = size(sum(self.present[name][0] for name in stale))
             say(f"Checking {total} in {self._folder} that was copied or touched since it was last checked")
-            with ThreadPoolExecutor(8) as pool:
-                hashes = pool.map(sha256_file, (self._folder / name for name in stale))
-                self.known.update(
-                    zip(stale, track("Checking the weights", hashes, len(stale), "files"), strict=True)
-                )
+            self.known |= hash_files(self._folder, stale)
         return self.known
 
     def remember(self, checked: Mapping[str, str] | None = None) -> dict[str, str]:

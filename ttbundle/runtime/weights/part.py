@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import is_in_use, not_in_use
 from ttbundle.runtime.base.ownership import not_ours
-from ttbundle.runtime.base.progress import track
-from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle, state_of
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.weights import assemble
 from ttbundle.runtime.weights.checks import missing_layers
 from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, MODEL_DIR, places, prepared_folders
-from ttbundle.runtime.weights.local import stage_local
-from ttbundle.runtime.weights.marker import MARKER, NOTES, Digests, files_in, read_marker, weights_lock
+from ttbundle.runtime.weights.local import local_marker
+from ttbundle.runtime.weights.marker import (
+    MARKER,
+    NOTES,
+    Digests,
+    files_in,
+    hash_files,
+    read_marker,
+    weights_lock,
+)
 from ttbundle.runtime.weights.prepare import ensure
 
 _COMMITS = f"{NOTES}/{COMMITS}.json"
@@ -40,14 +44,15 @@ class Weights(Part):
     def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
         expected, found = _expected(bundle), []
         notes = [] if expected else ["The weights are not fetched."]
-        hashes = _hash_all(bundle, expected, quick)
         for folder, digests in expected.items():
+            hashes = _known_intact(bundle.state, folder) if quick else {}
+            hashes |= hash_files(folder, [n for n in digests if n not in hashes and (folder / n).is_file()])
             found += [
-                Difference("changed", folder, name, hashes[path])
-                if path in hashes
+                Difference("changed", folder, name, hashes[name])
+                if name in hashes
                 else Difference.at(folder, name)
                 for name, sha256 in digests.items()
-                if hashes.get(path := folder / name) != sha256
+                if hashes.get(name) != sha256
             ]
             found += [
                 Difference.at(folder, name, extra=True) for name in files_in(folder) if name not in digests
@@ -87,8 +92,7 @@ class Weights(Part):
                     for profile in bundle.plan.profiles.values():
                         assemble.assemble(bundle, profile, environ, has_client=True)
                 elif each.name == MARKER and sum(other.folder == each.folder for other in differences) == 1:
-                    with stage_local(each.folder, each.folder):  # The files are right, so record them anew.
-                        pass
+                    local_marker(each.folder, bundle.plan.weights.files).write(each.folder)
             except Failure as failure:
                 failures[each.path] = failure
         return failures
@@ -153,20 +157,6 @@ def _known_intact(state: Path, folder: Path) -> dict[str, str]:
     if (marker := read_marker(folder)) is None:
         return {}
     return dict(Digests.of(state, folder, marker).hash_small().items() & marker.digests.items())
-
-
-def _hash_all(bundle: Bundle, expected: Mapping[Path, Mapping[str, str]], quick: bool) -> dict[Path, str]:
-    hashes: dict[Path, str] = {}
-    tasks: dict[Path, Future[str]] = {}
-    with workers() as pool:
-        for folder, digests in expected.items():
-            known = _known_intact(bundle.state, folder) if quick else {}
-            hashes |= {folder / name: sha256 for name, sha256 in known.items()}
-            unread = (folder / name for name in digests if name not in known)
-            tasks |= {path: pool.submit(sha256_file, path) for path in unread if path.is_file()}
-        for path, task in track("Checking the weights", tasks.items(), len(tasks), "files"):
-            hashes[path] = task.result()
-    return hashes
 
 
 def _displaced(folder: Path, brought: Mapping[str, str]) -> list[str] | None:
