@@ -202,7 +202,7 @@ def test_warm_caches_are_those_of_finished_boots_and_are_found_at_the_other_end(
     tensors, kernels = caches_of(folder, environ)
     for name in ("whole", "cut", "unlisted"):
         put(tensors.tensors / name, "1234")
-    for name in ("a/.build_state", "a/build.log", "cut/b.elf", "cut/b.1234567_8.o"):
+    for name in ("a/.build_state", "a/build.log", "cut/brisc.elf", "cut/brisck.17197124587817984704_8.o"):
         put(kernels.kernels / "tt-metal-cache1" / name, "1234")
     tensors.update(tensors={"whole": 4, "cut": 9})
     Cache(tensors.folder.with_name("of-other-weights")).update(booted=True)

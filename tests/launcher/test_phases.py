@@ -12,7 +12,7 @@ from support.terminal import on_terminal, screen
 
 from ttbundle.runtime.engine.phases import Boot, Evidence
 from ttbundle.runtime.targets.tenstorrent.caches import Cache, Pair
-from ttbundle.runtime.targets.tenstorrent.phases import evidence_of
+from ttbundle.runtime.targets.tenstorrent.start import evidence_of
 
 KERNELS = "k/kernels/tt-metal-cache912/kernels"
 

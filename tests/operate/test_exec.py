@@ -62,12 +62,20 @@ def test_what_it_writes_among_the_tensors_never_reaches_a_server(tt):
 
 
 def test_it_starts_with_no_tensors_unless_asked_to_keep_them_and_pruning_takes_them(tt):
+    name = "w_dtype_BFLOAT16_layout_TILE.tensorbin"
+    convert = [word.replace("w.tensorbin", name) for word in POISON]
     found = [
-        tt.must("exec", "tt", *more, "--", *POISON).stdout for more in [[]] * 2 + [["--keep-tensors"]] * 2
+        tt.must("exec", "tt", *more, "--", *convert).stdout for more in [[]] * 2 + [["--keep-tensors"]] * 2
     ]
-    assert found == ["", "", "", "w.tensorbin\n"]
+    assert found == ["", "", "", f"{name}\n"]
     tt.must("caches", "tt", "--prune")
     assert not tt.holding("tt/.tt_cache", b"666\n")
+
+
+def test_what_it_leaves_there_that_is_not_a_converted_weight_is_saved(tt):
+    assert [tt.must("exec", "tt", "--", *POISON).stdout for _ in range(2)] == ["", ""]
+    tt.must("caches", "tt", "--prune")
+    assert len(tt.holding("tt/.tt_cache", b"666\n")) == 2
 
 
 def test_it_never_runs_an_adapter_that_is_older_than_its_source(tt):

@@ -15,9 +15,9 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.parts import Report
 from ttbundle.runtime.launch.layout import lay_out, make_private
-from ttbundle.runtime.targets.tenstorrent import Tenstorrent, kernels, tensors
+from ttbundle.runtime.targets.tenstorrent import Tenstorrent, tensors
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
-from ttbundle.runtime.targets.tenstorrent.parts import Caches
+from ttbundle.runtime.targets.tenstorrent.stored_caches import Caches
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
 KERNEL = "tt-metal-cache1/kernels/reader/2/brisc/brisc.elf"
@@ -318,6 +318,32 @@ def test_a_users_files_in_a_cache_outlive_a_start_and_a_prune(make_bundle, warm,
     assert sorted(left) == ["in the model's way", "late.txt", "mine.cpp", "moved in", "notes.txt"]
 
 
+@pytest.mark.parametrize("then", ["start", "prune", "repair"])
+def test_a_users_own_tensors_and_kernels_are_never_lost(make_bundle, warm, boot, environ, then):
+    bundle, argv = make_bundle(launcher=True), ("--env", "TT_METAL_WATCHER=1")
+    paths = warm(bundle.root, *argv)
+    converted, kernel = paths["TT_CACHE_PATH"], (paths["TT_METAL_CACHE"] / KERNEL).resolve()
+    with boot(bundle.root, *argv) as (_, answered):
+        answered()
+        mine = [put(converted / "while-it-serves.tensorbin", "while-it-serves.tensorbin")]
+    names = ("mine.cpp", "mine.o", "mine.elf", "brisc.20270101.elf", "../chlkc_math_old.cpp")
+    mine += [kernel.parent / name for name in names]
+    mine += [converted / "golden_dtype_FLOAT32_layout_TILE.tensorbin", converted / "layer/0.tensorbin"]
+    for path in mine:
+        put(path, path.name[-6:])
+    put(kernel.with_name("brisck.17197124587817984704.o"), "not yet renamed")
+    if then == "start":
+        with boot(bundle.root, *argv):
+            assert not kernel.exists() and not list(converted.iterdir())
+    elif then == "prune":
+        caches_of(bundle, environ, prune=True)
+        assert not kernel.exists()
+    else:
+        Caches().repair(bundle, environ, Caches().check(bundle, environ, quick=False).differences)
+        assert not (converted / "layer/0.tensorbin").exists()
+    assert {path.name for path in mine} <= {path.name for path in bundle.root.rglob("*")}
+
+
 def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boot, monkeypatch):
     root, read = make_bundle().root, []
     tensor = warm(root)["TT_CACHE_PATH"] / "layer/0.tensorbin"
@@ -369,6 +395,25 @@ def test_kernels_are_kept_apart_by_ttnn_its_switches_and_the_mock_alone(make_bun
     assert len({key(bundle), key(bundle, "--env", "TT_METAL_KERNEL_MAP=1"), *others}) == 5
 
 
+def test_a_kernel_compiled_at_one_opt_level_never_serves_another(make_bundle, environ):
+    def key(*argv):
+        return prepare_launch(bundle, environ, argv)[1].env["TTBUNDLE_KERNEL_CACHE"]
+
+    bundle = make_bundle()
+    adapter, keys = bundle.root / "vllm_models/qwen36", [key()]
+    for path, text in (
+        (bundle.site_packages / "models/op.py", "level = ttnn.KernelBuildOptLevel.O3"),
+        (bundle.site_packages / "models/op.py", "level = ttnn.KernelBuildOptLevel.Os"),
+        (adapter / "op.py", "level = getattr(ttnn.KernelBuildOptLevel, os.getenv('LEVEL', config.LEVEL))"),
+        (adapter / "config.py", "LEVEL = 'O2'"),
+    ):
+        put(path, text)
+        keys.append(key())
+    keys.append(key("--env", "LEVEL=O1"))
+    assert len(set(keys)) == len(keys)
+    assert key("--env", "VLLM_LOGGING_LEVEL=DEBUG") == key()
+
+
 @pytest.mark.parametrize(
     "name", ["ttnn/tt_metal/a.h", "models/a.cpp", "../../../../vllm_models/qwen36/a.cpp"]
 )
@@ -385,6 +430,19 @@ def test_servers_share_kernels_at_once_only_if_their_sources_agree(make_bundle, 
     assert warm(edited.root, **shared)["TTBUNDLE_KERNEL_CACHE"] == usual
 
 
+def test_only_a_start_beside_another_bundles_server_looks_at_ttnns_kernel_sources(
+    make_bundle, warm, boot, tmp_path, monkeypatch
+):
+    shared, listed, listdir = {"TT_CACHE_PATH": str(tmp_path / "shared")}, [], os.listdir
+    first, second = make_bundle(), make_bundle(OTHER_WEIGHTS)
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(str(path)) or listdir(path))
+    warm(first.root, **shared)
+    with boot(first.root, **shared):
+        for bundle, argv in ((first, ["--profile", "sampling"]), (second, [])):
+            with boot(bundle.root, *argv, **shared):
+                assert any(path.endswith("runtime/hw") for path in listed) == (bundle is second)
+
+
 def test_a_kernel_whose_compiling_was_cut_short_reaches_no_other_source(make_bundle, warm, boot):
     bundle = make_bundle()
     folder = warm(bundle.root)["TT_METAL_CACHE"].resolve()
@@ -399,7 +457,7 @@ def test_a_kernel_whose_compiling_was_cut_short_reaches_no_other_source(make_bun
 
 def test_a_new_bundle_copies_the_kernels_of_an_installed_one_after_a_reboot(make_bundle, warm, boot, environ):
     first = make_bundle()
-    kernels.announce_install(first, environ)
+    Tenstorrent().after_install(first, environ | {"TTBUNDLE_SFPI_SOURCE": "nowhere"})
     warm(first.root)
     shutil.rmtree(prepare_launch(first, environ)[0].private_dir)
     with boot((second := make_bundle(OTHER_WEIGHTS)).root) as (paths, _):

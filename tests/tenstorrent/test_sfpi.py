@@ -14,8 +14,8 @@ from support.small import saved_in
 from ttbundle.runtime.base import download
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
-from ttbundle.runtime.targets.tenstorrent.parts import Sfpi
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
+from ttbundle.runtime.targets.tenstorrent.sfpi_install import Sfpi
 
 ARCHIVE = "mirror/releases/download/7.89.0/sfpi_7.89.0_x86_64_debian.txz"
 

@@ -1,17 +1,19 @@
-"""Tenstorrent cards, through ttnn and the vLLM plugin."""
+"""Tenstorrent cards, through ttnn and the vLLM plugin.
+
+Every command imports this module, also for another target. So it imports the others only in its methods.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.parts import Part
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.packages.names import TT_METAL_MODELS
-from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Wish
 from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
@@ -28,10 +30,21 @@ from ttbundle.runtime.targets.interface import (
     TargetPlan,
 )
 from ttbundle.runtime.targets.stack import Stack
-from ttbundle.runtime.targets.tenstorrent import dflash, settings
-from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
-from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
+
+if TYPE_CHECKING:
+    from ttbundle.runtime.bundle.parts import Part
+    from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Wish
+
+MOCK_MESH = "--mock-mesh"
+SIMULATOR = "--simulator"
+KEEP_TENSORS = "--keep-tensors"
+PLUGIN = "vllm-tt-plugin"
+CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
+KERNEL_CACHE = "TTBUNDLE_KERNEL_CACHE"
+"""Names the kernels' folder in a launch plan. ttnn itself gets an alias of it."""
+GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
+"""ttnn ignores the second by now, but whoever sets only that one still means those chips."""
 
 _SPEC_KEYS = {
     "mesh": SpecKey(
@@ -45,26 +58,30 @@ _SPEC_KEYS = {
     ),
 }
 _OWNED_VARIABLES = {
-    **dict.fromkeys(
-        settings.GRANTS, "grant chips at start-up, with TT_VISIBLE_DEVICES in the caller's environment"
-    ),
+    **dict.fromkeys(GRANTS, "grant chips at start-up, with TT_VISIBLE_DEVICES in the caller's environment"),
     **dict.fromkeys(
         ("TT_METAL_HOME", "TT_METAL_RUNTIME_ROOT"),
         "the launcher finds ttnn in the bundle; supply another under packages.wheels",
     ),
     **dict.fromkeys(
-        (*settings.CACHE_PATHS, "TT_METAL_CACHE", "TTBUNDLE_KERNEL_CACHE"),
+        (*CACHE_PATHS, "TT_METAL_CACHE", KERNEL_CACHE),
         "set TT_CACHE_PATH in the caller's environment to move the caches",
     ),
     "ARCH_NAME": "set target.arch",
     "MESH_DEVICE": "set target.mesh",
-    "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {settings.MOCK_MESH}",
-    "TT_METAL_SIMULATOR": f"start with {settings.SIMULATOR} FILE",
+    "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {MOCK_MESH}",
+    "TT_METAL_SIMULATOR": f"start with {SIMULATOR} FILE",
     "TT_METAL_LOGS_PATH": "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes",
     "EXTRA_MODELS_DIR": "set adapter.code, or target.extra_models",
     "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
     "HF_MODEL": "set weights.repo or weights.path",
-    **dflash.OWNED_VARIABLES,
+    # dflash.py sets these.
+    "QWEN36_DRAFTER": "set drafter.kind, or drafter = false",
+    "DFLASH_WEIGHTS": "set drafter.weights",
+    "QWEN36_DFLASH_TP": "set [drafter], which turns it on",
+    "QWEN36_DFLASH_BLOCK": "set drafter.block",
+    "QWEN36_DFLASH_SERVE_BLOCK": "set drafter.serve_block",
+    "QWEN36_DFLASH_FOLD_SEED": "set drafter.fold_seed",
 }
 
 
@@ -91,24 +108,29 @@ class Tenstorrent(Target):
     spec_keys = _SPEC_KEYS
     spec_tables = ("adapter", "drafter")
     options = (
-        TargetOption(settings.MOCK_MESH, "run a Tenstorrent bundle with no card"),
-        TargetOption(settings.SIMULATOR, "run its real kernels with no card, on a ttsim library", True),
-        TargetOption(
-            settings.KEEP_TENSORS, "for development: keep the tensor cache across edits of the code"
-        ),
+        TargetOption(MOCK_MESH, "run a Tenstorrent bundle with no card"),
+        TargetOption(SIMULATOR, "run its real kernels with no card, on a ttsim library", True),
+        TargetOption(KEEP_TENSORS, "for development: keep the tensor cache across edits of the code"),
     )
     owned_variables = _OWNED_VARIABLES
     setting_overrides = ("MESH_DEVICE",)
-    device_overrides = settings.GRANTS
-    cache_overrides = settings.CACHE_PATHS
+    device_overrides = GRANTS
+    cache_overrides = CACHE_PATHS
     notable_variables = ("TT_", "TTNN_", "MESH_DEVICE", "ARCH_NAME")
     installed_folders = ("sfpi",)
-    known_failures = KNOWN_FAILURES
+
+    @property
+    def known_failures(self) -> Sequence[tuple[str, Failure]]:  # type: ignore[override]
+        from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES
+
+        return KNOWN_FAILURES
 
     def with_defaults(self, profile: Profile) -> Profile:
         return replace(profile, arch=profile.arch or (profile.mesh and parse_mesh(profile.mesh).arch))
 
     def problems(self, profile: Profile) -> Iterable[tuple[str, str]]:
+        from ttbundle.runtime.targets.tenstorrent import settings
+
         return settings.problems(profile)
 
     def describe(self, profile: Profile) -> Hardware:
@@ -133,19 +155,20 @@ class Tenstorrent(Target):
     def needed_wheels(self, imports: Collection[str] | None) -> Mapping[str, str]:
         # With no adapter, the plugin takes one of tt-metal's classes.
         needs_models = imports is None or "models" in imports
-        return {"vllm-tt-plugin": ""} | ({TT_METAL_MODELS: "models"} if needs_models else {})
+        return {PLUGIN: ""} | ({TT_METAL_MODELS: "models"} if needs_models else {})
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
-        from ttbundle.runtime.targets.tenstorrent import cache_key, kernels, sfpi
+        from ttbundle.runtime.packages.store import open_store
+        from ttbundle.runtime.targets.tenstorrent import cache_key, caches, kernels, sfpi_install
 
-        sfpi.ensure(bundle, environ)
-        cache_key.remember_digests(bundle)
-        kernels.announce_install(bundle, environ)
+        sfpi_install.ensure(bundle, environ)
+        cache_key.read_installed(bundle, remember=True)  # So that a start need not.
+        kernels.announce(open_store(environ).root, bundle.state / caches.OWN)  # The store outlasts a reboot.
 
     def parts(self) -> Sequence[Part]:
-        from ttbundle.runtime.targets.tenstorrent.parts import Caches, Sfpi
+        from ttbundle.runtime.targets.tenstorrent import sfpi_install, stored_caches
 
-        return Sfpi(), Caches()
+        return sfpi_install.Sfpi(), stored_caches.Caches()
 
     def import_check(self, bundle: Bundle) -> ImportCheck:
         from ttbundle.runtime.targets.tenstorrent import checks
@@ -153,9 +176,11 @@ class Tenstorrent(Target):
         blocker = checks.plugin(bundle).failure
         function = "ttnn_alone" if blocker else "whole_stack"
         check = f"{__name__}.import_check:{function}"
-        return ImportCheck({settings.MOCK_MESH: ""}, check, blocker, by_architecture=not blocker)
+        return ImportCheck({MOCK_MESH: ""}, check, blocker, by_architecture=not blocker)
 
-    def resolve(self, launch: Launch, options: Mapping[str, str]) -> settings.Settings:
+    def resolve(self, launch: Launch, options: Mapping[str, str]) -> object:
+        from ttbundle.runtime.targets.tenstorrent import settings
+
         return settings.resolve_settings(launch, options)
 
     def plan(self, launch: Launch) -> TargetPlan:
@@ -174,22 +199,24 @@ class Tenstorrent(Target):
         return start.claim(launch, waiting)
 
     def is_present(self, environ: Mapping[str, str]) -> bool:
-        return Host.of(environ).has_card()
+        from ttbundle.runtime.targets.tenstorrent import host
+
+        return host.Host.of(environ).has_card()
 
     def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent import checks
+        from ttbundle.runtime.targets.tenstorrent import doctor
 
-        return checks.for_host(Host.of(environ))
+        return doctor.check_host(environ)
 
     def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
-        from ttbundle.runtime.targets.tenstorrent import checks
+        from ttbundle.runtime.targets.tenstorrent import doctor
 
-        return [checks.cache_state(launch), checks.open_mesh(launch, env)]
+        return doctor.diagnose(launch, env)
 
     def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
-        from ttbundle.runtime.targets.tenstorrent import caches
+        from ttbundle.runtime.targets.tenstorrent import stored_caches
 
-        return caches.list_caches(launches, prune=prune)
+        return list(stored_caches.list_caches(launches[0], prune=prune))
 
     def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:
         from ttbundle.runtime.targets.tenstorrent import supported

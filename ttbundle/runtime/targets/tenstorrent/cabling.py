@@ -14,8 +14,8 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, make_private, read_versioned, write_atomic
 from ttbundle.runtime.base.processes import boot_id
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent import chips
-from ttbundle.runtime.targets.tenstorrent.environment import bare_ttnn
+from ttbundle.runtime.targets.tenstorrent import chips, mock
+from ttbundle.runtime.targets.tenstorrent.environment import CONTAINED, ONE_CHIP_GRAPH
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
@@ -43,20 +43,18 @@ class Cabling:
         self._asked: set[Device] = set()
         self._answered: set[Device] = set()
 
-    def choose(self, mesh: Mesh, free: Sequence[Device]) -> list[Device] | None:
-        """Choose linked devices, or None if there are none. The caller must keep other starts off `free`."""
+    def choose(self, mesh: Mesh, free: Sequence[Device]) -> list[Device]:
+        """Choose linked devices, if there are any. The caller must keep other starts off `free`."""
         plain = chips.choose(mesh, free)
         # Replicas get fixed chips, and a board's own chips are always linked.
-        if plain is None or self._launch.settings.replicas > 1 or len({each.board for each in plain}) == 1:
+        if self._launch.settings.replicas > 1 or len({each.board for each in plain}) <= 1:
             return plain
         known = self._known()
         self._learn([device for device in free if _key(device) not in known])
-        if sets := linked_sets(mesh, free, self._known()):
-            return sets[0]
         # Someone may have plugged a cable in since, so only a fresh answer can refuse a start.
-        if sets := self.fresh_sets(mesh, free):
+        if sets := linked_sets(mesh, free, self._known()) or self.fresh_sets(mesh, free):
             return sets[0]
-        return None if self._answered.issuperset(free) else plain
+        return [] if self._answered.issuperset(free) else plain
 
     def fresh_sets(self, mesh: Mesh, free: Sequence[Device]) -> list[list[Device]]:
         """Ask about these devices, whatever is remembered, and return every set of them that has the mesh."""
@@ -108,7 +106,16 @@ def _ask(launch: Launch, ttnn: Path, devices: Sequence[Device]) -> dict[Device, 
 
     say(f"Asking ttnn how {', '.join(device.address for device in devices)} are linked")
     with launch.settings.host.lock(devices), TemporaryDirectory(dir=launch.private_dir) as scratch:
-        env = bare_ttnn(launch, ttnn, devices, scratch)
+        env = {
+            **CONTAINED,
+            **dict.fromkeys(("HOME", "TMPDIR", "TT_METAL_CACHE", "TT_METAL_LOGS_PATH"), scratch),
+            "LD_LIBRARY_PATH": str(launch.bundle.venv / "lib"),
+            "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192",  # This does the preload's job.
+            "TT_METAL_RUNTIME_ROOT": str(ttnn),
+            "TT_VISIBLE_DEVICES": ",".join(device.address for device in devices),
+            # Without some graph, ttnn refuses a number of cards that Tenstorrent does not sell.
+            mock.MESH_GRAPH: str(ttnn / ONE_CHIP_GRAPH),
+        }
         run([launch.bundle.python, "-IB", "-c", _ASK], env=env, cwd=scratch, timeout=_ASK_SECONDS)
         try:
             return _read_links(json.loads(Path(scratch, "cluster.json").read_bytes()), devices)
@@ -151,7 +158,7 @@ def linked_sets(mesh: Mesh, devices: Sequence[Device], known: Mapping[str, Links
         places = {frozenset(devices.index(owners[chip]) for chip in layout) for layout in layouts}
         found = [[devices[place] for place in each] for each in sorted(map(sorted, places))]
         # This leaves out sets with unlike cards, or with more cards than the mesh needs.
-        exact = [each for each in found if len(chips.choose(mesh, each) or ()) == len(each)]
+        exact = [each for each in found if len(chips.choose(mesh, each)) == len(each)]
         new = [each for each in exact if each not in sets]
         sets += sorted(new, key=lambda each: len({device.board for device in each}))
     return sets

@@ -5,163 +5,156 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.settings import SIZES, Settings
 
-_KEY_LENGTH = 16
-_DEVICE_ONLY = (
-    "enable_model_warmup",
-    "fabric_config",
-    "fabric_reliability_mode",
-    "l1_small_size",
-    "sample_on_device_mode",
-    "trace_mode",
-    "trace_region_size",
-    "worker_l1_size",
-)
+_DEVICE_ONLY = r"fabric_(config|reliability_mode)|trace_(mode|region_size)|l1_small_size|worker_l1_size"
+_DEVICE_ONLY += r"|enable_model_warmup|sample_on_device_mode"
 """[target.config] keys that set the device up. They reach no tensor, and ttnn keys each kernel on them."""
-_QUIET = re.compile(
+_QUIET = (
     r"(VLLM_LOGGING|VLLM_LOG|LOGURU|TT_LOGGER|TT_METAL_LOGGER|TT_METAL_LOG|TQDM)_\w+|TT_METAL_INSPECTOR\w*"
     r"|\w+_(LOG_?LEVEL|VERBOSITY|NUM_THREADS|TIMEOUT(_S|_MS|_SECS?|_SECONDS)?)"
     r"|VLLM_CONFIGURE_LOGGING|TORCH_LOGS|PYTHON(WARNINGS|FAULTHANDLER)|NO_COLOR|TOKENIZERS_PARALLELISM"
 )
 """Variables that only log, time out or count threads. A bare LOG in a name could be a logarithm."""
-_TT_METAL_MODELS = "models"
-"""The package that tt-metal's own models are in. An adapter may import it under any name of its own."""
+_TENSTORRENTS = ("ttnn", "models")
+"""Their own two packages. An adapter may import tt-metal's models under any name of its own."""
 _TTNN_LIBRARIES = ("ttnn/build", "ttnn.libs")
 _TTNN_KERNELS = ("ttnn/runtime", "ttnn/tt_metal", "ttnn/ttnn")
-_READ_APART = (*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled")
+_READ_APART = {*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled"}
 """A walk enters these only if it starts there. The last is firmware, large and never edited."""
 _KERNEL_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".tpp", ".S", ".ld")
+_SETS_OPT_LEVELS = {".py": b"KernelBuildOptLevel", ".so": b"libtt_metal.so"}
+"""What a file holds if it can choose a kernel's opt_level, which ttnn leaves out of its own key."""
 _NOT_THE_MODEL = ("ttnn", "vllm", "vllm-tt-plugin")
 
 _File = tuple[str, str, os.stat_result]
 """A name that is the same wherever the bundle lies, the path, and the status."""
 
 
+class Keys(NamedTuple):
+    """The names of a launch's two caches."""
+
+    tensors: str
+    kernels: str
+    kernel_sources: str
+    """A digest of the C and C++ files in the model's code."""
+
+
+class _Code(NamedTuple):
+    """The digests of some files of code."""
+
+    whole: str
+    kernel_sources: str
+    level_setters: dict[str, str]
+    """The sha256 of each file that can choose an opt_level."""
+
+
 def key_of(value: object) -> str:
     """Return a short digest, fit to name a cache."""
-    return digest_of(value)[:_KEY_LENGTH]
+    return digest_of(value)[:16]
 
 
-def tensor_key(launch: Launch, *, remember: bool = False) -> str:
-    """Return the name of a launch's tensor cache. With `remember`, keep the code's digests for next time."""
+def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
+    """Name a launch's caches by its code as it lies on disk. `remember` keeps the digests for next time."""
     settings: Settings = launch.settings
     bundle, profile = launch.bundle, settings.profile
-    return key_of(
-        {
-            "weights": [launch.weights.weights_id, bundle.plan.weights.model_name],
-            "drafter": profile.drafter and asdict(profile.drafter) | {"weights": launch.weights.drafter_id},
-            "adapter": bundle.plan.adapter and asdict(bundle.plan.adapter),
-            "ttnn": _ttnn(bundle, remember),
-            # Whatever the code becomes, a kept cache stays with the one bundle.
-            "code": str(bundle.root) if settings.keep_tensors else _code(bundle, remember),
-            "hardware": [*_hardware(settings), settings.mesh.name],
-            "switches": _switches(profile.env),
-            "config": {key: value for key, value in profile.config.items() if key not in _DEVICE_ONLY},
-            "arguments": settings.shaping,
-            "sizes": [profile.serve.get(key) for key in SIZES],
-        }
+    libraries, installed = read_installed(bundle, remember=remember)
+    adapter = _read(_adapter(bundle))
+    switches = {name: value for name, value in profile.env.items() if not re.fullmatch(_QUIET, name)}
+    hardware = [settings.arch, "simulator" if settings.simulator else settings.mock]
+    ttnn = [*(package.sha256 for package in bundle.lock.packages if package.name == "ttnn"), libraries.whole]
+    code = [*_asked_for(bundle), installed.whole, adapter.whole]
+    model = {
+        "adapter": bundle.plan.adapter and asdict(bundle.plan.adapter),
+        "ttnn": ttnn,
+        # Whatever the code becomes, a kept cache stays with the one bundle.
+        "code": str(bundle.root) if settings.keep_tensors else code,
+        "hardware": [*hardware, settings.mesh.name],
+        "switches": switches,
+        "config": {
+            key: value for key, value in profile.config.items() if not re.fullmatch(_DEVICE_ONLY, key)
+        },
+        "arguments": settings.shaping,
+        "sizes": [profile.serve.get(key) for key in SIZES],
+    }
+    weights = {
+        "weights": [launch.weights.weights_id, bundle.plan.weights.model_name],
+        "drafter": profile.drafter and asdict(profile.drafter) | {"weights": launch.weights.drafter_id},
+    }
+    release, setters = (
+        sfpi.wanted(bundle.site_packages / "ttnn"),
+        installed.level_setters | adapter.level_setters,
+    )
+    kernels = {
+        "ttnn": ttnn,
+        "sfpi": release and release.version,
+        "hardware": hardware,
+        # ttnn's own key misses some of these, such as those for map files and the search path.
+        "switches": {name: value for name, value in switches.items() if name.startswith("TT_METAL_")},
+        "levels": setters,
+        # An author's code may take a level from any of its files or settings.
+        "model": any(name.partition("/")[0] not in _TENSTORRENTS for name in setters) and model,
+    }
+    return Keys(
+        key_of(model | weights), key_of(kernels), key_of([installed.kernel_sources, adapter.kernel_sources])
     )
 
 
-def kernel_key(launch: Launch, *, remember: bool = False) -> str:
-    """Return the name of a launch's kernel cache. `remember` is as for `tensor_key`."""
-    bundle, settings = launch.bundle, launch.settings
-    release = sfpi.wanted(bundle.site_packages / "ttnn")
-    return key_of(
-        {
-            "ttnn": _ttnn(bundle, remember),
-            "sfpi": release and release.version,
-            "hardware": _hardware(settings),
-            # ttnn's own key misses some of these, such as those for map files and the search path.
-            "switches": _switches(settings.profile.env, "TT_METAL_"),
-        }
+def read_installed(bundle: Bundle, *, remember: bool) -> tuple[_Code, _Code]:
+    """Digest ttnn's libraries and the installed code. Each is read again only if it has been touched."""
+    libraries = _files((name, bundle.site_packages / name) for name in _TTNN_LIBRARIES)
+    return _recall(bundle, "ttnn", libraries, remember), _recall(
+        bundle, "code", _files(_roots(bundle)), remember
     )
 
 
-def kernel_sources_digest(bundle: Bundle, *, remember: bool = False) -> list[str]:
-    """Return digests of all that a server could compile: ttnn's kernels, and those of the model's code."""
-    adapter, installed = (
-        [file for file in files if file[0].endswith(_KERNEL_SUFFIXES)]
-        for files in (_adapter(bundle), _files(_roots(bundle)))
-    )
-    return [
-        _digest(bundle, "ttnn-kernels", _files(_in_site(bundle, _TTNN_KERNELS)), remember),
-        _digest(bundle, "model-kernels", installed, remember),
-        _content(adapter),
-    ]
+def ttnn_kernel_sources(site_packages: Path) -> str:
+    """Digest the sources of ttnn's own kernels. They are thousands, so a start seldom asks."""
+    return _read(_files((name, site_packages / name) for name in _TTNN_KERNELS)).whole
 
 
-def remember_digests(bundle: Bundle) -> None:
-    """Read the installed code now, so that a start need not."""
-    _ttnn(bundle, True)
-    _code(bundle, True)
-    kernel_sources_digest(bundle, remember=True)
-
-
-def _hardware(settings: Settings) -> list[object]:
-    """Tell apart the kinds of hardware that may share neither cache."""
-    return [settings.arch, "simulator" if settings.simulator else settings.mock]
-
-
-def _switches(env: Mapping[str, str], prefix: str = "") -> dict[str, str]:
-    return {name: env[name] for name in env if name.startswith(prefix) and not _QUIET.fullmatch(name)}
-
-
-def _ttnn(bundle: Bundle, remember: bool) -> list[str]:
-    wheels = [package.sha256 for package in bundle.lock.packages if package.name == "ttnn"]
-    return [*wheels, _digest(bundle, "ttnn", _files(_in_site(bundle, _TTNN_LIBRARIES)), remember)]
-
-
-def _code(bundle: Bundle, remember: bool) -> list[str]:
-    """Identify the model's code as it lies on disk, since people edit it there."""
-    installed = _digest(bundle, "code", _files(_roots(bundle)), remember)
-    return [*_packages(bundle.lock), installed, _content(_adapter(bundle))]
-
-
-def _packages(lock: Lock) -> list[str]:
+def _asked_for(bundle: Bundle) -> list[str]:
     """Return the hashes of the packages asked for by name, as any of them may hold the model's code."""
+    lock = bundle.lock
     asked = re.findall(r"[\w-]+", re.sub(r"[_.]", "-", " ".join(lock.request.requirements).lower()))
     named = [package for package in lock.packages if package.name in asked]
     return sorted({package.sha256 for package in (*named, *lock.wheels)})
 
 
-def _digest(bundle: Bundle, subject: str, files: list[_File], remember: bool) -> str:
-    """Digest some files, which are read only if one has been touched since the digest was last remembered."""
-    memo = f".cache/{subject}-digest.json"
+def _recall(bundle: Bundle, subject: str, files: list[_File], remember: bool) -> _Code:
+    memo = f".cache/{subject}-digests.json"
     seen = digest_of([(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, _, each in files])
     for folder in (bundle.state, bundle.root):
-        with suppress(OSError, Failure, KeyError):
-            return str(read_versioned(folder / memo, 1, "")[seen])
-    digest = _content(files)
+        with suppress(OSError, Failure, KeyError, TypeError):
+            return _Code(*read_versioned(folder / memo, 1, "")[seen])
+    code = _read(files)
     if remember:
         with suppress(OSError):
-            write_atomic(bundle.state / memo, json_bytes({"format": 1, seen: digest}))
-    return digest
+            write_atomic(bundle.state / memo, json_bytes({"format": 1, seen: code}))
+    return code
 
 
-def _content(files: Iterable[_File]) -> str:
-    return digest_of([(name, sha256_file(path)) for name, path, _ in files if os.access(path, os.R_OK)])
-
-
-def _files(roots: Iterable[tuple[str, Path]]) -> list[_File]:
-    return [file for name, path in roots for file in _walk(name, str(path), ())]
-
-
-def _in_site(bundle: Bundle, names: Iterable[str]) -> list[tuple[str, Path]]:
-    return [(name, bundle.site_packages / name) for name in names]
+def _read(files: Iterable[_File]) -> _Code:
+    hashes, setters = [], {}
+    for name, path, _ in files:
+        with suppress(PermissionError, FileNotFoundError):
+            hashes.append((name, sha256 := sha256_file(path)))
+            if (sign := _SETS_OPT_LEVELS.get(name[-3:])) and sign in Path(path).read_bytes():
+                setters[name] = sha256
+    kernels = [each for each in hashes if each[0].endswith(_KERNEL_SUFFIXES)]
+    return _Code(digest_of(hashes), digest_of(kernels), setters)
 
 
 def _adapter(bundle: Bundle) -> list[_File]:
@@ -176,36 +169,29 @@ def _adapter(bundle: Bundle) -> list[_File]:
 
 def _roots(bundle: Bundle) -> Iterator[tuple[str, Path]]:
     """Yield each place, beside the adapter, from which the server may import the model's code."""
-    site = bundle.site_packages
-    entries = sorted(os.listdir(site)) if site.is_dir() else []  # noqa: PTH208 - hundreds, at every start
+    site, names = bundle.site_packages, set(_TENSTORRENTS)
+    if bundle.plan.adapter:
+        package = re.split(r"[.:]", bundle.plan.adapter.main_class)[0]
+        names |= {package, f"{package}.py"}
+    wheels = [each.name for each in bundle.lock.wheels if each.name not in _NOT_THE_MODEL]
+    authors = tuple(f"{name.replace('-', '_')}-" for name in wheels)
     # The server also imports from the bundle's root, and from a checkout that `pip install -e` has named.
     search = [bundle.root, site]
-    for name in (name for name in entries if name.endswith(".pth")):
-        search += [site / line for line in _lines(site / name) if line.startswith(("/", "."))]
-    adapter = bundle.plan.adapter
-    package = re.split(r"[.:]", adapter.main_class)[0] if adapter else _TT_METAL_MODELS
-    for name in sorted({"ttnn", _TT_METAL_MODELS, package, f"{package}.py", *_from_wheels(bundle, entries)}):
-        yield from ((name, folder / name) for folder in search)
-
-
-def _from_wheels(bundle: Bundle, entries: list[str]) -> set[str]:
-    """The top-level names that the author's wheels have installed."""
-    prefixes = tuple(
-        f"{package.name.replace('-', '_')}-"
-        for package in bundle.lock.wheels
-        if package.name not in _NOT_THE_MODEL
-    )
-    names = {
-        line.partition(",")[0].partition("/")[0]
-        for entry in entries
-        if entry.lower().startswith(prefixes)
-        for line in _lines(bundle.site_packages / entry / "RECORD")
-    }
-    return {name for name in names if name.removesuffix(".py").isidentifier() and name != "__pycache__"}
+    for entry in sorted(os.listdir(site)) if site.is_dir() else ():  # noqa: PTH208 - hundreds, at every start
+        if entry.endswith(".pth"):
+            search += [site / line for line in _lines(site / entry) if line.startswith(("/", "."))]
+        elif entry.lower().startswith(authors):
+            tops = {line.partition(",")[0].partition("/")[0] for line in _lines(site / entry / "RECORD")}
+            names |= {top for top in tops - {"__pycache__"} if top.removesuffix(".py").isidentifier()}
+    return ((name, folder / name) for name in sorted(names) for folder in search)
 
 
 def _lines(path: Path) -> list[str]:
     return os.fsdecode(path.read_bytes()).splitlines() if path.is_file() else []
+
+
+def _files(roots: Iterable[tuple[str, Path]]) -> list[_File]:
+    return [file for name, path in roots for file in _walk(name, str(path), ())]
 
 
 def _walk(name: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[_File]:

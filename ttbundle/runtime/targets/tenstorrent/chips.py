@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ttbundle.runtime.base.errors import BadUsage, NoDevices
 from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT
@@ -54,8 +54,8 @@ def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:
     return list(dict.fromkeys(known[entry] for entry in grant))
 
 
-def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
-    """Choose just enough cards of one kind, on as few boards as can be, or None if there are too few."""
+def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device]:
+    """Choose just enough cards of one kind, on as few boards as can be, or none if there are too few."""
     families: dict[str, dict[str, list[Device]]] = {}
     for device in devices:
         # A card that does not say what it is may well be like the others.
@@ -64,29 +64,26 @@ def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device] | None:
     if mesh.chips > 1:
         families.pop(_SMALL, None)
     options = [
-        ((name == _SMALL) != (mesh.name.lower() == _SMALL), len(boards), sum(map(count, boards)), boards)
-        for name, family in families.items()
-        if (boards := _fill(mesh, list(family.values())))
+        (name, chosen) for name, boards in families.items() if (chosen := _fill(mesh, boards.values()))
     ]
-    if not options:
-        return None
-    boards = min(options, key=lambda option: option[:-1])[-1]
-    chosen: list[Device] = []
-    for board in boards:
-        for device in board:
-            if count(chosen) < mesh.chips:
-                chosen.append(device)
-    return chosen
+
+    def cost(name: str, chosen: list[Device]) -> tuple[bool, int, int]:
+        boards = [families[name][board] for board in {device.board for device in chosen}]
+        return (name == _SMALL) != (mesh.name.lower() == _SMALL), len(boards), sum(map(count, boards))
+
+    return min(options, key=lambda option: cost(*option))[1] if options else []
 
 
-def _fill(mesh: Mesh, boards: list[list[Device]]) -> list[list[Device]]:
-    taken: list[list[Device]] = []
+def _fill(mesh: Mesh, boards: Iterable[list[Device]]) -> list[Device]:
     # One chip comes from a half-used board if there is one, which leaves whole boards for larger meshes.
-    for board in sorted(boards, key=lambda board: (-min(count(board), mesh.chips), count(board))):
-        taken.append(board)
-        if sum(map(count, taken)) >= mesh.chips:
-            return taken
-    return []
+    ordered = sorted(boards, key=lambda board: (-min(count(board), mesh.chips), count(board)))
+    chosen = first_chips(mesh, [device for board in ordered for device in board])
+    return chosen if count(chosen) >= mesh.chips else []
+
+
+def first_chips(mesh: Mesh, devices: Sequence[Device]) -> list[Device]:
+    """Return as many devices from the start as the mesh needs."""
+    return [device for n, device in enumerate(devices) if count(devices[:n]) < mesh.chips]
 
 
 def count(devices: Sequence[Device]) -> int:
@@ -132,13 +129,13 @@ def candidates(settings: Settings, devices: Sequence[Device]) -> list[Device]:
             f"this bundle needs {settings.arch} chips, but {listed}",
             f"Serve it on {settings.arch} cards, or try it with --mock-mesh.",
         )
-    if choose(settings.mesh, fitting) is None:
+    if not choose(settings.mesh, fitting):
         raise _too_few(settings.mesh, listed)
     if settings.replicas == 1:
         return fitting
     # The plugin gives each replica its chips by numbers from 0, which UMD reads as the host's positions.
-    first = [device for n, device in enumerate(devices) if count(devices[:n]) < settings.mesh.chips]
-    if not set(first) <= set(fitting) or choose(settings.mesh, first) is None:
+    first = first_chips(settings.mesh, devices)
+    if not set(first) <= set(fitting) or not choose(settings.mesh, first):
         raise BadUsage(
             "with --data-parallel-size, the plugin takes the host's first chips whatever it is granted",
             "Grant the first chips, or start one server for each replica.",
@@ -146,15 +143,17 @@ def candidates(settings: Settings, devices: Sequence[Device]) -> list[Device]:
     return first
 
 
-def no_cards(host: Host) -> NoDevices:
-    """Return the reason why this process has no device."""
+def present(host: Host) -> list[Device]:
+    """Return the devices that this process is given, or raise the reason why it has none."""
+    if devices := host.devices():
+        return devices
     if host.all_devices():
-        return NoDevices(
+        raise NoDevices(
             "this host has Tenstorrent cards, but /dev/tenstorrent has none of them",
             "Give the container the devices (--device /dev/tenstorrent), or try it with --mock-mesh.",
         )
     if host.has_card():
-        return NoDevices("this host has a Tenstorrent card, but no driver has taken it", DRIVER_HINT)
-    return NoDevices(
+        raise NoDevices("this host has a Tenstorrent card, but no driver has taken it", DRIVER_HINT)
+    raise NoDevices(
         "this host has no Tenstorrent card", "To try a Tenstorrent bundle without one: ./run.sh --mock-mesh"
     )

@@ -1,4 +1,4 @@
-"""DFlash, the drafter of tt-metal's qwen36 model: all that ttbundle knows of that model's switches."""
+"""DFlash, the drafter of tt-metal's qwen36 model: that model's rules and switches."""
 
 from __future__ import annotations
 
@@ -11,14 +11,6 @@ from ttbundle.runtime.bundle.plan import Drafter, Profile
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
-OWNED_VARIABLES = {
-    "QWEN36_DRAFTER": "set drafter.kind, or drafter = false",
-    "DFLASH_WEIGHTS": "set drafter.weights",
-    "QWEN36_DFLASH_TP": "set [drafter], which turns it on",
-    "QWEN36_DFLASH_BLOCK": "set drafter.block",
-    "QWEN36_DFLASH_SERVE_BLOCK": "set drafter.serve_block",
-    "QWEN36_DFLASH_FOLD_SEED": "set drafter.fold_seed",
-}
 _DEVICE_SAMPLING = "sample_on_device_mode"
 _TOKEN_BUDGET = "QWEN36_MAX_TOKENS_ALL_USERS"
 _TILE_ROWS = 32

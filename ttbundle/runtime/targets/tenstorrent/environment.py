@@ -10,17 +10,24 @@ from pathlib import Path
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
-from ttbundle.runtime.targets.tenstorrent import aliases, chips, dflash, kernels, sfpi, tensors
-from ttbundle.runtime.targets.tenstorrent.caches import KERNEL_CACHE, Pair
+from ttbundle.runtime.targets.tenstorrent import (
+    CACHE_PATHS,
+    KERNEL_CACHE,
+    aliases,
+    chips,
+    dflash,
+    kernels,
+    mock,
+    sfpi,
+    tensors,
+)
+from ttbundle.runtime.targets.tenstorrent.caches import Pair
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnn, find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
-_MESH_GRAPH = "TT_MESH_GRAPH_DESC_PATH"
-_ONE_CHIP_GRAPH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
-_DEVICE_SECONDS = 300
-"""Without a limit, ttnn waits for a hung chip for ever. Limits of seconds have ended healthy servers."""
-_CONTAINED = {
+ONE_CHIP_GRAPH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
+CONTAINED = {
     # Open MPI would listen on every interface, and leave a file in /dev/shm.
     "OMPI_MCA_btl": "self",
     "TT_METAL_SHM_TRACKING_DISABLED": "1",
@@ -29,6 +36,8 @@ _CONTAINED = {
     # The chips run no compiled torch, and a bundle has no C++ compiler. Tenstorrent's catalog sets it too.
     NO_COMPILER: "1",
 }
+_DEVICE_SECONDS = 300
+"""Without a limit, ttnn waits for a hung chip for ever. Limits of seconds have ended healthy servers."""
 
 
 def target_plan(
@@ -39,80 +48,92 @@ def target_plan(
     The aliases are the folders of links for the model and for ttnn.
     """
     settings: Settings = launch.settings
-    ttnn = find_ttnn(launch.bundle)
-    named = _named_weights(launch, model_alias)
-    converted = caches.tensors.tensors / tensors.card_of(chosen)
-    parts = [
-        _defaults(launch, settings, chosen, converted, alias),
-        _model(launch, settings, alias),
-        named,
-        _chips(settings, chosen),
-        _caches(launch, caches, converted, alias),
-        _ttnn(launch, ttnn, alias),
+    ttnn, root, base = find_ttnn(launch.bundle), alias / "root", caches.kernels.folder.parent
+    converted, logs = (
+        caches.tensors.tensors / tensors.card_of(chosen),
+        launch.bundle.state / ".cache/tt-metal-logs",
+    )
+    paths = dict.fromkeys(CACHE_PATHS, converted) | {
+        KERNEL_CACHE: caches.kernels.folder,
+        "TT_METAL_CACHE": alias / "kernels",
+        "TT_METAL_RUNTIME_ROOT": root,
+        "TT_METAL_LOGS_PATH": logs,
+    }
+    env = _defaults(launch, chosen, converted, root) | _model_class(launch, root) | _chips(settings, chosen)
+    env |= {name: str(path) for name, path in paths.items()}
+    links, notes = {alias / "kernels": caches.kernels.kernels}, [tensors.KEPT] * settings.keep_tensors
+    files: dict[Path, str] = {}
+    if not settings.mock and ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
+        links[root / "runtime/sfpi"] = toolchain
+    weights, library = _named_weights(launch, model_alias), _ttnn(launch, ttnn, alias)
+    # The first release's kernels are warm only under the alias itself.
+    start_up = TargetPlan() if kernels.is_inherited(caches.kernels) else aliases.common_path(alias)
+    for part in (
+        weights,
+        library,
+        start_up,
         dflash.plan(launch, model_alias),
-    ]
-    if not kernels.is_inherited(caches.kernels):
-        parts.append(aliases.common_path(alias))
-    if settings.simulator:
-        from ttbundle.runtime.targets.tenstorrent import simulator
-
-        parts.append(
-            simulator.plan(settings.simulator, settings.mesh, chosen, ttnn, caches.kernels.folder.parent)
-        )
-    if settings.mock:
-        parts.append(_mock(settings, chosen, ttnn, caches.kernels.folder.parent, alias))
-    elif ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
-        parts.append(TargetPlan(links={alias / "root/runtime/sfpi": toolchain}))
+        mock.plan(settings, chosen, ttnn, base, root),
+    ):
+        env |= part.env
+        links |= part.links
+        files |= part.files
+        notes += part.notes
+    # The caches' names, and so the aliases', depend on the installed code.
+    keyed = [name for name, value in env.items() if any(cache.folder.name in value for cache in caches)]
     return TargetPlan(
-        env={name: value for part in parts for name, value in part.env.items()},
-        args=[word for part in parts for word in part.args],
-        model_dir=named.model_dir,
-        preload=[library for part in parts for library in part.preload],
-        python_path=[folder for part in parts for folder in part.python_path],
-        directories=[folder for part in parts for folder in part.directories],
-        files={path: text for part in parts for path, text in part.files.items()},
-        links={path: target for part in parts for path, target in part.links.items()},
+        env=env,
+        args=settings.config_args,
+        model_dir=weights.model_dir,
+        preload=library.preload,
+        python_path=start_up.python_path,
+        directories=[converted, caches.kernels.kernels, logs],
+        files=files,
+        links=links,
         engine_modules=["vllm_tt_plugin.worker"],
         identity={"mesh": settings.mesh.name},
-        pending=[name for part in parts for name in part.pending],
-        notes=[note for part in parts for note in part.notes],
+        pending=[] if ttnn else [*keyed, "PYTHONPATH", "LD_PRELOAD"],
+        notes=notes,
     )
 
 
-def bare_ttnn(launch: Launch, ttnn: Path, devices: Sequence[Device], scratch: str) -> dict[str, str]:
-    """Return an environment in which ttnn can look at any set of devices, and writes only to `scratch`."""
-    return {
-        **_CONTAINED,
-        **dict.fromkeys(("HOME", "TMPDIR", "TT_METAL_CACHE", "TT_METAL_LOGS_PATH"), scratch),
-        "LD_LIBRARY_PATH": str(launch.bundle.venv / "lib"),
-        "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192",  # This does the preload's job.
-        "TT_METAL_RUNTIME_ROOT": str(ttnn),
-        "TT_VISIBLE_DEVICES": ",".join(device.address for device in devices),
-        # Without some graph, ttnn refuses a number of cards that Tenstorrent does not sell.
-        _MESH_GRAPH: str(ttnn / _ONE_CHIP_GRAPH),
-    }
-
-
-def _defaults(
-    launch: Launch, settings: Settings, chosen: Sequence[Device], converted: Path, alias: Path
-) -> TargetPlan:
+def _defaults(launch: Launch, chosen: Sequence[Device], converted: Path, root: Path) -> dict[str, str]:
     """Return the variables that a spec's [env] may set otherwise."""
-    scratch = launch.bundle.state / ".cache/ttnn"
+    scratch, given = launch.bundle.state / ".cache/ttnn", launch.profile.env
     # ttnn's own cache of converted weights goes by the model's name alone.
     paths = {"cache_path": scratch, "model_cache_path": converted / "ttnn", "tmp_dir": scratch / "tmp"}
-    env = _CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
-    if settings.uses_cards:
+    env = CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
+    if launch.settings.uses_cards:
         env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] = str(_DEVICE_SECONDS)
-    if settings.mesh.chips == 1 and chosen and chosen[0].family == "p300":
-        # ttnn knows a P300 only as a whole.
-        env[_MESH_GRAPH] = str(alias / "root" / _ONE_CHIP_GRAPH)
-    given = launch.profile.env
-    # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
-    rooted = {_MESH_GRAPH: str(alias / "root" / given[_MESH_GRAPH])} if given.get(_MESH_GRAPH) else {}
-    return TargetPlan(
-        env={name: given.get(name, value) for name, value in env.items()} | rooted,
-        pending=[] if launch.bundle.installed else ["TTNN_CONFIG_OVERRIDES", "PYTHONPATH"],
-    )
+    env = {name: given.get(name, value) for name, value in env.items()}
+    # ttnn knows a P300 only as a whole.
+    half_a_p300 = launch.settings.mesh.chips == 1 and tensors.card_of(chosen) == "p300"
+    if graph := given.get(mock.MESH_GRAPH, ONE_CHIP_GRAPH * half_a_p300):
+        # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
+        env[mock.MESH_GRAPH] = str(root / graph)
+    return env
+
+
+def _model_class(launch: Launch, root: Path) -> dict[str, str]:
+    if launch.bundle.plan.adapter:
+        return {"EXTRA_MODELS_DIR": str(launch.bundle.code / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
+    extra = launch.profile.hardware.get("extra_models")
+    return {"EXTRA_MODELS_DIR": str(root / extra)} if extra else {}
+
+
+def _chips(settings: Settings, chosen: Sequence[Device]) -> dict[str, str]:
+    if chosen:
+        visible = chips.visible_devices(settings.mesh, chosen)
+    else:
+        grant = None if settings.grant is None else chips.parse_grant(settings.grant)
+        visible = chips.as_written(settings.mesh, grant)
+    return {
+        "ARCH_NAME": settings.arch,
+        "MESH_DEVICE": settings.mesh.name,
+        "TT_VISIBLE_DEVICES": ",".join(visible),
+        # Older builds choose by this one, among the devices that the other leaves, numbered from 0.
+        "TT_METAL_VISIBLE_DEVICES": ",".join(map(str, range(len(set(visible))))),
+    }
 
 
 def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
@@ -127,50 +148,6 @@ def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
         model_dir=path,
         links={path: launch.weights.model_dir},
         notes=[f"{misleading}. Set TTBUNDLE_RUNTIME_DIR to another folder."] * ("it" in str(alias).lower()),
-        pending=[] if launch.bundle.installed else ["HF_MODEL", "MODEL_WEIGHTS_DIR"],
-    )
-
-
-def _model(launch: Launch, settings: Settings, alias: Path) -> TargetPlan:
-    if launch.bundle.plan.adapter is None:
-        extra = launch.profile.hardware.get("extra_models")
-        env = {"EXTRA_MODELS_DIR": str(alias / "root" / extra)} if extra else {}
-        return TargetPlan(env=env, args=settings.config_args)
-    env = {"EXTRA_MODELS_DIR": str(launch.bundle.code / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
-    return TargetPlan(env=env, args=settings.config_args)
-
-
-def _chips(settings: Settings, chosen: Sequence[Device]) -> TargetPlan:
-    if chosen:
-        visible = chips.visible_devices(settings.mesh, chosen)
-    else:
-        grant = None if settings.grant is None else chips.parse_grant(settings.grant)
-        visible = chips.as_written(settings.mesh, grant)
-    env = {
-        "ARCH_NAME": settings.arch,
-        "MESH_DEVICE": settings.mesh.name,
-        "TT_VISIBLE_DEVICES": ",".join(visible),
-        # Older builds choose by this one, among the devices that the other leaves, numbered from 0.
-        "TT_METAL_VISIBLE_DEVICES": ",".join(map(str, range(len(set(visible))))),
-    }
-    return TargetPlan(env=env)
-
-
-def _caches(launch: Launch, caches: Pair, converted: Path, alias: Path) -> TargetPlan:
-    logs = launch.bundle.state / ".cache/tt-metal-logs"
-    keyed = {
-        "TT_CACHE_PATH": str(converted),
-        "TT_CACHE_HOME": str(converted),
-        KERNEL_CACHE: str(caches.kernels.folder),
-        "TT_METAL_CACHE": str(alias / "kernels"),
-        "TT_METAL_RUNTIME_ROOT": str(alias / "root"),
-    }
-    return TargetPlan(
-        env=keyed | {"TT_METAL_LOGS_PATH": str(logs)},
-        directories=[converted, caches.kernels.kernels, logs],
-        links={alias / "kernels": caches.kernels.kernels},
-        pending=[] if launch.bundle.installed else list(keyed),
-        notes=[tensors.KEPT] * launch.settings.keep_tensors,
     )
 
 
@@ -183,7 +160,7 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
         links[seen] = site
     env = {"TT_METAL_HOME": str(seen / "ttnn")}
     if ttnn is None:
-        return TargetPlan(env=env, pending=["LD_PRELOAD"])
+        return TargetPlan(env=env)
     # ttnn looks for SFPI under its root. A root made of links gives it one without touching venv/.
     for entry in (*ttnn.iterdir(), *ttnn.glob("runtime/*")):
         name = str(entry).removeprefix(f"{ttnn}/")
@@ -193,26 +170,3 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
         links[alias / "root/models"] = site / "models"
     preload = seen / find_ttnncpp(ttnn).relative_to(site)
     return TargetPlan(env=env, preload=[str(preload)], links=dict(sorted(links.items())))
-
-
-def _mock(
-    settings: Settings, chosen: Sequence[Device], ttnn: Path | None, folder: Path, alias: Path
-) -> TargetPlan:
-    from ttbundle.runtime.targets.tenstorrent import mock
-
-    release = ttnn and sfpi.wanted(ttnn)
-    version = release.version if release else "0"
-    mesh = f"{settings.arch}-{settings.mesh.rows}x{settings.mesh.columns}"
-    # Servers with different meshes and grants may share the folder, and each needs its own cabling.
-    cluster = folder / f"cluster-{mesh}-{sum(1 << device.number for device in chosen):x}.yaml"
-    graph, toolchain = folder / f"mesh-{mesh}.textproto", folder / f"stand-in-sfpi-{version}"
-    return TargetPlan(
-        env={"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(cluster), _MESH_GRAPH: str(graph)},
-        files={
-            cluster: mock.cluster_descriptor(settings.arch, settings.mesh, chosen),
-            graph: mock.mesh_graph(settings.arch, settings.mesh),
-            toolchain / sfpi.COMPILER: mock.compiler(version),
-        },
-        links={alias / "root/runtime/sfpi": toolchain},
-        notes=[mock.WARNING],
-    )

@@ -7,12 +7,14 @@ the same. Any other server takes the next cache of the same key, which starts as
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
+from typing import IO
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
@@ -22,28 +24,75 @@ from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.processes import boot_id
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent.cache_key import kernel_key, kernel_sources_digest, key_of
+from ttbundle.runtime.targets.tenstorrent.cache_key import Keys, key_of, ttnn_kernel_sources
 from ttbundle.runtime.targets.tenstorrent.caches import (
     OWN,
     RECORD,
     Cache,
     base_of,
+    bytes_in,
     caches_in,
     describe,
-    files_in,
 )
 
-_TEMPORARY = re.compile(r"\.\d{6,}(_\d+)?(\.|$)")
-"""ttnn writes each file under a name with a random number in it, and then renames it."""
+_TEMPORARY = re.compile(r"\.\d{15,}(_\d+)?(\.|$)")
+"""ttnn writes each file under a name with a random number of 64 bits in it, and then renames it."""
+_WRITTEN_BY_TTNN = (
+    r"(subordinate_)?(active_|idle_)?(b|e|nc|t)risc\d?k?(_weakened|_object)?\.(d|o|elf|elf\.xip\.elf|map)"
+    r"|chlkc_(descriptors|isolate_sfpu|math|pack|unpack)\.(h|cpp)|\w+_generated\.h|kernel_includes\.hpp"
+    r"|pch\.h(\.gch)?|build\.log|.*\.(o|elf)\.log|.*\.(full)?dephash|\.build_state|\.SUCCESS"
+)
 _KNOWN = "kernel-caches"
 """In the user's private directory and in the store: a link to each folder of caches that has been seen."""
 
 
-def cache_of(launch: Launch, *, remember: bool = False) -> Cache:
-    """Return the kernel cache that a launch tries first. `remember` is as for `kernel_key`."""
-    return next(_candidates(launch, kernel_key(launch, remember=remember)))
+def candidates(launch: Launch, key: str) -> Iterator[Cache]:
+    """Yield the caches of this key that a launch tries, in turn and without end."""
+    base = base_of(launch)
+    inherited = [cache for cache in caches_in(base) if _can_inherit(cache, launch, key)]
+    yield from sorted(inherited, key=_changed_at)[-1:]
+    yield from (Cache(base / (key_of([key, number]) if number else key)) for number in count())
+
+
+@contextmanager
+def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
+    """Take a kernel cache for a server's life."""
+    site = launch.bundle.site_packages
+    for cache in candidates(launch, keys.kernels):
+        with cache.open_lock("use") as users:
+            with locked(cache.lock_path("boot")):
+                if try_lock(users.fileno()):
+                    users.truncate(0)
+                    _drop_interrupted(cache)
+                elif not _same_sources(users, keys, site):
+                    continue
+                try_lock(users.fileno(), shared=True, wait=True)
+                print(json.dumps([keys.kernel_sources, str(site), _identity(site)]), file=users, flush=True)
+                if is_inherited(cache):
+                    cache.update(launch, inherited_by=keys.kernels)
+                else:
+                    _fill(cache, launch, keys.kernels)
+            yield cache
+            return
+
+
+def _same_sources(users: IO[str], keys: Keys, site: Path) -> bool:
+    """Compare this launch's sources with those of each user of a cache, which its lock file lists."""
+    users.seek(0)
+    with suppress(OSError, ValueError):
+        listed = [json.loads(line) for line in users]
+        # In another container, or on another host, the same path is another folder.
+        if listed and all(
+            [sources, seen] == [keys.kernel_sources, _identity(Path(path))] for sources, path, seen in listed
+        ):
+            sites = {site, *(Path(path) for _, path, _ in listed)}
+            return len(sites) == 1 or len(set(map(ttnn_kernel_sources, sites))) == 1
+    return False
+
+
+def _identity(folder: Path) -> str:
+    return f"{boot_id()}/{folder.stat().st_dev}/{folder.stat().st_ino}"
 
 
 def is_inherited(cache: Cache) -> bool:
@@ -52,26 +101,22 @@ def is_inherited(cache: Cache) -> bool:
     return record["booted"] and not record.keys() & {"kernels", "stamps"}
 
 
-@contextmanager
-def use(launch: Launch) -> Iterator[Cache]:
-    """Take a kernel cache for a server's life."""
-    key = kernel_key(launch, remember=True)
-    # A crash of the host can leave empty files, so a new boot of the host counts as a change too.
-    sources = key_of([kernel_sources_digest(launch.bundle, remember=True), boot_id()])
-    for cache in _candidates(launch, key):
-        with cache.open_lock("use") as using:
-            with locked(cache.lock_path("boot")):
-                if cache.record().get("sources") != sources:
-                    if not try_lock(using.fileno()):
-                        continue
-                    _drop_interrupted(cache)
-                try_lock(using.fileno(), shared=True, wait=True)
-                if is_inherited(cache):
-                    cache.add_user(launch, sources=sources, inherited_by=key)
-                else:
-                    _fill(cache, launch, key, sources)
-            yield cache
-            return
+def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
+    """Whether the first release compiled these kernels for this profile, under this user's paths."""
+    record = cache.record()
+    if not is_inherited(cache) or (record["about"], record.get("inherited_by", key)) != (
+        describe(launch),
+        key,
+    ):
+        return False
+    listing = next((entry for name, entry in walk(cache.kernels) if name.endswith(".dephash")), None)
+    alias = os.fsencode(f"{launch.private_dir}/tt-{cache.folder.name}/")
+    return listing is not None and alias in Path(listing).read_bytes()
+
+
+def _changed_at(cache: Cache) -> int:
+    """Return when a cache last had a start, or came to this place."""
+    return (cache.folder / RECORD).stat().st_ctime_ns
 
 
 def announce(folder: Path, base: Path) -> None:
@@ -82,122 +127,100 @@ def announce(folder: Path, base: Path) -> None:
         link.symlink_to(base)
 
 
-def announce_install(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    """Leave word of a bundle's own caches in the store, which outlasts a reboot."""
-    announce(_store(environ), bundle.state / OWN)
-
-
-def _store(environ: Mapping[str, str]) -> Path:
-    from ttbundle.runtime.packages.store import open_store
-
-    return open_store(environ).root
-
-
-def _candidates(launch: Launch, key: str) -> Iterator[Cache]:
-    base = base_of(launch)
-    inherited = [cache for cache in caches_in(base) if _can_inherit(cache, launch, key)]
-    yield from sorted(inherited, key=lambda cache: -(cache.folder / RECORD).stat().st_mtime)[:1]
-    yield from (Cache(base / (key_of([key, number]) if number else key)) for number in count())
-
-
-def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
-    """Whether the first release compiled these kernels for this profile, under this user's paths."""
-    record = cache.record()
-    if not is_inherited(cache) or record["about"] != describe(launch):
-        return False
-    if record.get("inherited_by", key) != key:
-        return False
-    listing = next((entry for name, entry in walk(cache.kernels) if name.endswith(".dephash")), None)
-    alias = os.fsencode(f"{launch.private_dir}/tt-{cache.folder.name}/")
-    return listing is not None and alias in Path(listing).read_bytes()
-
-
-def _fill(cache: Cache, launch: Launch, key: str, sources: str) -> None:
+def _fill(cache: Cache, launch: Launch, key: str) -> None:
     """Add the kernels of the bundle's other caches with this key, and to a new cache those of all bundles."""
-    record, bases = cache.record(), [base_of(launch), launch.bundle.root / OWN]
-    if not record["booted"]:
-        for folder in (launch.private_dir, _store(launch.environ)):
-            bases += [link.resolve() for link in folder.glob(f"{_KNOWN}/*")]
-    versions = dict(record.get("copied", {}))
-    for other in _with_key(key, dict.fromkeys(bases), launch):
-        name, version = key_of(str(other.folder)), other.record().get("version")
-        if other != cache and versions.get(name) != version and _has_room(cache, other):
-            say(f"Copying compiled kernels from {other.folder}")
-            with suppress(OSError):  # What is missing is compiled.
-                _copy_missing(other, cache)
-                versions[name] = version
-    about = f"kernels for {launch.settings.arch}" + " (simulator)" * bool(launch.settings.simulator)
-    fields = {"kernels": key, "sources": sources, "copied": versions, "version": os.urandom(8).hex()}
-    cache.add_user(launch, about=about, booted=True, **fields)
-    announce(launch.private_dir, base_of(launch))
+    own, known = [base_of(launch), launch.bundle.root / OWN], []
+    if not (filled_at := cache.record()["booted"] and _changed_at(cache)):
+        from ttbundle.runtime.packages.store import open_store
 
-
-def _with_key(key: str, bases: Iterable[Path], launch: Launch) -> Iterator[Cache]:
-    for base in bases:
-        with suppress(OSError, Failure):
-            for cache in caches_in(base):
+        folders = (launch.private_dir, open_store(launch.environ).root)
+        known = [link.resolve() for folder in folders for link in folder.glob(f"{_KNOWN}/*")]
+    for base in dict.fromkeys((*own, *known)):
+        with suppress(OSError, Failure):  # What is missing is compiled.
+            for other in caches_in(base):
+                newer = (
+                    other != cache
+                    and other.record().get("kernels") == key
+                    and _changed_at(other) >= filled_at
+                )
                 # Kernels are code, and another user may have taken the path of a bundle that is gone.
-                named = base in (base_of(launch), launch.bundle.root / OWN)
-                if cache.record().get("kernels") == key and (named or _is_mine(cache)):
-                    yield cache
-
-
-def _has_room(cache: Cache, other: Cache) -> bool:
-    """Whether a copy would leave the disk as much again. It may hold kernels that this model never runs."""
-    return 2 * sum(each.st_size for each in files_in(other.kernels).values()) < free_space(cache.folder)
+                if newer and (base in own or _is_mine(other)):
+                    _copy_missing(other, cache)
+    about = f"kernels for {launch.settings.arch}" + " (simulator)" * bool(launch.settings.simulator)
+    cache.update(launch, about=about, booted=True, kernels=key)
+    announce(launch.private_dir, base_of(launch))
 
 
 def _is_mine(cache: Cache) -> bool:
     return all(path.lstat().st_uid == os.getuid() for path in (cache.folder, cache.kernels))
 
 
-def finished_files(cache: Cache) -> list[str]:
-    """List the files of the kernels that ttnn has finished compiling."""
-    whole = (names for names in _folders(cache).values() if not _is_interrupted(cache, names))
-    return list(chain.from_iterable(whole))
-
-
-def _folders(cache: Cache) -> dict[str, list[str]]:
-    """Group ttnn's files by their folder, with each folder before those in it."""
-    found: dict[str, list[str]] = {}
-    for name in cache.own_files("kernels"):
-        found.setdefault(name.rpartition("/")[0], []).append(name)
-    return dict(sorted(found.items()))
-
-
-def _is_interrupted(cache: Cache, names: Iterable[str]) -> bool:
-    """Whether ttnn is at work in a folder, or was ended there. Its binary may then be of another source."""
-    return any(
-        _TEMPORARY.search(name.rpartition("/")[2])
-        or (name.endswith(".elf") and not (cache.folder / name).stat().st_size)
-        for name in names
-    )
-
-
-def _drop_interrupted(cache: Cache) -> None:
-    for names in _folders(cache).values():
-        if _is_interrupted(cache, names):
-            # The temporary files go last, so that a kill here leaves the evidence.
-            remove_files(cache.folder, sorted(names, key=lambda name: bool(_TEMPORARY.search(name))))
-
-
 def _copy_missing(source: Cache, cache: Cache) -> None:
     """Copy each folder that `cache` lacks, whole or not at all, though a server may be writing to both."""
+    # This model may never run those kernels, so they must leave the disk as much again.
+    if 2 * bytes_in(source.kernels) >= free_space(cache.folder):
+        return
+    say(f"Copying compiled kernels from {source.folder}")
     scratch = cache.folder / f"{SCRATCH}kernels"
     try:
-        for folder, names in _folders(source).items():
-            old, new = source.folder / folder, cache.folder / folder
+        for old in _folders(source):
+            new = cache.folder / old.relative_to(source.folder)
             with suppress(FileNotFoundError):
-                changed = old.stat().st_mtime_ns
-                present = [f"{folder}/{entry.name}" for entry in old.iterdir()]
-                if new.exists() or _is_interrupted(source, present):
+                changed, names = (
+                    old.stat().st_mtime_ns,
+                    _written_by_ttnn([each.name for each in old.iterdir()]),
+                )
+                if new.exists() or _is_interrupted(old, names):
                     continue
                 remove_tree(scratch)
                 scratch.mkdir(parents=True)
                 for name in names:
-                    copy_hashed(source.folder / name, scratch / name.rpartition("/")[2])
+                    copy_hashed(old / name, scratch / name)
                 if old.stat().st_mtime_ns == changed and not new.exists():
                     new.parent.mkdir(parents=True, exist_ok=True)
                     scratch.rename(new)
     finally:
         remove_tree(scratch)
+
+
+def own_kernels(cache: Cache, *, finished: bool = False) -> list[str]:
+    """List the files that ttnn has written below `cache.kernels`, or only those of `finished` kernels."""
+    return [
+        str((folder / name).relative_to(cache.kernels))
+        for folder, names in _folders(cache).items()
+        if not (finished and _is_interrupted(folder, names))
+        for name in _written_by_ttnn(names)
+    ]
+
+
+def _folders(cache: Cache) -> dict[Path, list[str]]:
+    """List the files in each of ttnn's folders, with each folder before those in it."""
+    tops = cache.kernels.glob("tt-metal-cache*")
+    return {Path(folder): names for top in tops for folder, _, names in os.walk(top) if names}
+
+
+def _written_by_ttnn(names: list[str]) -> list[str]:
+    """Tell ttnn's files in a folder from the user's: by their names, or by its list of their inputs."""
+    return [
+        name
+        for name in names
+        if re.fullmatch(_WRITTEN_BY_TTNN, name) or f"{name}.dephash" in names or _TEMPORARY.search(name)
+    ]
+
+
+def _is_interrupted(folder: Path, names: Iterable[str]) -> bool:
+    """Whether ttnn is at work in a folder, or was ended there. Its binary may then be of another source."""
+    # A crash of the host can leave an empty binary.
+    return any(
+        _TEMPORARY.search(name) or (name.endswith(".elf") and not (folder / name).lstat().st_size)
+        for name in names
+    )
+
+
+def _drop_interrupted(cache: Cache) -> None:
+    for folder, names in _folders(cache).items():
+        if _is_interrupted(folder, names):
+            # The temporary files go last, so that a kill here leaves the evidence.
+            remove_files(
+                folder, sorted(_written_by_ttnn(names), key=lambda name: bool(_TEMPORARY.search(name)))
+            )

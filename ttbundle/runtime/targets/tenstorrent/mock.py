@@ -1,6 +1,6 @@
-"""A mesh with no card behind it: a description of the cluster for ttnn, and a stand-in for SFPI.
+"""A mesh with no card behind it: a mock, with a stand-in for SFPI, or ttsim, Tenstorrent's simulator.
 
-ttnn runs no kernel on such a mesh, and its device operations return wrong data without an error.
+ttnn runs no kernel on a mock, and its device operations there return wrong data without an error.
 """
 
 from __future__ import annotations
@@ -8,17 +8,63 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from ttbundle.runtime.targets.interface import TargetPlan
+from ttbundle.runtime.targets.tenstorrent import sfpi
+from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MOST_CHIPS, Mesh
+from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
-WARNING = (
+MESH_GRAPH = "TT_MESH_GRAPH_DESC_PATH"
+_WARNING = (
     "MOCK MESH: no card is used, and WHAT THE DEVICE COMPUTES IS MEANINGLESS. "
     "This run checks the packaging, and not the model's kernels."
 )
+_SIMULATED_CHANNELS = ((2, 9), (3, 8))
+"""ttsim links its two chips as a P300 does, and ends the process if ttnn uses any other channel."""
 _LINKS = 2
 """Ethernet links between neighbours."""
 Cable = list[dict[str, int]]
+
+
+def plan(
+    settings: Settings, chosen: Sequence[Device], ttnn: Path | None, base: Path, root: Path
+) -> TargetPlan:
+    """Describe a mock or a simulated host, if one is asked for, in `base`. `root` is ttnn's runtime root."""
+    if settings.uses_cards:
+        return TargetPlan()
+    arch, mesh = settings.arch, settings.mesh
+    # Servers with different meshes and grants may share `base`, and each needs its own cabling.
+    host = (
+        base
+        / f"host-{key_of([arch, mesh.shape, chosen, settings.simulator and f'{settings.simulator} {ttnn}'])}"
+    )
+    cluster = host / "cluster_descriptor.yaml"
+    if settings.simulator:
+        links = {host / "libttsim.so": settings.simulator}  # UMD looks for the descriptors beside this link.
+        if ttnn:
+            links[host / "soc_descriptor.yaml"] = ttnn / "tt_metal/soc_descriptors/blackhole_140_arch.yaml"
+        cables = [cable(0, out, 1, back) for out, back in _SIMULATED_CHANNELS if len(chosen) == 2]
+        return TargetPlan(
+            env={"TT_METAL_SIMULATOR": str(host / "libttsim.so"), "TT_METAL_DISABLE_SFPLOADMACRO": "1"},
+            files={cluster: cluster_descriptor(arch, mesh, chosen, cables)},
+            links=links,
+            notes=["SIMULATOR: no card is used. The kernels are real, and one token can take minutes."],
+        )
+    version = release.version if (release := ttnn and sfpi.wanted(ttnn)) else "0"
+    graph, toolchain = host / "mesh.textproto", base / f"stand-in-sfpi-{version}"
+    return TargetPlan(
+        env={"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(cluster), MESH_GRAPH: str(graph)},
+        files={
+            cluster: cluster_descriptor(arch, mesh, chosen),
+            graph: mesh_graph(arch, mesh),
+            toolchain / sfpi.COMPILER: compiler(version),
+        },
+        links={root / "runtime/sfpi": toolchain},
+        notes=[_WARNING],
+    )
 
 
 def devices(arch: str) -> list[Device]:
@@ -112,7 +158,7 @@ esac
 
 
 def _idle_elf() -> bytes:
-    """The least RV32 executable that ttnn's loader takes: it wants text, data and a relocation."""
+    """Make the least RV32 executable that ttnn's loader takes: it wants text, data and a relocation."""
     text_at, data_at, first_offset = 0x10000, 0xFFB01000, 128
     jump_to_self, nop, r_riscv_jal = 0x6F, 0x13, 17
     names = b"\0.text\0.data\0.rela.text\0.symtab\0.strtab\0"

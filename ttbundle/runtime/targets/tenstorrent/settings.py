@@ -14,16 +14,10 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, last_value, split_options
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent import dflash
+from ttbundle.runtime.targets.tenstorrent import GRANTS, KEEP_TENSORS, MOCK_MESH, SIMULATOR, dflash
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, BLACKHOLE, Mesh, parse_mesh
 
-MOCK_MESH = "--mock-mesh"
-SIMULATOR = "--simulator"
-KEEP_TENSORS = "--keep-tensors"
-CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
-GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
-"""ttnn ignores the second by now, but whoever sets only that one still means those chips."""
 SIZES = ("max_num_seqs", "max_model_len", "block_size")
 _REPLICAS = "--data-parallel-size"
 _SHAPING_FLAGS = (

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.tenstorrent.host import Host
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 
 COMPILER = "compiler/bin/riscv-tt-elf-g++"
 SOURCE = "TTBUNDLE_SFPI_SOURCE"
@@ -21,7 +20,6 @@ class Release(NamedTuple):
     """The release of SFPI that a ttnn names."""
 
     version: str
-    build: str
     url: str
     """Where the releases are."""
     archives: Mapping[str, str]
@@ -50,7 +48,6 @@ def wanted(ttnn: Path) -> Release | None:
     keys = {family: f"x86_64_{family}_txz_hash" for family in ("debian", "fedora")}
     return Release(
         version=values["version"],
-        build=values.get("build", ""),
         url=f"{values.get('repo', '')}/releases/download",
         archives={family: values[key] for family, key in keys.items() if key in values},
     )
@@ -72,24 +69,28 @@ def find(bundle: Bundle, ttnn: Path, host: Host) -> Path | None:
     return None
 
 
-def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    """Install SFPI into the bundle, even if this host has it: the folder may move to one that has not."""
-    ttnn = find_ttnn(bundle)
-    release = ttnn and wanted(ttnn)
-    if not (ttnn and release) or (bundled(bundle, release) / COMPILER).is_file():
-        return
-    from ttbundle.runtime.targets.tenstorrent.sfpi_install import install
-
-    host = Host.of(environ)
-    if (problem := install(bundle, release, host, environ)) is None:
-        say(f"Installed SFPI {release.version}")
-    elif other := find(bundle, ttnn, host):
-        say(f"SFPI {release.version} is not in the bundle ({problem}), so the one at {other} will be used.")
-    else:
-        say(
-            f"SFPI {release.version} is not installed: {problem}\n"
-            f"--mock-mesh works without it, and real chips do not. {release.remedy(host)}"
+def check(bundle: Bundle, ttnn: Path, host: Host) -> str:
+    """Return the folder of the SFPI that a start would use, or refuse one that is missing or does not run."""
+    if folder := find(bundle, ttnn, host):
+        output = _output(
+            folder, ["-E", "-x", "c++", os.devnull], {"LD_LIBRARY_PATH": str(bundle.venv / "lib")}
         )
+        if complaint := re.search(
+            r"error while loading shared libraries: .*|version `\S+' not found", output
+        ):
+            raise Failure(
+                f"the SFPI at {folder} does not run: {complaint[0]}",
+                "`ttbundle verify BUNDLE --repair` restores the libraries in venv/lib. If it wants a newer "
+                "glibc, delete sfpi/ and run ./install.sh here, to get the build for this distribution.",
+            )
+        return str(folder)
+    if (release := wanted(ttnn)) is None:
+        hint = f"Install the one that this ttnn was built with at {on_host(host)}."
+        raise Failure("there is no SFPI, and this ttnn does not name its version", hint)
+    but = f"the host's is {other}" if (other := version_of(on_host(host))) else "it is not installed"
+    raise Failure(
+        f"this ttnn compiles its kernels with SFPI {release.version}, but {but}", release.remedy(host)
+    )
 
 
 def on_host(host: Host) -> Path:
@@ -101,13 +102,6 @@ def version_of(folder: Path) -> str | None:
     """Return the version that an SFPI's compiler reports, or None if it does not run here."""
     version = re.search(r"sfpi:([\w.+-]+)", _output(folder, ["--version"], {}))
     return version[1] if version else None
-
-
-def missing_library(bundle: Bundle, folder: Path) -> str | None:
-    """Return the loader's complaint, if the compiler does not run with the bundle's libraries."""
-    output = _output(folder, ["-E", "-x", "c++", os.devnull], {"LD_LIBRARY_PATH": str(bundle.venv / "lib")})
-    complaint = re.search(r"error while loading shared libraries: .*|version `\S+' not found", output)
-    return complaint[0] if complaint else None
 
 
 def _output(folder: Path, args: list[str], env: Mapping[str, str]) -> str:

@@ -1,105 +1,162 @@
-"""Installing SFPI into a bundle, from its releases, a mirror or a local archive."""
+"""SFPI as a part of a bundle: installing it from its releases, a mirror or an archive, and verifying it."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
+from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.download import certificates, download
 from ttbundle.runtime.base.errors import Damaged, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree
+from ttbundle.runtime.base.files import json_bytes, read_versioned
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
-from ttbundle.runtime.base.ownership import SCRATCH, save_aside
+from ttbundle.runtime.base.ownership import not_ours
+from ttbundle.runtime.base.staging import commit, discard, staged
 from ttbundle.runtime.base.tree import Tree, scan
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.parts import Difference
+from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.host import Host
+from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 
 RECORD = ".ttbundle-files.json"
 """In each release: {"format": 1, "files": {path: [sha256, size, executable]}, "links": {path: target}}."""
 FORMAT = 1
 
 
-def install(
-    bundle: Bundle, release: sfpi.Release, host: Host, environ: Mapping[str, str], *, again: bool = False
-) -> str | None:
-    """Install a release, and return what went wrong, if anything: this host may not need SFPI."""
-    target = sfpi.bundled(bundle, release)
-    work = target.with_name(f".{SCRATCH}install")
+def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
+    """Install SFPI into the bundle, even if this host has it: the folder may move to one that has not."""
+    ttnn = find_ttnn(bundle)
+    release = ttnn and sfpi.wanted(ttnn)
+    if not (ttnn and release) or (sfpi.bundled(bundle, release) / sfpi.COMPILER).is_file():
+        return
     try:
-        with locked(target.with_name(".lock"), "Waiting for another install of SFPI"):
+        _install(bundle, release, environ, again=False)
+    except Failure as failure:  # This host may not need SFPI.
+        other = sfpi.find(bundle, ttnn, Host.of(environ))
+        without = f"--mock-mesh works without it, and real chips do not. {failure.hint}"
+        say(f"SFPI {release.version} is not installed: {failure.message}")
+        say(f"The one at {other} will be used." if other else without)
+
+
+def _install(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], *, again: bool) -> None:
+    target, host = sfpi.bundled(bundle, release), Host.of(environ)
+    try:
+        with (
+            locked(target.with_name(".lock"), "Waiting for another install of SFPI"),
+            staged(target) as staging,
+        ):
             if (target / sfpi.COMPILER).is_file() and not again:
-                return None
-            remove_tree(work)
-            work.mkdir()
-            try:
-                _unpack(_obtain(bundle, release, host, environ, work), release, work)
-                record = {"format": FORMAT, **scan(work / "sfpi").to_json()}
-                (work / "sfpi" / RECORD).write_bytes(json_bytes(record))
-                for old in target.parent.glob("[!.]*"):
-                    if old == target or read_record(old):  # With no record, it may not be ours.
-                        save_aside(old, edits_in(old), bundle.root)
-                        old.rename(work / f"old-{old.name}")
-                (work / "sfpi").rename(target)
-            finally:
-                remove_tree(work)
+                return
+            archive = staging / release.file_name(host)
+            _obtain(bundle, release, environ, archive)
+            _unpack(archive, release)
+            (staging / RECORD).write_bytes(json_bytes({"format": FORMAT, **scan(staging).to_json()}))
+            commit(target, bundle.root, partial(_edits_in, target))
+            for old, record in _releases(bundle).items():
+                if old != target and record:  # With no record, it may not be ours.
+                    discard(old, bundle.root, partial(_edits_in, old))
     except (Failure, OSError, ValueError, tarfile.TarError) as error:
-        return str(error)
-    return None
+        raise Failure(str(error), release.remedy(host)) from None
+    say(f"Installed SFPI {release.version}")
 
 
-def read_record(folder: Path) -> Tree | None:
-    """Read the list of an installed release's files, if it has one."""
+def _obtain(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], archive: Path) -> None:
+    source, name = environ.get(sfpi.SOURCE) or release.url, archive.name
+    if "://" in source:
+        download(
+            f"{source.rstrip('/')}/{release.version}/{name}", archive, certificates(environ, bundle.venv)
+        )
+        return
+    local = Path(source).expanduser()
+    if not (found := next(filter(Path.is_file, (local, local / name, local / release.version / name)), None)):
+        raise Failure(f"there is no {name} at {source}")
+    shutil.copyfile(found, archive)  # A copy, so that what is unpacked is what was hashed.
+
+
+def _unpack(archive: Path, release: sfpi.Release) -> None:
+    """Replace an archive with the content of its folder sfpi/."""
+    if sha256_file(archive) not in release.archives.values():
+        raise Failure(f"{archive.name} does not have the sha256 that this bundle's ttnn gives for it")
+    with tarfile.open(archive) as tar:
+        archive.unlink()
+        # Its hash came from ttnn, which the lock pins, so it is as trusted as the code that will run it.
+        tar.extraction_filter = getattr(tarfile, "tar_filter", None)
+        for member in tar:
+            member.uid, member.gid, member.uname, member.gname = os.getuid(), os.getgid(), "", ""
+            tar.extract(member, archive.parent)
+    top = archive.with_name("sfpi")
+    if not (top / sfpi.COMPILER).is_file():
+        raise Failure(f"{archive.name} holds no sfpi/{sfpi.COMPILER}")
+    for entry in list(top.iterdir()):
+        entry.rename(top.with_name(entry.name))
+    top.rmdir()
+
+
+def _releases(bundle: Bundle) -> dict[Path, Tree | None]:
+    return {each: _record(each) for each in sorted(bundle.root.glob("sfpi/[!.]*")) if each.is_dir()}
+
+
+def _record(folder: Path) -> Tree | None:
     try:
         return Tree.from_json(read_versioned(folder / RECORD, FORMAT, ""))
     except (FileNotFoundError, NotADirectoryError, Damaged, KeyError, TypeError, AttributeError):
         return None
 
 
-def differences(folder: Path, recorded: Tree) -> list[Difference]:
-    """Name each changed, missing or extra file of an installed release."""
+def _differences(folder: Path, recorded: Tree) -> list[Difference]:
     found = scan(folder)
     old, new = {**recorded.files, **recorded.links}, {**found.files, **found.links}
     names = sorted(name for name in {*old, *new} - {RECORD} if old.get(name) != new.get(name))
     return [Difference.at(folder, name, extra=name not in old) for name in names]
 
 
-def edits_in(folder: Path) -> list[str]:
-    """Name the files of an installed release that its record does not vouch for."""
-    return [
-        each.name for each in differences(folder, read_record(folder) or Tree()) if each.kind != "missing"
-    ]
+def _edits_in(folder: Path) -> list[str]:
+    return [each.name for each in _differences(folder, _record(folder) or Tree()) if each.kind != "missing"]
 
 
-def _obtain(
-    bundle: Bundle, release: sfpi.Release, host: Host, environ: Mapping[str, str], work: Path
-) -> Path:
-    source, name = environ.get(sfpi.SOURCE) or release.url, release.file_name(host)
-    if "://" in source:
-        url = f"{source.rstrip('/')}/{release.version}/{name}"
-        download(url, work / name, certificates(environ, bundle.venv))
-        return work / name
-    local = Path(source).expanduser()
-    found = (path for path in (local, local / name, local / release.version / name) if path.is_file())
-    if (archive := next(found, None)) is None:
-        raise Failure(f"there is no {name} at {source}")
-    # A copy, so that what is unpacked is what was hashed.
-    return Path(shutil.copyfile(archive, work / name))
+class Sfpi(Part):
+    """Each release in `sfpi/` is compared with the record that its install wrote."""
 
+    name = folder = "sfpi"
 
-def _unpack(archive: Path, release: sfpi.Release, work: Path) -> None:
-    if sha256_file(archive) not in release.archives.values():
-        raise Failure(f"{archive.name} does not have the sha256 that this bundle's ttnn gives for it")
-    with tarfile.open(archive) as tar:
-        # Its hash came from ttnn, which the lock pins, so it is as trusted as the code that will run it.
-        tar.extraction_filter = getattr(tarfile, "tar_filter", None)
-        for member in tar:
-            member.uid, member.gid, member.uname, member.gname = os.getuid(), os.getgid(), "", ""
-            tar.extract(member, work)
-    if not (work / "sfpi" / sfpi.COMPILER).is_file():
-        raise Failure(f"{archive.name} holds no sfpi/{sfpi.COMPILER}")
+    def check(self, bundle: Bundle, environ: Mapping[str, str], *, quick: bool) -> Report:
+        checked, differences, notes = 0, [], []
+        for release, tree in _releases(bundle).items():
+            if tree:
+                checked += len(tree.files) + len(tree.links)
+                differences += _differences(release, tree)
+            else:
+                notes.append(f"SFPI {release.name} has no record, and was not checked.")
+        return Report(checked, differences, notes)
+
+    def repair(
+        self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
+    ) -> Mapping[Path, Failure]:
+        if differences and (ttnn := find_ttnn(bundle)) and (release := sfpi.wanted(ttnn)):
+            _install(bundle, release, environ, again=True)
+        return {}
+
+    def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        for release, tree in _releases(bundle).items():
+            yield Listing(f"sfpi/{release.name}", release, tree or scan(release))
+            yield Listing.of(f"sfpi/{release.name}", release, {RECORD: ""})
+
+    def receiving(
+        self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
+    ) -> AbstractContextManager[Incoming]:
+        incoming: dict[str, Sequence[str] | None] = {}
+        for path in sorted(
+            {f"sfpi/{name.partition('/')[0]}" for name in below("sfpi", digests) if "/" in name}
+        ):
+            old, brought = root / path, below(path, digests)
+            theirs = not_ours(old, _edits_in(old), brought)
+            whole = all((old / name).exists() for name in brought) and not not_ours(old, brought, brought)
+            incoming[path] = None if whole and not theirs else theirs
+        return nullcontext(incoming)

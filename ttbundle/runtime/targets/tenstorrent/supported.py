@@ -12,10 +12,9 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.store import Store, open_store
 from ttbundle.runtime.targets.interface import Launch, Load, Speed
-from ttbundle.runtime.targets.tenstorrent import chips
+from ttbundle.runtime.targets.tenstorrent import GRANTS, chips
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
-from ttbundle.runtime.targets.tenstorrent.settings import GRANTS
 
 _WHEEL = "tenstorrent==1.2.1"
 _SHA256 = "ca5616642db7414f845c60648c96bd50525c40683887f8620511866db493d3c0"

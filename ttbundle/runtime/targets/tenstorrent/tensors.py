@@ -1,17 +1,16 @@
 """The cache of converted weights.
 
 A model finds its cached tensors by name alone, and takes whatever is there. So each cache is a folder named
-by all that shapes it (see cache_key.py), and holds only tensors that are as its record says.
+by all that shapes it (see cache_key.py), and holds only tensors that are as its record says. The record
+lists what a boot has made. Anything else may be the user's, and is moved out of the model's way.
 """
 
 from __future__ import annotations
 
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from ttbundle.runtime.base.console import say, size
@@ -19,9 +18,9 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import free_space, remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.locks import locked, try_lock
-from ttbundle.runtime.base.ownership import remove_files, save_aside
+from ttbundle.runtime.base.ownership import SAVED, SCRATCH, remove_files, save_aside
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent.cache_key import key_of, tensor_key
+from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
 from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, files_in, owner_of
 from ttbundle.runtime.targets.tenstorrent.host import Device
 
@@ -30,15 +29,12 @@ KEPT = (
     "--keep-tensors: edits to the code do not renew the tensors. "
     "If one changes how they are made, THE MODEL'S ANSWERS ARE WRONG."
 )
+_CONVERTED = r".*_dtype_\w+_layout_\w+\.tensorbin"
+"""How ttnn names a weight that it has converted for a cache."""
 _FINISHED_SECONDS = 60
-_CLOCK_SLACK_SECONDS = 2
 
-_Files = Mapping[str, os.stat_result]
-
-
-def cache_of(launch: Launch, *, remember: bool = False) -> Cache:
-    """Return the tensor cache of a launch. `remember` is as for `tensor_key`."""
-    return Cache(base_of(launch) / tensor_key(launch, remember=remember))
+_Stamps = dict[str, tuple[int, str, int, int]]
+"""Each tensor's size, sha256, mtime and ctime. The sha256 is empty if it has not been read."""
 
 
 def card_of(chosen: Sequence[Device]) -> str:
@@ -60,32 +56,33 @@ class InUse(NamedTuple):
     """The lock that makes this server the only writer. It is closed at the first answer."""
 
     def booted(self) -> None:
-        """Vouch for the tensors, now that the server has answered with them."""
+        """Record the tensors, now that the server has answered with them."""
         if not self.booting.closed:
-            files = files_in(self.cache.tensors)
-            _record(self.cache, files, _hashes(self.cache, files), self.card)
+            found = _look(self.cache)
+            unread = [name for name, (_, sha256, _, _) in found.items() if not sha256]
+            _record(self.cache, found | _hashed(self.cache, found, unread), self.card)
             self.booting.close()
 
     def recover(self) -> None:
         """Clear up after an engine that failed, so that the next one meets no half-written tensor."""
         if self.booting.closed:  # A first boot is not tried again.
             with locked(self.cache.lock_path("boot")):
-                _drop_unvouched(self.cache)
+                _keep_only_intact(self.cache)
 
 
 @contextmanager
-def use(cache: Cache, launch: Launch, card: str, waiting: Callable[[str], None]) -> Iterator[InUse]:
+def use(launch: Launch, key: str, card: str, waiting: Callable[[str], None]) -> Iterator[InUse]:
     """Lock a cache for a server's life, once any other boot with it has answered."""
+    cache = Cache(base_of(launch) / key)
     with cache.open_lock("use") as using, cache.open_lock("boot") as booting:
         try_lock(using.fileno(), shared=True, wait=True)
         if not try_lock(booting.fileno()):
             waiting(f"another boot is writing the cache {cache.folder}")
             try_lock(booting.fileno(), wait=True)
         _keep_private(cache, launch)
-        _drop_unvouched(cache)
-        about = describe(launch) + " (--keep-tensors)" * launch.settings.keep_tensors
-        cache.add_user(launch, about=about, started=time.time() - _CLOCK_SLACK_SECONDS)
-        _copy_shipped(cache, Cache(launch.bundle.root / OWN / cache.folder.name), card)
+        _keep_only_intact(cache)
+        cache.update(launch, about=describe(launch) + " (--keep-tensors)" * launch.settings.keep_tensors)
+        _copy_shipped(cache, Cache(launch.bundle.root / OWN / key), card)
         if not is_warm(cache, card) and not launch.settings.mock:
             say(f"The caches are {shortage(cache, launch) or COLD}")
         try:
@@ -95,31 +92,22 @@ def use(cache: Cache, launch: Launch, card: str, waiting: Callable[[str], None])
                 _keep_finished(cache)
 
 
-def _keep_private(cache: Cache, launch: Launch) -> None:
-    """The tensors are the weights in another form, so whoever cannot read those stays out of their folder."""
-    modes = [shard.stat().st_mode for shard in launch.weights.model_dir.glob("*.safetensors")]
-    closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
-    cache.tensors.mkdir(parents=True, exist_ok=True)
-    if (mode := cache.tensors.stat().st_mode) & closed:
-        with suppress(PermissionError):  # Another user made this cache, and so has the same weights.
-            cache.tensors.chmod(mode & ~closed)
-
-
 @contextmanager
-def use_for_command(servers: Cache, launch: Launch, card: str) -> Iterator[InUse]:
-    """Lock a cache for one command of `--exec`, in place of the `servers` one, which no command may touch.
+def use_for_command(launch: Launch, key: str, card: str) -> Iterator[InUse]:
+    """Lock a cache for one command of `--exec`, in place of the servers' own, which no command may touch.
 
     It starts empty, as nobody knows what the last command wrote there, unless --keep-tensors is given.
     """
     kept = launch.settings.keep_tensors
-    name = servers.folder.name if kept else owner_of(launch)
     for number in count():
-        cache = Cache(servers.folder.with_name(key_of(["exec", name, number])))
+        cache = Cache(base_of(launch) / key_of(["exec", key if kept else owner_of(launch), number]))
         with cache.open_lock("use") as using:
             if try_lock(using.fileno()):
+                _keep_private(cache, launch)
+                cache.update(launch, about=f"{describe(launch)} (exec)", exec=True)
                 if not kept:
-                    remove_tree(cache.tensors)
-                cache.add_user(launch, about=f"{describe(launch)} (exec)")
+                    remove_files(cache.tensors, own_tensors(cache))
+                    move_aside(cache, files_in(cache.tensors))
                 yield InUse(cache, card, using)
                 return
 
@@ -135,61 +123,67 @@ def shortage(cache: Cache, launch: Launch) -> Failure | None:
     )
 
 
-def intact(cache: Cache, *, quick: bool = True) -> dict[str, os.stat_result]:
+def intact(cache: Cache, *, quick: bool = True) -> _Stamps:
     """Find the tensors that are as recorded. If `quick`, only those touched or moved since then are read."""
-    record = cache.record()
+    record, found = cache.record(), _look(cache)
     stamps, sizes = record.get("stamps", {}), record["tensors"]
-    files = {name: each for name, each in files_in(cache.tensors).items() if sizes.get(name) == each.st_size}
+    whole = {name: stamp for name, stamp in found.items() if sizes.get(name) == stamp[0]}
     doubtful = [
         name
-        for name, (sha256, *times) in stamps.items()
-        if name in files and (times != _times(files[name]) or (sha256 and not quick))
+        for name, (_, sha256, *times) in whole.items()
+        if name in stamps and (times != stamps[name][1:] or (sha256 and not quick))
     ]
-    found = _hash_all(cache.tensors, doubtful)
-    return {name: each for name, each in files.items() if name not in found or found[name] == stamps[name][0]}
+    whole |= _hashed(cache, found, doubtful)
+    return {name: stamp for name, stamp in whole.items() if name not in stamps or stamp[1] == stamps[name][0]}
 
 
-def _times(status: os.stat_result) -> list[int]:
-    return [status.st_mtime_ns, status.st_ctime_ns]
+def own_tensors(cache: Cache) -> Collection[str]:
+    """List the tensors that may be deleted. No record lists a command's, so ttnn's names tell those."""
+    if cache.record().get("exec"):
+        return [name for name in files_in(cache.tensors) if re.fullmatch(_CONVERTED, name)]
+    return intact(cache)
 
 
-def _hash_all(folder: Path, names: Sequence[str]) -> dict[str, str]:
+def move_aside(cache: Cache, names: Collection[str]) -> None:
+    """Move files from among the tensors to the cache's `.saved/`, so that no model loads them."""
+    save_aside(cache.tensors, sorted(names), cache.folder)
+    remove_files(cache.tensors, names)
+
+
+def _look(cache: Cache) -> _Stamps:
+    """Stamp the files that are there, each with its recorded sha256 if it is untouched."""
+    recorded, found = cache.record().get("stamps", {}), {}
+    for name, status in files_in(cache.tensors).items():
+        sha256, *times = recorded.get(name, [""])
+        now = status.st_mtime_ns, status.st_ctime_ns
+        found[name] = (status.st_size, sha256 if tuple(times) == now else "", *now)
+    return found
+
+
+def _hashed(cache: Cache, found: _Stamps, names: Sequence[str]) -> _Stamps:
     if not names:
         return {}
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(sha256_file, (folder / name for name in names)), strict=True))
+        hashes = zip(names, pool.map(sha256_file, (cache.tensors / name for name in names)), strict=True)
+        return {name: (found[name][0], sha256, *found[name][2:]) for name, sha256 in hashes}
 
 
-def _hashes(cache: Cache, files: _Files) -> dict[str, str]:
-    """Hash the tensors for which the record has no current hash."""
-    stamps = cache.record().get("stamps", {})
-    hashed = {name: times for name, (sha256, *times) in stamps.items() if sha256}
-    return _hash_all(cache.tensors, [name for name in files if hashed.get(name) != _times(files[name])])
-
-
-def _record(cache: Cache, files: _Files, hashes: Mapping[str, str], card: str = "") -> None:
-    """Make these the tensors that the record vouches for, with `hashes` in place of those that it had."""
-    record = cache.record()
-    hashes = {name: stamp[0] for name, stamp in record.get("stamps", {}).items()} | dict(hashes)
-    cards = sorted({*record.get("cards", ()), card} - {""})
+def _record(cache: Cache, stamps: _Stamps, card: str = "") -> None:
+    cards = sorted({*cache.record().get("cards", ()), card} - {""})
     cache.update(
-        tensors={name: status.st_size for name, status in files.items()},
-        stamps={name: [hashes.get(name, ""), *_times(status)] for name, status in files.items()},
+        tensors={name: stamp[0] for name, stamp in stamps.items()},
+        stamps={name: stamp[1:] for name, stamp in stamps.items()},
         cards=cards,
         booted=bool(cards),
     )
 
 
-def _drop_unvouched(cache: Cache) -> None:
-    """Take all but the intact tensors out of the model's way. A boot that dies leaves half of one."""
+def _keep_only_intact(cache: Cache) -> None:
     whole = intact(cache)
-    others = {f"tensors/{name}" for name in files_in(cache.tensors) if name not in whole}
-    if others:
-        save_aside(cache.folder, sorted(others.difference(cache.own_files("tensors"))), cache.folder)
-        remove_files(cache.folder, others)
-    _record(cache, whole, {})
+    move_aside(cache, files_in(cache.tensors).keys() - whole.keys())
+    _record(cache, whole)
 
 
 def _keep_finished(cache: Cache) -> None:
@@ -197,28 +191,39 @@ def _keep_finished(cache: Cache) -> None:
 
     A stop has no time to hash them, so they count only while they stay untouched.
     """
-    files = files_in(cache.tensors)
-    last = max((status.st_mtime for status in files.values()), default=0)
     recorded = cache.record()["tensors"]
-    finished = {
-        name: status
-        for name, status in files.items()
-        if name not in recorded and status.st_mtime < last - _FINISHED_SECONDS
-    }
-    if finished:
-        _record(cache, {**intact(cache), **finished}, {})
+    new = {name: stamp for name, stamp in _look(cache).items() if name not in recorded}
+    long_ago = max((mtime for _, _, mtime, _ in new.values()), default=0) - _FINISHED_SECONDS * 10**9
+    if finished := {name: stamp for name, stamp in new.items() if stamp[2] < long_ago}:
+        _record(cache, intact(cache) | finished)
+    remove_files(cache.tensors, [name for name in new.keys() - finished if name.endswith(".tensorbin")])
+
+
+def _keep_private(cache: Cache, launch: Launch) -> None:
+    """Close the tensors to whoever cannot read the weights, as they are the weights in another form."""
+    modes = [shard.stat().st_mode for shard in launch.weights.model_dir.glob("*.safetensors")]
+    closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
+    for folder in (cache.tensors, cache.folder / SAVED) if closed else ():
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(PermissionError):  # Another user made this cache, and so has the same weights.
+            folder.chmod(folder.stat().st_mode & ~closed)
 
 
 def _copy_shipped(cache: Cache, shipped: Cache, card: str) -> None:
-    """Copy the tensors that came inside the folder. The record goes last, so half a copy does not count."""
+    """Copy the tensors that came inside the folder. They are recorded first, so that a kill loses none."""
     if is_warm(cache, card) or not is_warm(shipped, card):
         return
     say(f"Copying the warm tensors from {shipped.folder}")
-    stamps, present, hashes = shipped.record()["stamps"], files_in(cache.tensors), {}
-    for name in files_in(shipped.tensors / card, f"{card}/").keys() & stamps.keys() - present.keys():
-        target = cache.tensors / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        hashes[name] = copy_hashed(shipped.tensors / name, target)
-        if hashes[name] != stamps[name][0]:
-            target.unlink()
-    _record(cache, files_in(cache.tensors), hashes, card)
+    cache.tensors.mkdir(exist_ok=True)
+    record, present, scratch = shipped.record(), intact(cache), cache.folder / f"{SCRATCH}tensor"
+    names = files_in(shipped.tensors).keys() & record["stamps"].keys() - present.keys()
+    hashes = {name: record["stamps"][name][0] for name in names if name.startswith(f"{card}/")}
+    _record(cache, present | {name: (record["tensors"][name], hashes[name], 0, 0) for name in hashes})
+    for name, sha256 in hashes.items():
+        remove_tree(scratch)
+        if copy_hashed(shipped.tensors / name, scratch, 0o666 & cache.tensors.stat().st_mode) == sha256:
+            (cache.tensors / name).parent.mkdir(parents=True, exist_ok=True)
+            status = scratch.rename(cache.tensors / name).stat()
+            present[name] = status.st_size, sha256, status.st_mtime_ns, status.st_ctime_ns
+    remove_tree(scratch)
+    _record(cache, present, card)
