@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.bundles import Ours
+from benchmarks.hub import hf_download
 from benchmarks.processes import Sample, run
 from benchmarks.rows import BASELINE
 from benchmarks.servers import Command
@@ -58,6 +59,8 @@ def tools(work: Path, python: str) -> Path:
 
 @dataclass(frozen=True)
 class Baseline:
+    """A plain environment in the work folder."""
+
     like: Ours
     """The bundle whose versions, weights, adapter and settings it takes."""
     downloads: Path
@@ -74,10 +77,6 @@ class Baseline:
     @property
     def caches(self) -> list[Path]:
         return [self.downloads / tool for tool in ("uv", "conda")]
-
-    @property
-    def installed(self) -> bool:
-        return (self.venv / self._stamp).exists()
 
     @property
     def cached(self) -> bool:
@@ -115,6 +114,14 @@ class Baseline:
         ]
         write_atomic(self.folder / "common.txt", "\n".join(common).encode())
 
+    def prepared(self) -> Baseline:
+        """Install it, unless it has the bundle's packages already."""
+        if not (self.venv / self._stamp).exists():
+            self.write_recipe()
+            self.uninstall()
+            self.install()
+        return self
+
     def uninstall(self) -> None:
         remove_tree(self.venv)
         remove_tree(self._state)
@@ -131,8 +138,7 @@ class Baseline:
         hub = self.like.bundle.plan.weights.hub
         assert hub
         wanted = (f"--include=*.{suffix}" for suffix in ("json", "safetensors", "txt"))
-        command = ("download", hub.repo, "--revision", hub.revision, *wanted)
-        return run(self.venv / "bin/hf", *command, env={"HF_HOME": folder})
+        return hf_download(hub.repo, "--revision", hub.revision, *wanted, env={"HF_HOME": folder})
 
     def _install_for_cards(self) -> Sample:
         request = self._lock.request
@@ -160,8 +166,7 @@ class Baseline:
         return run("uv", *args, env=env, cwd=self.folder)
 
     def command(self) -> Command:
-        bundle = self.like.bundle
-        model, settings = bundle.root / "model-dir", profile_args(bundle.plan.profile(DEFAULT_PROFILE))
+        model, settings = self.like.weights, profile_args(self.like.bundle.plan.profile(DEFAULT_PROFILE))
         self._state.mkdir(exist_ok=True)
         env = {**_QUIET, "HOME": self._state, "HF_MODEL": model}
         if self.like.mock_mesh:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.processes import TTBUNDLE, Sample, run
@@ -18,11 +18,15 @@ from ttbundle.spec.catalog import CATALOG
 
 @dataclass(frozen=True)
 class Ours:
+    """A catalog model's bundle in the work folder."""
+
     work: Path
     model: str
     store: Path
     mock_mesh: bool = False
     plugin: Path | None = None
+    program: Path = TTBUNDLE
+    extra_env: Mapping[str, object] = field(default_factory=dict)
     name = OURS
 
     @property
@@ -48,7 +52,11 @@ class Ours:
 
     @property
     def adapter(self) -> Path:
-        return self.spec.with_name("adapter")
+        return self.spec.with_name("adapter") / "host_llama.py"
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / "model-dir"
 
     @property
     def bundle(self) -> Bundle:
@@ -62,35 +70,38 @@ class Ours:
     def env(self) -> dict[str, object]:
         # The baseline installs no SFPI, and the mock mesh needs none.
         places = {"TTBUNDLE_CACHE_DIR": self.store, "HF_HOME": self.folder / ".hf"}
-        return {**places, "TTBUNDLE_SFPI_SOURCE": self.work / "no-sfpi"}
+        return {**places, "TTBUNDLE_SFPI_SOURCE": self.work / "no-sfpi", **self.extra_env}
 
     def ttbundle(self, *args: object) -> Sample:
-        return run(TTBUNDLE, *args, env=self.env)
+        return run(self.program, *args, env=self.env)
 
     def build(self, *options: str) -> Sample:
         wheels: Sequence[object] = ("--wheel", self.plugin) if self.plugin else ()
         return self.ttbundle("build", self.spec, "-o", self.folder, *wheels, *options)
 
-    def write_recipe(self) -> None:
-        """From the catalog's spec, by way of a copy that a row may edit."""
+    def write_recipe(self, more: str = "") -> None:
+        """Build from a new spec that extends the catalog's by `more`, and that a row may edit."""
         remove_tree(self.spec.parent)
         self.spec.parent.mkdir(parents=True)
         text = f'extends = "{self.model}"\nname = "{self.model}"\n'
         if self.mock_mesh:
-            shutil.copytree(CATALOG.with_name("vllm_models") / self.model, self.adapter)
+            shutil.copytree(CATALOG.with_name("vllm_models") / self.model, self.adapter.parent)
             text += '[adapter]\ncode = "adapter"\n'
-        self.spec.write_text(text)
+        self.spec.write_text(text + more)
         self.build()
 
     def prepared(self) -> Ours:
         """Bring it up to date: built, installed, with its weights."""
         self.write_recipe()
         self.install()
-        run(self.folder / "prepare_model_dir.py", env=self.env)
+        self.prepare_weights()
         return self
 
+    def prepare_weights(self) -> Sample:
+        return run(self.folder / "prepare_model_dir.py", env=self.env)
+
     def uninstall(self) -> None:
-        """Leave the recipe and the weights."""
+        """Delete all but the recipe and the weights."""
         for name in ("venv", ".cache", ".tt_cache", ".run"):
             remove_tree(self.folder / name)
         for bytecode in list((self.folder / ".ttbundle").rglob("__pycache__")):

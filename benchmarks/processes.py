@@ -12,10 +12,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ttbundle.runtime.base.errors import Failure
 
+REPOSITORY = Path(__file__).parents[1]
 TTBUNDLE = Path(sys.executable).with_name("ttbundle")
 # What finds programs and the network. PYTHONDONTWRITEBYTECODE is not among them: users write bytecode.
 _KEPT = (
@@ -41,7 +44,7 @@ def environment(extra: Mapping[str, object]) -> dict[str, str]:
 
 
 def run(*command: object, env: Mapping[str, object] | None = None, cwd: Path = Path("/")) -> Sample:
-    """The seconds that a command takes."""
+    """Return the seconds that a command takes, and fail with its output if it does."""
     words, full = list(map(str, command)), environment(env or {})
     spent, started = _children_cpu(), time.perf_counter()
     done = subprocess.run(
@@ -72,7 +75,7 @@ def free_port() -> int:
 
 
 def family(pid: int) -> Iterator[Path]:
-    """The /proc folders of a process and its descendants."""
+    """Yield the /proc folders of a process and its descendants."""
     folder = Path(f"/proc/{pid}")
     yield folder
     with suppress(OSError):
@@ -87,6 +90,13 @@ def family_cpu(pid: int) -> float:
         with suppress(OSError):
             ticks += sum(map(int, (folder / "stat").read_text().rpartition(")")[2].split()[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def support(module: str) -> Any:
+    """Import a module of tests/support."""
+    if (tests := str(REPOSITORY / "tests")) not in sys.path:
+        sys.path.append(tests)
+    return import_module(f"support.{module}")
 
 
 def _children_cpu() -> float:

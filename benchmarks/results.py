@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.processes import Sample
-from benchmarks.rows import BASELINE, OURS, SECONDS, Row
+from benchmarks.rows import BASELINE, OURS, SECONDS, Row, select
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.files import json_bytes, write_atomic
 
@@ -25,9 +25,11 @@ class Results:
     samples: dict[str, dict[str, list[Sample]]] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     """Why a row was skipped, or how it failed."""
+    failed: bool = False
 
-    def wants(self, *names: str) -> bool:
-        return any(row.name in names and row.name not in self.notes for row in self.rows)
+    def wants(self, *words: str) -> bool:
+        """Return whether any row that these words name is still to be measured."""
+        return any(row in self.rows and row.name not in self.notes for row in select(words))
 
     def add(self, name: str, side: str, sample: Sample) -> None:
         if not self.wants(name):

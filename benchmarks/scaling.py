@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import sys
 import tempfile
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench
-from benchmarks.processes import TTBUNDLE, Sample, run
+from benchmarks.downloading import write_model
+from benchmarks.processes import REPOSITORY, TTBUNDLE, Sample, run, support
 from benchmarks.rows import BASELINE, OURS, USUAL
+from ttbundle.runtime.base.files import remove_tree
 
-_REPOSITORY = Path(__file__).parents[1]
 _MESH = 'kind = "tenstorrent"\narch = "blackhole"\nmesh = "P150x2"'
 _ADAPTER = '[adapter]\narch = "LlamaForCausalLM"\nmain_class = "part0:Model"\ncode = "adapter"\n'
 _MODULE = "class Model:\n" + "".join(f"    def step{n}(self):\n        return {n}\n" for n in range(100))
@@ -35,10 +35,11 @@ for group in ("uv", "conda"):
 
 
 def scale(bench: Bench) -> None:
+    """Measure both sizes of each dimension."""
     tools = bench.work / "installer-tools"
-    run(sys.executable, "-I", "-S", "-c", _FETCH_TOOLS, _REPOSITORY, tools)
+    run(sys.executable, "-I", "-S", "-c", _FETCH_TOOLS, REPOSITORY, tools)
     for what, count in USUAL.items():
-        if bench.results.wants(f"scale-{what}-time", f"scale-{what}-memory"):
+        if bench.results.wants(f"scale-{what}"):
             for side, factor in bench.in_turn((BASELINE, 1), (OURS, 10)):
                 seconds, megabytes = _life(bench.scratch, tools, what, count * factor)
                 bench.results.add(f"scale-{what}-time", side, seconds)
@@ -46,10 +47,10 @@ def scale(bench: Bench) -> None:
 
 
 def _life(scratch: Path, tools: Path, what: str, count: int) -> tuple[Sample, Sample]:
-    """The seconds from a spec to an unpacked archive, and the peak memory of the largest process."""
+    """Return the seconds from a spec to an unpacked archive, and the peak memory of the largest process."""
     with (
         tempfile.TemporaryDirectory(dir=scratch) as name,
-        _support("mirror").Mirror(Path(name, "m")) as mirror,
+        support("mirror").Mirror(Path(name, "m")) as mirror,
     ):
         folder = Path(name)
         bundle, peaks = folder / "tiny", folder / "peaks"
@@ -76,7 +77,7 @@ def _life(scratch: Path, tools: Path, what: str, count: int) -> tuple[Sample, Sa
 
 
 def _spec(mirror: Any, folder: Path, what: str, count: int) -> Path:
-    tiny_spec = _support("mirror").tiny_spec
+    tiny_spec = support("mirror").tiny_spec
     if what == "wheels":
         names = [f"tiny{n}" for n in range(count)]
         for name in names:
@@ -90,17 +91,7 @@ def _spec(mirror: Any, folder: Path, what: str, count: int) -> Path:
     if what == "profiles":
         profiles = "".join(f"[profiles.p{n}]\nserve.max_num_seqs = {n + 1}\n" for n in range(count))
         return Path(tiny_spec(folder, rest=profiles))
-    spec, model = Path(tiny_spec(folder)), folder / "model"
-    for shard in model.glob("*.safetensors"):
-        shard.unlink()
-    shards = {f"layer{n}.weight": f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)}
-    for tensor, name in shards.items():
-        (model / name).write_bytes(_support("hub").safetensors([tensor], length=2_000_000))
-    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    spec = Path(tiny_spec(folder))
+    remove_tree(folder / "model")
+    write_model(folder / "model", count, 2_000_000)
     return spec
-
-
-def _support(module: str) -> Any:
-    if (tests := str(_REPOSITORY / "tests")) not in sys.path:
-        sys.path.append(tests)
-    return import_module(f"support.{module}")

@@ -5,28 +5,20 @@ from __future__ import annotations
 from benchmarks.baseline import Baseline
 from benchmarks.bench import Bench
 from benchmarks.bundles import Ours
-from benchmarks.processes import warm_page_cache
-from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import Server, serving
+from benchmarks.updating import later_command
 
 _LOADS = {"load-plain": False, "load-streamed": True}
 
 
 def cpu(bench: Bench) -> None:
-    plain = Baseline(bench.cpu.prepared(), bench.scratch)
-    plain.write_recipe()
-    if not plain.installed:
-        plain.uninstall()
-        plain.install()
-    sides: dict[str, Ours | Baseline] = {OURS: bench.cpu, BASELINE: plain}
-    for name, side in bench.in_turn(*sides.items()):
-        if not side.has_served:
-            with serving(side.command()) as server:
-                server.first_answer()
-        warm_page_cache(side.venv, bench.cpu.folder / "model-dir")
-        with serving(side.command()) as server:
-            bench.results.add("cpu-start", name, server.first_answer())
-            _generate(bench, name, server)
+    """Boot each side, and load it."""
+    plain = Baseline(bench.cpu.prepared(), bench.scratch).prepared()
+    sides: tuple[Ours | Baseline, ...] = (bench.cpu, plain)
+    for side in bench.in_turn(*sides):
+        with serving(later_command(side, bench.cpu.weights)) as server:
+            bench.results.add("cpu-start", side.name, server.first_answer())
+            _generate(bench, side.name, server)
 
 
 def _generate(bench: Bench, side: str, server: Server) -> None:
@@ -37,4 +29,4 @@ def _generate(bench: Bench, side: str, server: Server) -> None:
         server.throughput(requests=16, at_once=16, tokens=2, stream=True)  # The first batch is slower.
     for name, stream in _LOADS.items():
         if results.wants(name):
-            results.add(name, side, server.throughput(requests=200, at_once=16, tokens=8, stream=stream))
+            results.add(name, side, server.throughput(requests=48, at_once=16, tokens=8, stream=stream))

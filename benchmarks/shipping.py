@@ -41,7 +41,7 @@ def archive(bench: Bench) -> None:
 
 def verify(bench: Bench) -> None:
     ours = bench.tenstorrent.prepared()
-    folders = (ours.venv, ours.folder / "model-dir")
+    folders = (ours.venv, ours.weights)
     summing = 'find -H "$1" -type f -exec sha256sum {} + >/dev/null && sha256sum "$2"/* >/dev/null'
     warm_page_cache(*folders)
     for side in bench.in_turn(OURS, BASELINE):
