@@ -15,18 +15,19 @@ from benchmarks.servers import Command
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.bundle.lockfile import Lock
-from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
-from ttbundle.runtime.engine.arguments import profile_args
+from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.targets.tenstorrent import mock, sfpi
 from ttbundle.runtime.targets.tenstorrent.library import find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, parse_mesh
 
 _MESH = "P150x2"
+_SETTINGS = ("VLLM_", "TORCHDYNAMO_", "OMP_", "KMP_", "MKL_")
+"""The variables that the baseline takes from the launch plan."""
+_NOT_SETTINGS = ("--host", "--port", "--middleware", "--shutdown-timeout")
+"""The flags that it does not take. The last two would slow its requests and its stop for ttbundle's sake."""
 _QUIET = {
-    "VLLM_NO_USAGE_STATS": 1,
     "DO_NOT_TRACK": 1,
     "HF_HUB_OFFLINE": 1,
-    "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_MCA_btl": "self",
     "TT_METAL_INSPECTOR_RPC": 0,
@@ -166,19 +167,18 @@ class Baseline:
         return run("uv", *args, env=env, cwd=self.folder)
 
     def command(self) -> Command:
-        model, settings = self.like.weights, profile_args(self.like.bundle.plan.profile(DEFAULT_PROFILE))
+        """Return the plain command for the bundle's model, with the vLLM settings of its launch plan."""
+        plan, model = self.like.launch_plan(), self.like.weights
+        options = (each for each in split_options(plan["argv"]) if each.flag.startswith("--"))
+        settings = [word for each in options if each.flag not in _NOT_SETTINGS for word in each.words]
         self._state.mkdir(exist_ok=True)
-        env = {**_QUIET, "HOME": self._state, "HF_MODEL": model}
+        env = {name: value for name, value in plan["env"].items() if name.startswith(_SETTINGS)}
+        env |= {**_QUIET, "HOME": self._state, "HF_MODEL": model}
         if self.like.mock_mesh:
             server = (self.venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model)
             return Command([*server, *settings], env | self._mock_mesh(), self._state)
         env["VLLM_TARGET_DEVICE"] = "cpu"  # Under its new name, it cannot tell which build it is.
-        # These are the settings that the CPU target gives vLLM.
-        env |= {"VLLM_CPU_KVCACHE_SPACE": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "TORCHDYNAMO_DISABLE": 1}
-        return Command(
-            [self.venv / "bin/vllm", "serve", model, "--enforce-eager", *settings], env, self._state
-        )
+        return Command([self.venv / "bin/vllm", "serve", model, *settings], env, self._state)
 
     def _mock_mesh(self) -> dict[str, object]:
         """Lay out the pieces that `run.sh --mock-mesh` uses, and return the variables that name them."""
@@ -203,7 +203,6 @@ class Baseline:
             "TT_MESH_GRAPH_DESC_PATH": graph,
             "EXTRA_MODELS_DIR": models,
             "TT_VLLM_BUILTIN_MODELS": 0,
-            "TORCHDYNAMO_DISABLE": 1,
             "MESH_DEVICE": _MESH,
             "ARCH_NAME": BLACKHOLE,
             "TT_METAL_VISIBLE_DEVICES": "0,1",

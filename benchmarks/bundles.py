@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from benchmarks.processes import TTBUNDLE, Sample, run
+from benchmarks.processes import TTBUNDLE, Sample, environment, run
 from benchmarks.rows import OURS
 from benchmarks.servers import Command
 from ttbundle.runtime.base.files import remove_tree
@@ -113,3 +116,9 @@ class Ours:
     def command(self) -> Command:
         options = ["--mock-mesh"] if self.mock_mesh else []
         return Command([self.folder / "run.sh", *options], self.env, self.work)
+
+    def launch_plan(self) -> dict[str, Any]:
+        """Return the `argv` and `env` with which the launcher would start vLLM."""
+        printing = [*map(str, self.command().argv), "--print-json"]
+        done = subprocess.run(printing, env=environment(self.env), capture_output=True, check=True)
+        return dict(json.loads(done.stdout))

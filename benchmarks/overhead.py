@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.bundles import Ours
-from benchmarks.processes import TTBUNDLE, Sample, environment, family, run, support, warm_page_cache
+from benchmarks.processes import TTBUNDLE, Sample, family, run, support, warm_page_cache
 from benchmarks.rows import BASELINE, OURS
 from benchmarks.servers import Command, serving
 from ttbundle.runtime.base.errors import Failure
@@ -62,10 +60,7 @@ def launcher(bench: Bench) -> None:
     for name in ("launcher-cpu", "launcher-mesh"):
         if bench.results.wants(name):
             ours = (bench.cpu if name == "launcher-cpu" else bench.tenstorrent).prepared()
-            command = ours.command()
-            printing = [*map(str, command.argv), "--print-json"]
-            plan = subprocess.run(printing, env=environment(command.env), capture_output=True, check=True)
-            program = "\0".join(json.loads(plan.stdout)["argv"][:3]).encode()
+            program = "\0".join(ours.launch_plan()["argv"][:3]).encode()
             _compare(bench, name, partial(_launch, ours, program), ours.bundle.python)
 
 
