@@ -17,7 +17,7 @@ from support.mirror import SITE, make_wheel, tiny_spec
 from support.scene import MADE_UP_TOKEN
 
 from ttbundle.runtime.bundle.lockfile import read_lock
-from ttbundle.spec.git_source import parse_git
+from ttbundle.spec.values import parse_git
 
 TENSTORRENT = 'kind = "tenstorrent"\nmesh = "N150"'
 PYPROJECT = """\
@@ -216,6 +216,24 @@ def test_no_secret_enters_a_wheel(attempt, tmp_path, source):
     succeeds(attempt("--wheel", source))
     (wheel,) = (tmp_path / "bundle/wheels").iterdir()
     assert [name for name in zipfile.ZipFile(wheel).namelist() if "-info" not in name] == ["mine/__init__.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "said"),
+    [
+        ("mine", "source/mine", "mine/up.py"),
+        ("other", "source", "is the project mine, not other"),
+        ("notes", "source/notes", "is not a Python package"),
+        ("huge", "source/.huge", "too much to build a wheel from"),
+        ("mine", "source/notes/a.txt", "is not a wheel"),
+    ],
+)
+def test_check_refuses_a_source_that_build_would(tmp_path, name, source, said):
+    lay(tmp_path / "source", PROJECT | {"mine/up.py": MADE_UP_TOKEN, "notes/a.txt": ""})
+    os.truncate(put(tmp_path / "source/.huge/dump.bin", ""), 10**12)
+    result = ttbundle("check", tiny_spec(tmp_path, packages=f'wheels.{name} = "{source}"'))
+    assert (result.returncode, f"packages.wheels.{name} " in result.stderr) == (2, True)
+    assert said in result.stderr
 
 
 def test_the_host_supplies_what_a_spec_needs_and_names_no_source_for(attempt, tmp_path):

@@ -25,7 +25,7 @@ from ttbundle.runtime.base.errors import BadUsage
 @json_option
 def list_catalog(supported: bool, as_json: bool) -> None:
     """List the specs that ship with ttbundle."""
-    from ttbundle.spec.summary import catalog_summaries, supported_models
+    from ttbundle.recipe.check import catalog_summaries, supported_models
 
     found = supported_models(os.environ) if supported else catalog_summaries()
     if as_json:
@@ -51,7 +51,7 @@ def list_catalog(supported: bool, as_json: bool) -> None:
 @json_option
 def check(spec: str, as_json: bool) -> int:
     """Report all that is wrong with SPEC. Needs no network."""
-    from ttbundle.spec.summary import summary, verdict
+    from ttbundle.recipe.check import summary, verdict
 
     if as_json:
         echo_json(result := verdict(spec))

@@ -18,11 +18,10 @@ from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import choose, describe
 from ttbundle.runtime.targets import target_for
 from ttbundle.spec.adapter import MAX_PARSED
-from ttbundle.spec.git_source import is_git, parse_git
 from ttbundle.spec.host_config import config_path, host_wheels
 from ttbundle.spec.resolve import model_name
 from ttbundle.spec.schema import Spec
-from ttbundle.spec.values import NAME, is_remote
+from ttbundle.spec.values import NAME, is_remote, parse_git
 
 Wheels = dict[Package, Path]
 _SDISTS = (".tar.gz", ".tgz", ".zip")
@@ -60,10 +59,7 @@ class WheelFinder:
 
     def _find(self, name: str | None, source: str) -> tuple[Package, Path]:
         package, path = self._from_git(name, source) if is_remote(source) else self._from_path(name, source)
-        if name not in (None, package.name, package.distribution):
-            raise BadUsage(
-                f"{redact(source)} gives {package.name}, not {name}", "Fix the name or the source."
-            )
+        _require_name(name, package, source)
         # A bundle's own spec names only the wheel, so its lock has to remember the source.
         known = next((each for each in self.pins if each.sha256 == package.sha256), None)
         if known and not package.source_sha256:
@@ -75,7 +71,7 @@ class WheelFinder:
     def _from_git(self, name: str | None, source: str) -> tuple[Package, Path]:
         from ttbundle.recipe.from_source import from_git
 
-        if not is_git(source):
+        if not source.startswith("git+"):
             raise BadUsage(
                 f"--wheel cannot fetch {redact(source)}",
                 "Write a repository as git+URL@REF, and put an hf:// source in [packages.wheels].",
@@ -93,11 +89,7 @@ class WheelFinder:
                 f"--wheel names {redact(source)!r}, which is neither a file nor a folder",
                 "Give a wheel, an sdist, a folder or git+URL@REF.",
             )
-        if path.is_file() and not source.endswith(_SDISTS):
-            return describe(path, "local", path.name, self.request), path
-        names = {str(file): name_in_wheel(file.name) for file in path.glob("*.whl")}
-        if name and name in {*names.values(), *map(provided_by, names.values())}:
-            wheel = Path(choose(name, names, source, self.request))
+        if wheel := _ready_wheel(name, path, self.request):
             return describe(wheel, "local", wheel.name, self.request), wheel
         from ttbundle.recipe.from_source import from_folder, from_sdist
 
@@ -106,13 +98,38 @@ class WheelFinder:
         return from_folder(name, path, self.store, self.request)
 
 
+def check_source(name: str, path: Path, request: Request) -> None:
+    """Refuse a local source as a build would, as far as that shows with no network and nothing written."""
+    from ttbundle.recipe import from_source
+
+    if wheel := _ready_wheel(name, path, request):
+        _require_name(name, describe(wheel, "local", wheel.name, request), str(path))
+    else:
+        from_source.check(name, path)
+
+
+def _ready_wheel(name: str | None, path: Path, request: Request) -> Path | None:
+    """Return the wheel that a path is, or that it holds under this name, or None if it needs building."""
+    if path.is_file():
+        return None if path.name.endswith(_SDISTS) else path
+    names = {str(file): name_in_wheel(file.name) for file in path.glob("*.whl")}
+    if name and name in {*names.values(), *map(provided_by, names.values())}:
+        return Path(choose(name, names, str(path), request))
+    return None
+
+
+def _require_name(name: str | None, package: Package, source: str) -> None:
+    if name not in (None, package.name, package.distribution):
+        raise BadUsage(f"{redact(source)} gives {package.name}, not {name}", "Fix the name or the source.")
+
+
 def distributions(packages: Iterable[Package]) -> set[str]:
     """Return the names under which these packages are installed."""
     return {package.distribution or package.name for package in packages}
 
 
 def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
-    """The spec, with the sources in the host's config.toml for what it needs and `wheels` do not hold."""
+    """Add to a spec the sources in the host's config.toml for what it needs and `wheels` do not hold."""
     path = config_path(os.environ)
     sources = host_wheels(path, set(_missing(spec, wheels)))
     for name, source in sources.items():
@@ -139,7 +156,7 @@ def require_model_code(spec: Spec, wheels: Wheels) -> None:
 
 
 def _missing(spec: Spec, wheels: Wheels) -> dict[str, str]:
-    """The target's `needed_wheels` that no source supplies, under that name or another."""
+    """Return the target's `needed_wheels` that no source supplies, under that name or another."""
     supplied = {*distributions(wheels), *spec.packages.wheels}
     needed = target_for(spec.target.kind).needed_wheels(_adapter_imports(spec))
     return {
@@ -155,7 +172,7 @@ def _holds(wheel: Path, module: str) -> bool:
 
 
 def _adapter_imports(spec: Spec) -> set[str] | None:
-    """The packages that the adapter cannot be imported without, other than its own. None with no adapter."""
+    """Return the other packages that the adapter cannot be imported without, or None with no adapter."""
     if not spec.adapter:
         return None
     imports = {re.split(r"[.:]", spec.adapter.main_class)[0]}

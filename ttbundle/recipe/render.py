@@ -8,8 +8,6 @@ from pathlib import Path
 from ttbundle.recipe.card import model_card
 from ttbundle.recipe.tt_model import tt_model_files
 from ttbundle.recipe.writer import PROGRAMS
-from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Lock
@@ -36,11 +34,6 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     files = launcher_files()
     if spec.adapter and spec.adapter.code:
         code = code_in(Path(spec.adapter.code))
-        if secrets := [str(path) for path in code.values() if is_secret_file(path)]:
-            raise BadUsage(
-                f"adapter.code holds what looks like a secret, and bundles get shared: {', '.join(secrets)}",
-                "Move it out of that folder, or start its name with a dot.",
-            )
         files |= {f"vllm_models/{spec.name}/{name}": path for name, path in code.items()}
     for name, adapter in plan.lora.items():
         files |= {f"{LOCAL_LORA}/{name}/{file}": Path(spec.lora[name], file) for file in adapter.files}

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.bundle.code import code_in
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.schema import Spec
 
@@ -22,15 +20,10 @@ _NEW_IN_312 = r"""\b(r?f|fr)["']|^\s*type \w|\b(def|class) \w+\["""
 
 
 def syntax_problems(spec: Spec) -> Iterator[Problem]:
-    """Yield what no build would take, and syntax errors in the main class's file and in its imports."""
+    """Yield the syntax errors in the main class's file and in its imports."""
     if not (spec.adapter and spec.adapter.code):
         return
     folder, modules = Path(spec.adapter.code), [spec.adapter.main_class.partition(":")[0]]
-    try:
-        if folder.is_dir():
-            code_in(folder)
-    except BadUsage as refusal:
-        yield Problem(("adapter", "code"), f"cannot be shipped: {refusal.message}. {refusal.hint}")
     for module in modules:
         stem = folder / module.replace(".", "/")
         if not (file := next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)):

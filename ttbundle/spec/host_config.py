@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
-from ttbundle.spec.load import absolute_source, read_toml
+from ttbundle.spec.load import read_toml
+from ttbundle.spec.paths import absolute_source
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.values import is_remote, wheel_source
 

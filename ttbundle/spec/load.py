@@ -5,29 +5,29 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tomli
 
-from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, without
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
-from ttbundle.runtime.weights.lora import local_adapter_files
 from ttbundle.spec.adapter import syntax_problems
 from ttbundle.spec.catalog import CATALOG, catalog
-from ttbundle.spec.host_files import with_files
+from ttbundle.spec.paths import absolute_source, inline_files, local_paths, path_problems
 from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, unset_problems
 from ttbundle.spec.schema import FORMAT, Spec
-from ttbundle.spec.values import NAME, WrittenFloat, is_lora_path, is_remote
+from ttbundle.spec.values import NAME, WrittenFloat
+
+# ruff: noqa: PTH111, PTH112, PTH113 - Path raises for an unknown user and for a name that is too long
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
@@ -55,12 +55,12 @@ class LoadedSpec:
 
 
 def names_a_model(source: str) -> bool:
-    """Whether an argument that may name a spec, a bundle or a model is meant as a model."""
+    """Return whether an argument that may name a spec, a bundle or a model is meant as a model."""
     with suppress(ValueError):
         return not _find(source, Path())
     # A mistyped path should not send anyone to the Hub.
     is_path = source.endswith(".toml") or source.startswith((".", "/", "~"))
-    return os.path.isdir(source) or ("/" in source and not is_path)  # noqa: PTH112
+    return os.path.isdir(source) or ("/" in source and not is_path)
 
 
 def load_spec(ref: str) -> LoadedSpec:
@@ -78,11 +78,9 @@ def load_spec(ref: str) -> LoadedSpec:
         found = unset_problems(layer.get("unset", ()), data, ("unset",))
         problems += [replace(problem, file=_shown(path)) for problem in found]
         data = _inherited(data, layer)
-    data, unshipped = with_files(data, lambda key: _origin(key, data, layers).parent)
+    unshipped = list(inline_files(data, lambda key: _origin(key, data, layers).parent))
     spec, faults = checked(data)
-    faults += unshipped
-    faults += _missing_paths(data, {fault.key for fault in faults})
-    faults += _unusable_lora(data, {fault.key for fault in faults})
+    faults += [*unshipped, *path_problems(data, {fault.key for fault in faults})]
     faults += syntax_problems(spec) if spec else ()
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
@@ -94,7 +92,7 @@ def load_spec(ref: str) -> LoadedSpec:
 
 
 def _inherited(parent: Table, child: Table) -> Table:
-    """`child` laid over `parent`, less what it unsets and what describes something that it replaces."""
+    """Lay `child` over `parent`, less what it unsets and what describes something that it replaces."""
     dropped = [*child.get("unset", ())]
     if any(_differs(at(parent, key), at(child, key)) for key in (("weights", "repo"), ("weights", "path"))):
         dropped += _OF_THE_WEIGHTS
@@ -102,9 +100,7 @@ def _inherited(parent: Table, child: Table) -> Table:
         dropped += _OF_THE_TARGET
     kept = without(parent, map(split, dropped))
     # Code that is known to run with no name for its weights stays so with other weights.
-    if at(parent, ("weights", "model_name")) == UNNAMED and "weights.model_name" not in child.get(
-        "unset", ()
-    ):
+    if at(parent, ("weights", "model_name")) == UNNAMED and "weights.model_name" not in dropped:
         kept = merged(kept, {"weights": {"model_name": UNNAMED}})
     return merged(kept, without(child, [("extends",), ("unset",)]))
 
@@ -115,14 +111,14 @@ def _differs(old: object, new: object) -> bool:
 
 def _find(ref: str, folder: Path) -> Path:
     # The catalog comes before a folder: `build qwen36` leaves one of that very name.
-    path = folder / os.path.expanduser(ref)  # noqa: PTH111 - Path raises for an unknown user
-    if os.path.isfile(path):  # noqa: PTH113 - Path raises for a name that is too long
+    path = folder / os.path.expanduser(ref)
+    if os.path.isfile(path):
         return path.resolve()
     if ref in catalog():
         return catalog()[ref]
-    if os.path.isfile(path / _BUNDLE_SPEC):  # noqa: PTH113
+    if os.path.isfile(path / _BUNDLE_SPEC):
         return (path / _BUNDLE_SPEC).resolve()
-    if os.path.isdir(path):  # noqa: PTH112
+    if os.path.isdir(path):
         raise ValueError("is a folder, and not a bundle; name a TOML file")
     nearby = [each.name for each in folder.glob("*.toml")]
     raise ValueError(f"is neither a file nor in the catalog{near_miss(ref, [*catalog(), *nearby])}")
@@ -167,11 +163,6 @@ def read_toml(path: Path, newest_format: int) -> Table:
     return layer
 
 
-def absolute_source(text: str, folder: Path) -> str:
-    """Return a path as it is meant by a file in `folder`. An address stays as it is."""
-    return text if is_remote(text) else str(folder / os.path.expanduser(text))  # noqa: PTH111
-
-
 def _read(path: Path) -> Table:
     layer = read_toml(path, FORMAT)
     unset = layer.get("unset", [])
@@ -184,7 +175,7 @@ def _read(path: Path) -> Table:
 
 
 def _lookalike(error: ValueError) -> str:
-    """Text pasted from a page brings curly quotes and spaces that look like plain ones."""
+    """Name the character at an error if it is not ASCII, as pasted curly quotes and spaces are not."""
     found = error.doc[error.pos : error.pos + 1] if isinstance(error, tomli.TOMLDecodeError) else ""
     return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
 
@@ -201,11 +192,8 @@ def _normalise(layer: Table, folder: Path) -> None:
     for name in ("kind", "arch"):
         if isinstance(text := at(layer, ("target", name)), str):
             layer["target"][name] = text.lower()
-    for key, text in _local_paths(layer):
+    for key, text in local_paths(layer, folder):
         at(layer, key[:-1])[key[-1]] = absolute_source(text, folder)
-    for name, text in _lora_entries(layer):
-        if is_lora_path(text) or os.path.isdir(folder / text):  # noqa: PTH112
-            layer["lora"][name] = absolute_source(text, folder)
     if isinstance(text := at(layer, ("weights", "repo")), str) and not has_secret(text):
         # What is not a repo stays as it is, for the schema to report.
         with suppress(ValueError):
@@ -214,40 +202,8 @@ def _normalise(layer: Table, folder: Path) -> None:
                 layer["weights"]["repo"] = repo
 
 
-def _local_paths(data: Table) -> Iterator[tuple[Key, str]]:
-    for key, value in list(walk(data)):
-        is_wheel = key[:-1] == ("packages", "wheels")
-        is_path = is_wheel or key in (("weights", "path"), ("adapter", "code"))
-        if is_path and isinstance(value, str) and value and not is_remote(value):
-            yield key, value
-
-
-def _lora_entries(data: Table) -> list[tuple[str, str]]:
-    entries = data["lora"].items() if isinstance(data.get("lora"), dict) else ()
-    return [(name, text) for name, text in entries if isinstance(text, str) and text]
-
-
-def _unusable_lora(data: Table, reported: set[Key]) -> Iterator[Problem]:
-    for name, text in _lora_entries(data):
-        if is_lora_path(text) and ("lora", name) not in reported:
-            try:
-                local_adapter_files(Path(text))
-            except (Failure, OSError) as error:
-                failure = as_failure(error)
-                yield Problem(("lora", name), f"is wrong: {failure.message}. {failure.hint}".strip())
-
-
-def _missing_paths(data: Table, reported: set[Key]) -> Iterator[Problem]:
-    for key in (("weights", "path"), ("adapter", "code")):
-        if isinstance(text := at(data, key), str) and key not in reported and not os.path.isdir(text):  # noqa: PTH112
-            yield Problem(key, f"names {text}, which is not a folder")
-    for wheel, text in _local_paths(data):
-        if wheel[0] == "packages" and wheel not in reported and not os.path.exists(text):  # noqa: PTH110
-            yield Problem(wheel, f"names {text}, which does not exist")
-
-
 def _origin(key: Key, data: Table, layers: dict[Path, Table]) -> Path:
-    """The file that sets a key; for a key that is missing, the file that the user named."""
+    """Return the file that sets a key, or for a missing key the file that the user named."""
     setters = [path for path, layer in layers.items() if at(layer, key) is not None]
     return setters[0] if at(data, key) is not None else next(iter(layers))
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.tables import Key, dotted, split
 from ttbundle.spec.schema import Section, SpecFile
 
@@ -22,6 +22,12 @@ class Problem:
     message: str
     """Continues a sentence that the key begins."""
     file: str = ""
+
+    @classmethod
+    def of(cls, key: Key, error: Failure | OSError, file: str = "") -> Problem:
+        """Reword a failure to use what a key names."""
+        failure = as_failure(error)
+        return cls(key, f"is wrong: {failure.message}. {failure.hint}".strip(), file)
 
     def __str__(self) -> str:
         place = dotted(self.key)

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import re
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hub import ADDRESS, HubRef, split_hub
 from ttbundle.runtime.base.tables import walk
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
-from ttbundle.spec.git_source import is_git, parse_git
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
+_GIT = re.compile(
+    r"git\+(?P<url>(?:https?|ssh|file)://[^/\x00- ]*/[^@#\x00-\x1f]+)"
+    r"(?:@(?P<ref>\w[\w.+/-]*))?(?:#subdirectory=(?P<folder>[\w./ -]+))?"
+)
+
+
+class GitSource(NamedTuple):
+    """One folder of a git repository, at a branch, a tag or a commit."""
+
+    url: str
+    ref: str
+    folder: str
 
 
 class WrittenFloat(float):
@@ -30,14 +42,24 @@ def hub_ref(text: str) -> HubRef:
 
 
 def folder_name(folder: PurePath) -> str:
-    """The name of the model in a folder. In the Hub's cache, the folder itself is named after a commit."""
+    """Return the name of the model in a folder, which in the Hub's cache is itself named after a commit."""
     cached = re.search(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$", str(folder))
     return cached[1] if cached else folder.name
 
 
 def is_remote(source: str) -> bool:
-    """Whether a package's source is an address, and not a path."""
-    return "://" in source or is_git(source)
+    """Return whether a package's source is an address, and not a path."""
+    return "://" in source or source.startswith("git+")
+
+
+def parse_git(source: str) -> GitSource:
+    """Split `git+URL[@REF][#subdirectory=DIR]`, or raise a ValueError that continues a sentence."""
+    if not (match := _GIT.fullmatch(source.strip())):
+        raise ValueError("must be git+URL@REF[#subdirectory=DIR], with an https, ssh or file URL")
+    folder = (match["folder"] or "").removeprefix("./").strip("/")
+    if folder and not stays_inside(folder):
+        raise ValueError("must name a subdirectory inside the repository")
+    return GitSource(match["url"], match["ref"] or "HEAD", folder)
 
 
 def _as_text(value: Any) -> Any:
@@ -63,7 +85,7 @@ def _hub_model(text: str) -> str:
 
 
 def is_lora_path(text: str) -> bool:
-    """Whether an entry of [lora] is written as a path. Loading a spec makes any folder's so."""
+    """Return whether an entry of [lora] is written as a path. Loading a spec makes any folder's so."""
     return text.startswith(("/", ".", "~")) or "/" not in text
 
 
@@ -75,7 +97,7 @@ def wheel_source(text: str) -> str:
     """Check a package's source, and put a Hub address in its one form."""
     if not is_remote(text):
         return text
-    if is_git(text):
+    if text.startswith("git+"):
         parse_git(text)
         return text.strip()
     if not ADDRESS.match(text):
@@ -94,14 +116,17 @@ def _argument(text: str) -> str:
 
 def requirement(text: str) -> str:
     """Check one entry of packages.requirements."""
-    from packaging.requirements import InvalidRequirement, Requirement
-
     if re.search(r"[@/]|\.(whl|zip|tar\.gz)$", text):
         raise ValueError("is a URL or a path, which cannot be pinned; put the wheel under [packages.wheels]")
-    try:
-        name = name_of(Requirement(text).name)
-    except (InvalidRequirement, RecursionError):
-        raise ValueError('must be a requirement such as "transformers==5.17.0"') from None
+    # Most are plain pins, and importing the full parser takes a twentieth of a build's time.
+    if not re.fullmatch(rf"{NAME}(==[0-9]+(\.[0-9]+)*)?", text):
+        from packaging.requirements import InvalidRequirement, Requirement
+
+        try:
+            Requirement(text)
+        except (InvalidRequirement, RecursionError):
+            raise ValueError('must be a requirement such as "transformers==5.17.0"') from None
+    name = name_of(text)
     if name in ON_NO_INDEX:
         raise ValueError(f"asks for {name}, which is on no index; give its wheel under [packages.wheels]")
     if (key := provided_by(name) or name) in ("vllm", "torch"):

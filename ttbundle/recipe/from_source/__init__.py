@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import re
+import shutil
+import sys
+import zipfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ttbundle.recipe.from_source import git, plain_package, project
-from ttbundle.recipe.from_source.files import SourceTree, is_project, read_tree, require_small
+import tomli
+
+from ttbundle.recipe.from_source import git, plain_package
+from ttbundle.recipe.from_source.files import SourceTree, is_project, read_tree, require_small, write_wheel
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.base.tree import make_parents
 from ttbundle.runtime.bundle.lockfile import Package, Request
 from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import describe
-from ttbundle.spec.git_source import GitSource
+from ttbundle.spec.paths import require_shippable
+from ttbundle.spec.values import GitSource
 
 _FORMAT = 1
 """Part of each stored wheel's key. Raise it when the same source would give another wheel."""
@@ -31,7 +42,7 @@ def from_sdist(sdist: Path, store: Store, request: Request) -> Built:
     source_hash = sha256_file(sdist)
 
     def build(scratch: Path, output: Path) -> str:
-        project.build_with_uv(sdist.absolute(), str(sdist), store, scratch, output)
+        _build_with_uv(sdist.absolute(), str(sdist), store, scratch, output)
         return source_hash
 
     return _stored([source_hash], build, store, request)
@@ -49,7 +60,7 @@ def from_folder(name: str | None, folder: Path, store: Store, request: Request) 
 def from_git(
     name: str | None, source: GitSource, store: Store, request: Request, pins: Iterable[Package]
 ) -> Built:
-    """The wheel of a folder in git. A ref keeps the commit that it has in the first of `pins` to know it."""
+    """Return the wheel of a folder in git. A ref keeps its commit from the first of `pins` to know it."""
     address = digest_of([re.sub(r"//[^/]*@", "//", source.url), source.ref, source.folder])[:16]
     commit = next((each.commit for each in pins if each.git_source == address), "")
     commit = commit or git.resolve(source, store)
@@ -62,18 +73,65 @@ def from_git(
     return replace(package, commit=commit, git_source=address), wheel
 
 
-def _build(name: str | None, tree: SourceTree, store: Store, scratch: Path, output: Path) -> str:
-    if is_project(tree.files):
-        project.build(name, tree, store, scratch, output)
+def check(name: str, path: Path) -> None:
+    """Refuse a folder or an sdist for all that shows without running its build."""
+    if path.is_file():
+        require_small(str(path), 1, path.stat().st_size)
+    elif is_project((tree := read_tree(path.resolve(), str(path))).files):
+        _require_name(name, tree)
     else:
+        require_shippable(plain_package.contents(name, tree)[0], tree.shown)
+
+
+def _build(name: str | None, tree: SourceTree, store: Store, scratch: Path, output: Path) -> str:
+    if not is_project(tree.files):
         plain_package.build(name, tree, scratch, output)
+        return tree.sha256
+    _require_name(name, tree)
+    # In a copy, the build neither litters the source nor sees its hidden files.
+    make_parents(copy := scratch / "project", list(tree.files))
+    for file, path in tree.files.items():
+        shutil.copy(path, copy / file)
+    _build_with_uv(copy, tree.shown, store, scratch, output)
     return tree.sha256
+
+
+def _require_name(name: str | None, tree: SourceTree) -> None:
+    """Compare the name in pyproject.toml, which spares a long build of the wrong thing."""
+    with suppress(KeyError, ValueError, TypeError, AttributeError):
+        declared = name_of(tomli.loads(tree.files["pyproject.toml"].read_text("utf-8"))["project"]["name"])
+        if name not in (None, declared):
+            raise BadUsage(
+                f"{tree.shown} is the project {declared}, not {name}",
+                "Name the package's own folder (in git: #subdirectory=DIR).",
+            )
+
+
+def _build_with_uv(source: Path, shown: str, store: Store, scratch: Path, output: Path) -> None:
+    """Build a folder or an sdist, and write its wheel into `output` without the times of this build."""
+    say(f"Building a wheel from {shown}")
+    built = scratch / "built"
+    try:
+        tools.uv(store, "build", "--wheel", "--python", sys.executable, "--out-dir", str(built), str(source))
+    except tools.ToolFailed as failure:
+        raise Failure(
+            f"the build of {shown} failed:\n{failure.message}",
+            "Fix the source, or build its wheel yourself and give that file.",
+        ) from None
+    (wheel,) = built.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        require_small(shown, len(members), sum(member.file_size for member in members))
+        files = {member.filename: Path(archive.extract(member, scratch / "unpacked")) for member in members}
+    for member in members:
+        files[member.filename].chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
+    write_wheel(output / wheel.name, files, shown)
 
 
 def _stored(
     key: list[str | None], build: Callable[[Path, Path], str], store: Store, request: Request
 ) -> Built:
-    """The store's wheel for this key.
+    """Return the store's wheel for this key.
 
     If there is none, `build` gets a scratch folder and the wheel's folder, and returns the source's hash.
     """

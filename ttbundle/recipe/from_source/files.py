@@ -15,8 +15,8 @@ from typing import NamedTuple
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
-from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.tree import walk
+from ttbundle.spec.paths import require_shippable
 
 MAX_FILES = 50_000
 MAX_BYTES = 10**9
@@ -43,7 +43,7 @@ class SourceTree(NamedTuple):
 
 
 def is_project(names: Collection[str]) -> bool:
-    """Whether a folder with these files says how to build it."""
+    """Return whether a folder with these files says how to build it."""
     return any(name in names for name in BUILD_FILES)
 
 
@@ -77,18 +77,15 @@ def read_tree(folder: Path, shown: str) -> SourceTree:
             strays.append(name)
         require_small(shown, len(files) + len(strays), total)
     if strays:
-        say(f"Leaving out of {shown} what is neither a file nor a link to one of its own: {_some(strays)}")
+        some = ", ".join(strays[:5]) + (f" and {len(strays) - 5} more" if strays[5:] else "")
+        say(f"Leaving out of {shown} what is neither a file nor a link to one of its own: {some}")
     hashes = {name: [sha256_file(path), _is_executable(path)] for name, path in files.items()}
     return SourceTree(folder, shown, files, digest_of(hashes))
 
 
 def write_wheel(wheel: Path, files: Mapping[str, Path], shown: str) -> None:
     """Write `files`, which hold a .dist-info folder, as a wheel with a new RECORD."""
-    if secrets := [name for name, path in files.items() if is_secret_file(path)]:
-        raise BadUsage(
-            f"{shown} holds what looks like a secret, and bundles get shared: {_some(secrets)}",
-            "Move it out of the package. If it is no secret, build the wheel yourself and give that file.",
-        )
+    require_shippable(files, shown)
     info = next(name.partition("/")[0] for name in files if name.partition("/")[0].endswith(".dist-info"))
     record, rows = f"{info}/RECORD", io.StringIO()
     # Nothing is compressed, because each host's zlib would give other bytes.
@@ -113,7 +110,3 @@ def _member(name: str, executable: bool) -> zipfile.ZipInfo:
 
 def _is_executable(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o100)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -14,7 +14,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.base.programs import ProgramFailed, run
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.packages.store import Store
-from ttbundle.spec.git_source import GitSource
+from ttbundle.spec.values import GitSource
 
 _SETTINGS = (
     # The same commit must give the same files, whatever this user's settings are.
@@ -79,7 +79,7 @@ def commit_of_checkout(folder: Path) -> str:
 
 
 def _repository(source: GitSource, scratch: Path) -> Path:
-    """An empty repository, under the source's name: a plain package is imported by its folder's name."""
+    """Make an empty repository under the source's name: a plain package is imported by its folder's name."""
     name = re.sub(
         r"\W", "_", source.url.removesuffix("/.git").rstrip("/").rpartition("/")[2].removesuffix(".git")
     )

@@ -33,8 +33,8 @@ _DISTRIBUTIONS = {module: name_of(module) for module in _SAME_NAME.split()} | {
 """The package that provides each module. No other is guessed, since anyone could publish under its name."""
 
 
-def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> None:
-    """Write the wheel: the code and its data, the tests that the code imports, and what it needs."""
+def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[str]]:
+    """Return the wheel's files (code, data, and tests that the code imports) and its requirements."""
     package = tree.folder.name
     files = {f"{package}/{file}": path for file, path in tree.files.items()}
     code = [file for file in files if file.endswith(".py") and not _TEST.search(file.partition("/")[2])]
@@ -44,7 +44,6 @@ def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> No
             "and is not a Python package",
             "Name a wheel, an sdist, a project, or the folder that is imported, such as tt-metal's models.",
         )
-    say(f"Building a wheel from {tree.shown}")
     imports = cache(lambda file: _imports(file, files[file]))
     imported = _reached(code, files, imports)
     kept = {
@@ -60,8 +59,13 @@ def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> No
         say(
             f"Parts of it also import {unknown}. If your model uses those, add them to packages.requirements."
         )
-    requires = sorted(_DISTRIBUTIONS[module] for module in modules & _DISTRIBUTIONS.keys())
+    return kept, sorted(_DISTRIBUTIONS[module] for module in modules & _DISTRIBUTIONS.keys())
 
+
+def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> None:
+    """Write the folder's wheel into `output`."""
+    say(f"Building a wheel from {tree.shown}")
+    package, (kept, requires) = tree.folder.name, contents(name, tree)
     name = name or (TT_METAL_MODELS if package == "models" else name_of(package.strip("_")))
     version = f"0+h{tree.sha256[:12]}"
     stem = f"{name.replace('-', '_')}-{version}"
@@ -77,7 +81,7 @@ def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> No
 
 
 def _reached(start: Iterable[str], files: Collection[str], imports: Callable[[str], set[str]]) -> set[str]:
-    """The files that `start` imports, directly or not, with `start` itself."""
+    """Return the files that `start` imports, directly or not, with `start` itself."""
     reached, waiting = set(), list(start)
     while waiting:
         if (file := waiting.pop()) in files and file not in reached:
@@ -89,7 +93,7 @@ def _reached(start: Iterable[str], files: Collection[str], imports: Callable[[st
 
 
 def _imports(file: str, path: Path) -> set[str]:
-    """The full name of every module that a file may import, also from inside a function."""
+    """Return the full name of every module that a file may import, also from inside a function."""
     try:
         return set(adapter.imports(ast.walk(adapter.parse(path)), Path(file).parent.parts))
     except SyntaxError:

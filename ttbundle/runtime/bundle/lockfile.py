@@ -120,7 +120,7 @@ class Lock:
         head |= {"revisions": dict(self.revisions)}
         head |= {"based_on": self.based_on} if self.based_on else {}
         rows = ",\n".join(
-            "    " + json.dumps({key: value for key, value in asdict(package).items() if value})
+            "    " + json.dumps({key: value for key, value in vars(package).items() if value})
             for package in sorted(self.packages, key=lambda each: (each.origin, each.name))
         )
         return f'{json.dumps(head, indent=2)[:-2]},\n  "packages": [\n{rows}\n  ]\n}}\n'.encode()

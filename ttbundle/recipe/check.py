@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ttbundle.recipe.local_wheels import check_source
+from ttbundle.recipe.locking import request_of
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tables import dotted
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights.checks import require_within_limits
 from ttbundle.spec.catalog import catalog
-from ttbundle.spec.load import load_spec
+from ttbundle.spec.load import LoadedSpec, load_spec
+from ttbundle.spec.paths import local_paths
 from ttbundle.spec.problems import InvalidSpec, Problem
 from ttbundle.spec.resolve import to_plan
 
@@ -21,12 +24,8 @@ def summary(ref: str) -> dict[str, Any]:
     """Return what a valid spec serves, and on what."""
     loaded = load_spec(ref)
     spec, plan = loaded.spec, to_plan(loaded.spec, {})
-    try:
-        if spec.weights.path:
-            require_within_limits(Path(spec.weights.path))
-    except Failure as failure:
-        problem = Problem(("weights", "path"), f"cannot be used: {failure.message}", str(loaded.lineage[0]))
-        raise InvalidSpec([problem]) from None
+    if problems := list(_source_problems(loaded)):
+        raise InvalidSpec(problems)
     return {
         "name": spec.name,
         "description": spec.description,
@@ -38,6 +37,18 @@ def summary(ref: str) -> dict[str, Any]:
         "license": spec.weights.license,
         "profiles": list(plan.profiles),
     }
+
+
+def _source_problems(loaded: LoadedSpec) -> Iterator[Problem]:
+    """Look into the local weights and the sources of wheels, which loading a spec leaves to the build."""
+    for key, text in local_paths(loaded.spec.written(), Path("/")):
+        try:
+            if key[0] == "weights":
+                require_within_limits(Path(text))
+            elif key[0] == "packages":
+                check_source(str(key[-1]), Path(text), request_of(loaded.spec))
+        except (Failure, OSError) as error:
+            yield Problem.of(key, error, str(loaded.lineage[0]))
 
 
 def catalog_summaries() -> list[dict[str, Any]]:
