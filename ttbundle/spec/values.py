@@ -100,7 +100,7 @@ def wheel_source(text: str) -> str:
     if text.startswith("git+"):
         parse_git(text)
         return text.strip()
-    if not ADDRESS.match(text):
+    if not re.match(ADDRESS, text):
         raise ValueError(
             "must be a path, git+URL@REF or hf://org/repo[@revision][/path]; download the wheel first"
         )

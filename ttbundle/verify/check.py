@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.bundle import LOCK, PLAN, Bundle, is_bundle, open_bundle
+from ttbundle.runtime.bundle import LOCK, PLAN, Bundle, is_bundle, no_bundle, open_bundle
 from ttbundle.runtime.bundle.parts import Difference, Part, Report
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, finish_update, read_recipe_files
 from ttbundle.runtime.engine.part import ModelInfo
@@ -57,7 +57,7 @@ class Findings:
 
     @property
     def caches(self) -> set[str]:
-        """The names of the parts that a boot can make again."""
+        """Name the parts that a boot can make again."""
         return {part.name for part in self.parts if part.option == "warm"}
 
     @property
@@ -81,10 +81,7 @@ class Findings:
 def bundle_root(folder: Path) -> Path:
     """Resolve a bundle's folder. One that has lost its plan still counts, so that it can be repaired."""
     if not is_bundle(folder) and not (folder / RECIPE_FILES).is_file():
-        raise BadUsage(
-            f"{folder} is not a bundle",
-            "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one.",
-        )
+        raise no_bundle(folder)
     return folder.resolve()
 
 

@@ -92,7 +92,7 @@ def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome
 
 
 def _repairable(findings: Findings) -> list[Problem]:
-    """The plan and the lock say what the other parts should be, so those wait while either is wrong."""
+    """Choose what to repair. The other parts wait while the plan or the lock, which pin them, is wrong."""
     of_recipe = [each for each in findings.problems if each.part == RECIPE]
     return of_recipe if any(each.file.name in (PLAN, LOCK) for each in of_recipe) else findings.problems
 

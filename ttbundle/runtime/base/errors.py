@@ -59,12 +59,12 @@ _OS_HINTS = {
 
 
 def shell_code(code: int) -> int:
-    """A child's exit code as a shell gives it: 128 and the signal's number, where Python's is negative."""
+    """Return a child's exit code as a shell gives it, which after a signal is 128 and its number."""
     return 128 - code if code < 0 else code
 
 
 def chown_hint(blocked: str | Path) -> str:
-    """The way out if another user, usually root, has made a path inside a folder of this user's, or ""."""
+    """Return the way out if another user, usually root, has made a path in this user's folder, or ""."""
     path, user = Path(blocked).absolute(), os.geteuid()
     owners = [(each, each.stat().st_uid) for each in (path, *path.parents) if os.access(each, os.F_OK)]
     first_own = next((index for index, (_, owner) in enumerate(owners) if owner == user), 0)

@@ -164,7 +164,7 @@ def flush_disk(folder: Path) -> None:
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a file name that someone else chose is safe to join to a folder."""
+    """Tell whether a file name that someone else chose is safe to join to a folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 

@@ -26,10 +26,9 @@ from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.base.secrets import redact
 
 T = TypeVar("T")
-ADDRESS = re.compile(
-    r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
-    r"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>refs/pr/\d+|\w[\w.+-]*))?(?P<path>/.*)?",
-    re.ASCII,
+ADDRESS = (
+    r"(?a)(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
+    r"(?:(?:@|/(?:tree|blob|resolve|commit)/)(?P<revision>refs/pr/\d+|\w[\w.+-]*))?(?P<path>/.*)?"
 )
 _AT_ONCE = 16
 _ANSWER_SECONDS = 15
@@ -77,7 +76,7 @@ class HubFile(NamedTuple):
 
 def split_hub(text: str) -> tuple[str, str | None, str]:
     """Split `org/name[@revision][/path]`, or the address of a page on the Hub, into those three."""
-    match = ADDRESS.fullmatch(unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
+    match = re.fullmatch(ADDRESS, unquote(re.sub(r"[?#].*", "", text.strip())).rstrip("/"))
     if not match or match["repo"].startswith(("huggingface.co/", "hf.co/")):
         raise ValueError("must name a Hub repo, as org/name or by its address; a folder goes in weights.path")
     return match["repo"], match["revision"], match["path"] or ""

@@ -60,7 +60,7 @@ def locked(
 
 
 def is_locked(path: Path, *, shared: bool = False) -> bool:
-    """Whether an attempt to take this kind of lock on an existing path would have to wait."""
+    """Tell whether an attempt to take this kind of lock on an existing path would have to wait."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return not try_lock(descriptor, shared=shared)
@@ -97,7 +97,7 @@ def keep_in_use(folder: Path) -> list[int]:
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether a server on any host uses a folder, or keeps it for a rollback. A writer does not count."""
+    """Tell whether a server on any host uses a folder or keeps it for a rollback. Writers do not count."""
     return _is_marked(folder) or (
         folder.is_dir() and is_locked(folder) and not is_locked(folder, shared=True)
     )

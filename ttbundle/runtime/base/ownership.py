@@ -40,7 +40,7 @@ def not_ours(
 
 
 def is_bytecode(name: str) -> bool:
-    """Whether a relative path is one that Python writes for itself, and can write again."""
+    """Tell whether a relative path is one that Python writes for itself, and can write again."""
     return name.endswith(".pyc") and f"/{name}".rpartition("/")[0].endswith("/__pycache__")
 
 

@@ -20,7 +20,7 @@ _SEARCHED_BYTES = 16 << 20
 
 
 def has_secret(text: str) -> bool:
-    """Whether a text holds a token, a private key, or an address with a password or a signature."""
+    """Tell whether a text holds a token, a private key, or an address with a password or a signature."""
     return bool(re.search(_TEXT, text))
 
 
@@ -30,22 +30,22 @@ def redact(text: str) -> str:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """Whether a variable is surely a secret. A number under a name such as EOS_TOKEN is a token's id."""
+    """Tell whether a variable is surely a secret. A number under a name like EOS_TOKEN is an id."""
     named = re.search(_VARIABLE, name, re.IGNORECASE)
     return has_secret(value) or bool(named and value and not value.isdigit())
 
 
 def may_be_secret_variable(name: str, value: str) -> bool:
-    """Whether a variable that no spec has vouched for must be masked. In doubt it is."""
+    """Tell whether a variable that no spec has vouched for must be masked. In doubt it is."""
     return has_secret(value) or bool(re.search(rf"{_VARIABLE}|(^|_)(KEY|PASSWD)$", name, re.IGNORECASE))
 
 
 def is_secret_file(path: Path) -> bool:
-    """Whether a file is named like a key, or `holds_secret`."""
+    """Tell whether a file is named like a key, or `holds_secret`."""
     return bool(re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE)) or holds_secret(path)
 
 
 def holds_secret(path: Path) -> bool:
-    """Whether there is a token or a private key in a file's first 16 MiB, which covers a notebook."""
+    """Tell whether there is a token or a private key in a file's first 16 MiB, which covers a notebook."""
     with path.open("rb") as file:
         return bool(re.search(_TOKEN.encode(), file.read(_SEARCHED_BYTES)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +21,11 @@ class File(NamedTuple):
     executable: bool
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(NamedTuple):
     """Files and symbolic links, by their relative paths."""
 
-    files: Mapping[str, File] = field(default_factory=dict)
-    links: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, File] = {}
+    links: Mapping[str, str] = {}
 
     def to_json(self) -> dict[str, Any]:
         """Return the form in which records store a tree."""
@@ -42,7 +40,7 @@ class Tree:
 def walk(
     root: str | Path, prefix: str = "", skip: Callable[[str, os.DirEntry[str]], bool] | None = None
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Every file and link below `root`, by its relative path. Links are not followed.
+    """Yield every file and link below `root`, by its relative path. Links are not followed.
 
     `skip` is asked about each file and folder, and a folder that it accepts is never read.
     """

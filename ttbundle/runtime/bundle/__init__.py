@@ -50,7 +50,7 @@ class Bundle:
 
     @property
     def code(self) -> Path:
-        """The folder whose `.ttbundle/` and `vllm_models/` run: a server's snapshot, or else the root."""
+        """Return the folder whose `.ttbundle/` and `vllm_models/` run: a server's snapshot, or the root."""
         return self.snapshot or self.root
 
     @property
@@ -67,12 +67,18 @@ class Bundle:
 
 
 def is_bundle(folder: Path) -> bool:
-    """Whether a folder is a bundle."""
+    """Tell whether a folder is a bundle."""
     return (folder / PLAN).is_file()
 
 
+def no_bundle(folder: Path) -> Failure:
+    """Return the refusal of a folder that is not a bundle."""
+    hint = "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one."
+    return BadUsage(f"{folder} is not a bundle", hint)
+
+
 def installed_from(venv: Path, lock: Lock) -> bool:
-    """Whether an environment was installed from this lock."""
+    """Tell whether an environment was installed from this lock."""
     try:
         stamp = read_versioned(venv / STAMP, STAMP_FORMAT, "")
     except (FileNotFoundError, NotADirectoryError, Failure):
@@ -102,10 +108,7 @@ def state_of(folder: Path, environ: Mapping[str, str]) -> Path:
 def open_bundle(folder: Path, environ: Mapping[str, str]) -> Bundle:
     """Read a bundle's plan and lock, after finishing any update that was cut short."""
     if not is_bundle(folder):
-        raise BadUsage(
-            f"{folder} is not a bundle",
-            "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one.",
-        )
+        raise no_bundle(folder)
     root = folder.resolve()
     finish_update(root)
     lock = read_lock(root / LOCK)

@@ -19,7 +19,7 @@ _NOT_CODE = ("pyvenv.cfg", ".ttbundle", ".ttbundle.new")
 
 
 def is_litter(name: str) -> bool:
-    """Whether a file or folder is a cache, a log or a backup, or is hidden, as .git and .env are."""
+    """Tell whether a file or folder is a cache, a log or a backup, or is hidden, as .git and .env are."""
     return name.startswith(".") or bool(_LITTER.search(name))
 
 
@@ -44,7 +44,7 @@ def code_in(folder: Path) -> dict[str, Path]:
 
 
 def _entries(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Folders are yielded too, so that the limit also ends a walk through links to empty ones."""
+    """Yield files and folders too, so that the limit also ends a walk through links to empty ones."""
     if folder in above:
         raise BadUsage(f"{above[0]}/{prefix[:-1]} is a link to a folder that holds it", "Remove that link.")
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):

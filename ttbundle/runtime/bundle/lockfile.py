@@ -45,7 +45,7 @@ class Package:
 
     @property
     def distribution(self) -> str | None:
-        """Its name to Python's packaging tools. Most conda packages have none."""
+        """Return its name to Python's packaging tools. Most conda packages have none."""
         return self.provides or (None if self.origin == "conda" else self.name)
 
 
@@ -90,22 +90,22 @@ class Lock:
 
     @property
     def wheels(self) -> list[Package]:
-        """The packages that come from no index."""
+        """List the packages that come from no index."""
         return [package for package in self.packages if package.origin in ("hub", "local")]
 
     @property
     def lineage(self) -> str:
-        """The digest of the lock that this one started from, which may be its own."""
+        """Return the digest of the lock that this one started from, which may be its own."""
         return self.based_on or self.digest
 
     @property
     def unpinned(self) -> dict[str, str]:
-        """The wheel sources that nothing has reached yet."""
+        """Return the wheel sources that nothing has reached yet."""
         return {name: source for name, source in self.request.hub_wheels.items() if not self.find(name)}
 
     @property
     def digest(self) -> str:
-        """Identifies the environment that this lock installs."""
+        """Identify the environment that this lock installs."""
         return digest_of([sorted(package.sha256 for package in self.packages), self.unpinned])
 
     @property

@@ -53,7 +53,7 @@ class Drafter:
 
     @property
     def needs_tensors(self) -> str:
-        """The group of the model's own tensors that this kind of drafter builds on, if any."""
+        """Name the group of the model's own tensors that this kind of drafter builds on, if any."""
         return {"dflash2": "mtp"}.get(self.kind, "")
 
 

@@ -120,7 +120,7 @@ def apply_pending(root: Path) -> list[Path]:
 
 
 def is_inside(root: Path, name: str) -> bool:
-    """Whether a name stays within a folder, whatever links lie on the way to it."""
+    """Tell whether a name stays within a folder, whatever links lie on the way to it."""
     return stays_inside(name) and Path(os.path.realpath((root / name).parent)).is_relative_to(root.resolve())
 
 

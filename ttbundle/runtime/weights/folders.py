@@ -37,12 +37,12 @@ class Source(NamedTuple):
 
     @property
     def local_folder(self) -> str:
-        """Where the bundle keeps a source that is not on the Hub."""
+        """Name where the bundle keeps a source that is not on the Hub."""
         return f"{LOCAL_LORA}/{self.lora}" if self.lora else LOCAL_WEIGHTS
 
     @property
     def identity(self) -> str:
-        """What the marker of a folder that holds this source records."""
+        """Return what the marker of a folder that holds this source records."""
         origin = str(self.origin) if isinstance(self.origin, HubRef) else dict(self.origin)
         return digest_of([origin, str(self.config_from or "")])
 
@@ -116,7 +116,7 @@ def _holding(folder: Path, source: Source) -> Place | None:
 
 
 def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
-    """The folder among `names` that holds `source`, or else the one where it is to go."""
+    """Choose the folder among `names` that holds `source`, or else the one where it is to go."""
     for name in names:
         if place := _holding(bundle.state / name, source):
             return place

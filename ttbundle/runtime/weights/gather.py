@@ -126,7 +126,7 @@ class FileSources:
 
 
 def _readable(path: Path) -> bool:
-    """A shared cache may hold other users' files, and those are no reason to fail."""
+    """Tell whether a file can be read. Other users' files in a shared cache are no reason to fail."""
     return os.access(path, os.R_OK) and path.is_file()
 
 

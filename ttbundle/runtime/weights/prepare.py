@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -73,9 +74,10 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, acce
 
 def _outline_of(base: str, bundle: Bundle, environ: Mapping[str, str]) -> Any:
     """Return the outline of an adapter's base model, or nothing if it is the bundle's own or is unknown."""
-    own, address, known = bundle.plan.weights.hub, ADDRESS.fullmatch(base), read_note(bundle.state, _BASES)
+    own, address = bundle.plan.weights.hub, re.fullmatch(ADDRESS, base)
     if not address or address["repo"] != base or (own and own.repo == base):
         return {}
+    known = read_note(bundle.state, _BASES)
     outline, asked_at = known.get(base, ({}, 0))
     if not outline and time.time() - asked_at > _DAY:  # A host with no network must not wait at every start.
         installed = ensure_installed(bundle, environ)
