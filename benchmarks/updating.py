@@ -57,6 +57,7 @@ def _ours(bench: Bench, hub: Hub) -> None:
         ours.write_recipe()
     if results.wants("reload"):
         results.add("reload", OURS, _reload(bench.tenstorrent))
+        bench.tenstorrent.write_recipe()  # The other sides copy its adapter.
 
 
 def _theirs(bench: Bench, hub: Hub) -> None:
