@@ -22,8 +22,8 @@ from ttbundle.runtime.weights.folders import locate
 from ttbundle.runtime.weights.marker import Digests, read_marker
 from ttbundle.ship.archive import tar
 from ttbundle.ship.archive.manifest import FILE, MANIFEST, Manifest, Member
+from ttbundle.ship.archive.pack import write_archive
 from ttbundle.ship.archive.unpack import unpack
-from ttbundle.ship.archive.writer import write_archive
 from ttbundle.verify.outcome import verify
 
 MODULE = f"venv/{SITE}/demo/__init__.py"

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import stat
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+import zstandard
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import SCRATCH
+from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.plan import without_overrides
-from ttbundle.ship.archive.manifest import Manifest, Refused, checked
-from ttbundle.ship.archive.reader import Stream, begin
+from ttbundle.ship.archive import tar
+from ttbundle.ship.archive.manifest import (
+    FILE,
+    FOLDER,
+    MANIFEST,
+    WITH_CONTENT,
+    Manifest,
+    Member,
+    Refused,
+    checked,
+)
+from ttbundle.ship.archive.reader import reading
 from ttbundle.ship.archive.selection import select
-from ttbundle.ship.archive.writer import write_archive
 from ttbundle.verify.check import Findings, bundle_root, check
 
 _NAMED = 20
+_LEVEL = 1
+"""Weights hardly compress at any level, and this one goes through them at the speed of a disk."""
+_MOST_THREADS = 8
 _CLOCK_SLACK = 2 * 10**9
 """A disk's times can be this much coarser than the clock's, in nanoseconds."""
 
@@ -136,6 +152,57 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
 
 
 def _is_archive(path: Path) -> bool:
-    with suppress(Refused), path.open("rb") as file, closing(Stream(file)) as stream:
-        return bool(begin(stream))
+    with suppress(Refused), path.open("rb") as file, reading(file):
+        return True
     return False
+
+
+def write_archive(
+    manifest: Manifest, sources: Mapping[str, str], checked_at: int, target: BinaryIO
+) -> tuple[int, str]:
+    """Write an archive, and return its size and sha256. The manifest's hashes are from after `checked_at`."""
+    # zstd's own threads compress while the next files are read.
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    frame = zstandard.ZstdCompressor(_LEVEL, write_checksum=True, threads=threads).compressobj()
+    digest, written, done = hashlib.sha256(), 0, 0
+    with Progress() as progress:
+        for piece in _pieces(manifest, sources, checked_at):
+            digest.update(packed := frame.compress(piece))
+            written += target.write(packed)
+            progress.count("Packing", done := done + len(piece), manifest.size, BYTES)
+    # After a failure the frame stays open, so that whoever reads it sees it cut short.
+    digest.update(packed := frame.flush())
+    return written + target.write(packed), digest.hexdigest()
+
+
+def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> Iterator[bytes]:
+    top, listing = manifest.name, manifest.to_bytes()
+    yield tar.header(top, Member(FILE, MANIFEST, len(listing)))
+    yield listing
+    yield tar.padding(len(listing)) + tar.header(top, Member(FOLDER, ""))
+    for member in manifest.members:
+        yield tar.header(top, member)
+        if member.kind in WITH_CONTENT:
+            yield from _content(member, sources[member.path], checked_at)
+            yield tar.padding(member.size)
+    yield tar.END
+
+
+def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
+    """Yield a file's content, and hash it a second time only if something has touched it since the first."""
+    file = os.open(source, os.O_RDONLY)
+    try:
+        before, left = os.fstat(file), member.size
+        digest = hashlib.sha256() if before.st_ctime_ns >= checked_at else None
+        while left and (chunk := os.read(file, min(left, tar.CHUNK))):
+            left -= len(chunk)
+            if digest:
+                digest.update(chunk)
+            yield chunk
+        same = (
+            digest.hexdigest() == member.value if digest else os.fstat(file).st_mtime_ns == before.st_mtime_ns
+        )
+    finally:
+        os.close(file)
+    if left or not same or before.st_size != member.size:
+        raise Failure(f"{source} changed while it was being packed", "Pack again once nothing writes to it.")

@@ -6,10 +6,26 @@ and cannot be shown one thing while `tar` is shown another. `tarfile` takes ten 
 
 from __future__ import annotations
 
-from ttbundle.ship.archive.manifest import FILE, FOLDER, LINK, PRIVATE, PROGRAM, SHARED, Member, encoded
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ttbundle.ship.archive.manifest import (
+    FILE,
+    FOLDER,
+    LINK,
+    PRIVATE,
+    PROGRAM,
+    SHARED,
+    Manifest,
+    Member,
+    encoded,
+)
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
+CHUNK = 1 << 20
+SIZE = slice(124, 135)
+"""Where a small member's header has its size, in octal."""
 
 _TYPES = {FOLDER: b"5", FILE: b"0", PROGRAM: b"0", PRIVATE: b"0", LINK: b"2", SHARED: b"1"}
 MODES = {FOLDER: 0o755, FILE: 0o644, PROGRAM: 0o755, PRIVATE: 0o600, LINK: 0o777, SHARED: 0o644}
@@ -19,6 +35,31 @@ _TIME = b"%011o\0" % 1_577_836_800
 """2020-01-01, so that one folder gives one archive. tar warns of a time of zero."""
 _TAIL = b"ustar  \0".ljust(BLOCK - 257, b"\0")
 _UNVARYING = sum(b" " * 8 + _TAIL)
+
+
+class Piece(NamedTuple):
+    """At most a CHUNK of a member's content, from `offset` on. It lies from `start` to `end` in its batch."""
+
+    member: Member
+    offset: int
+    before: bytes
+    start: int
+    end: int
+    after: bytes
+
+
+def batches(manifest: Manifest) -> Iterator[tuple[list[Piece], int]]:
+    """Lay out all the members, and yield them in batches of about a CHUNK, each with its length."""
+    pieces, length = [], 0
+    for member in manifest.members:
+        for offset in range(0, member.size or 1, CHUNK):
+            before = b"" if offset else header(manifest.name, member)
+            start, count = length + len(before), min(member.size - offset, CHUNK)
+            pieces.append(Piece(member, offset, before, start, start + count, after := padding(count)))
+            if (length := start + count + len(after)) >= CHUNK:
+                yield pieces, length
+                pieces, length = [], 0
+    yield pieces, length
 
 
 def header(top: str, member: Member) -> bytes:
@@ -32,11 +73,6 @@ def header(top: str, member: Member) -> bytes:
 def padding(size: int) -> bytes:
     """Write the zeros that fill the last block of a content of this size."""
     return bytes(-size % BLOCK)
-
-
-def size_in(block: bytes) -> int:
-    """Read the size in a small member's header, or raise ValueError."""
-    return int(block[124:135], 8)
 
 
 def _long(kind: bytes, text: bytes) -> bytes:

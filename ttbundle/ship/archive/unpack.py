@@ -8,9 +8,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.console import say
@@ -27,7 +28,7 @@ from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, is_inside
 from ttbundle.runtime.targets import target_for
 from ttbundle.ship.archive.manifest import Manifest, Refused
-from ttbundle.ship.archive.reader import Stream, begin, extract
+from ttbundle.ship.archive.reader import extract, reading
 from ttbundle.verify.check import COMMON_PARTS
 from ttbundle.verify.recipe import strays
 
@@ -53,8 +54,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
     with open(source, "rb", buffering=0, closefd=isinstance(source, Path)) as file:
         if file.isatty():
             raise BadUsage("an archive cannot be read from a terminal", "Name its file, or pipe it in.")
-        with closing(Stream(file)) as stream:
-            manifest = begin(stream)
+        with reading(file) as (manifest, stream):
             if not {PLAN, LOCK, RECIPE_FILES} <= manifest.digests.keys():
                 raise Refused("the archive holds no bundle")
             root = (output or Path(manifest.name)).resolve()
@@ -72,7 +72,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
 
 
 def _update(
-    root: Path, unpacked: Path, began: int, stream: Stream, manifest: Manifest, environ: Mapping[str, str]
+    root: Path, unpacked: Path, began: int, stream: BinaryIO, manifest: Manifest, environ: Mapping[str, str]
 ) -> list[Path]:
     digests, incoming = manifest.digests, dict[str, Sequence[str] | None]()
     with ExitStack() as locks:
