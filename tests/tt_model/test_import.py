@@ -93,18 +93,53 @@ def test_a_folder_becomes_a_valid_spec_with_its_own_wheels_and_code(imported, tm
 
 
 @pytest.mark.parametrize(
-    ("export", "is_listed"),
+    ("more", "weights"),
     [
-        ('HF_MODEL="${HF_MODEL:-org/weights}"', False),
-        ('HF_MODEL="${HF_MODEL:-org/fine-tune}"', True),
-        ('MODEL_WEIGHTS_DIR="$HERE/model-dir"', True),
+        (script('export HF_MODEL="${HF_MODEL:-org/weights}"'), {"repo": "org/weights", "revision": "abc"}),
+        (script(model="me/tuned"), {"repo": "me/tuned"}),
+        (
+            script('export HF_MODEL="${HF_MODEL:-me/tuned}"'),
+            {"repo": "me/tuned", "config_from": "org/weights@abc"},
+        ),
+        (
+            script(
+                'export HF_MODEL=org/weights\nexport MODEL_WEIGHTS_DIR="$HF_MODEL"',
+                "--revision v2",
+                "org/base",
+            ),
+            {"repo": "org/weights", "revision": "abc", "config_from": "org/base@v2"},
+        ),
+        (
+            script(args="--hf-config-path org/base"),
+            {"repo": "org/weights", "revision": "abc", "config_from": "org/base"},
+        ),
     ],
 )
-def test_weights_that_the_chips_load_in_place_of_the_model_are_not_dropped_silently(
-    imported, export, is_listed
+def test_the_spec_has_the_weights_that_the_chips_load_under_the_config_that_vllm_reads(
+    imported, more, weights
 ):
-    left = imported(more=script(f"export {export}")).not_carried_over
-    assert any("check [weights]" in line for line in left) == is_listed
+    assert load_spec(str(imported(more=more).spec)).spec.weights.written() == weights | {
+        "model_name": "model-dir"
+    }
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        script(model="$HERE/model-dir"),
+        script('export MODEL_WEIGHTS_DIR="$HERE/model-dir"'),
+        script(args='--hf-config-path "$HERE/config"'),
+        {"run.sh": b"exec something-else", "prepare_model_dir.py": b""},
+    ],
+)
+def test_a_folder_that_the_bundle_prepares_stops_the_build_until_its_config_is_named(imported, more):
+    result = imported(more=more)
+    assert "weights.config_from" in result.problems[0]
+    assert any("weights.config_from" in line for line in result.not_carried_over)
+    with pytest.raises(BadUsage, match=r"weights\.config_from"):
+        load_spec(str(result.spec))
+    result.spec.write_text(result.spec.read_text().replace('config_from = ""', 'config_from = "org/base"'))
+    assert load_spec(str(result.spec)).spec.weights.config_from == "org/base"
 
 
 def test_an_edited_script_outranks_the_manifest_and_gives_the_catalogs_settings(imported):
@@ -123,15 +158,11 @@ def test_an_edited_script_outranks_the_manifest_and_gives_the_catalogs_settings(
     args = " ".join(f"--{key} {value}" for key, value in wanted.serve.items())
     args += f" --additional-config '{json.dumps({'tt': wanted.config})}' --enable-auto-tool-choice \\\n"
     result = imported({"mesh": None}, script(exports, args + " --no-async-scheduling", "$HERE/model-dir"))
+    result.spec.write_text(result.spec.read_text().replace('config_from = ""', ""))
     assert to_plan(load_spec(str(result.spec)).spec, {}).profiles["default"] == wanted
     assert len(result.not_carried_over) == 2
     assert "FAST: in the manifest, but run.sh does not set it" in result.not_carried_over[0]
     assert "weights.config_from" in result.not_carried_over[1]
-
-
-def test_other_weights_in_the_script_do_not_take_the_manifests_revision(imported):
-    spec = load_spec(str(imported(more=script(model="me/tuned")).spec)).spec
-    assert spec.weights.written() == {"repo": "me/tuned", "model_name": "model-dir"}
 
 
 def test_a_drafter_that_is_turned_off_stays_off(imported):
@@ -169,7 +200,7 @@ def test_paths_in_the_manifest_cannot_reach_outside_the_bundle(imported, tmp_pat
     assert not [path for path in (tmp_path / "out").rglob("*.*") if b"mine" in path.read_bytes()]
 
 
-def test_a_spec_that_needs_mending_is_written_and_says_so(imported):
+def test_a_spec_that_needs_fixing_is_written_and_says_so(imported):
     assert imported({"weights": None}).problems == ["weights is required"]
 
 

@@ -216,6 +216,8 @@ class Target:
     options: Sequence[TargetOption] = ()
     owned_variables: Mapping[str, str] = {}
     """Those that it sets, and so a spec and `--env` may not, each with what to do instead."""
+    variable_keys: Mapping[str, str] = {}
+    """Those of them that stand for a key of the spec, such as "target.mesh". `import` reads them back."""
     setting_overrides: Sequence[str] = ()
     """The caller's variables that replace a setting of the spec."""
     device_overrides: Sequence[str] = ()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from posixpath import basename, normpath
+from posixpath import basename, dirname, normpath
+from typing import NamedTuple
 
-from ttbundle.recipe.tt_model import MANIFEST
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from ttbundle.recipe.tt_model import MANIFEST, METADATA
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import remove_tree
@@ -19,95 +21,118 @@ from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.tables import Table, without
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import PLAN, WHEELS
-from ttbundle.runtime.bundle.plan import UNNAMED
-from ttbundle.ship.tt_model.contents import find_code, find_wheels, to_packages
-from ttbundle.ship.tt_model.launch import read_launch
-from ttbundle.ship.tt_model.manifest import read_manifest
-from ttbundle.ship.tt_model.settings import to_settings
+from ttbundle.runtime.packages.names import name_of
+from ttbundle.ship.tt_model.manifest import Manifest, read_manifest
+from ttbundle.ship.tt_model.settings import Launch
 from ttbundle.spec.draft import safe_name
 from ttbundle.spec.model import named_repo
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.resolve import dump_toml
 from ttbundle.spec.rules import checked, value_problems
+from ttbundle.spec.values import requirement
 
-MAX_TEXT_BYTES = 256 * 1024
+_MAX_TEXT_KIB = 256
 _CODE = "adapter"
-_MADE_ON_THE_HOST = ("venv", "model-dir", "weights", "generated")
+_PREPARE = "prepare_model_dir.py"
+_GENERATED = (MANIFEST, "run.sh", "install.sh", "README.md")
+_STATE = re.compile(r"^(venv|model-dir|weights|generated)(/|$)|(^|/)(\.|__pycache__(/|$))")
+"""What a bundle's host has added to it."""
+_STOCK_OVERRIDES = re.compile(r"(numpy|opencv-python-headless)\b")
+"""The Tenstorrent target holds these two back by itself."""
 
 
-@dataclass(frozen=True)
-class Source:
-    """A tt-model bundle, in a folder or on the Hub."""
-
-    sizes: Mapping[str, int]
-    """Its files, by their paths from its root."""
-    copy: Callable[[str, Path], object]
-    ref: HubRef | None = None
-    left: Collection[str] = ()
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A spec's tables, the files to copy beside it, and what could not be carried over."""
+class Draft(NamedTuple):
+    """A spec's tables, the bundle's files by their paths beside it, and what could not be carried over."""
 
     data: Table
     copies: Mapping[str, str]
-    """Path beside the spec -> the bundle's file."""
     left: list[str]
 
 
-@dataclass(frozen=True)
-class Imported:
-    """What `import` reports."""
+class Imported(NamedTuple):
+    """What `import` reports. `problems` are what `check` will say of the spec."""
 
     spec: Path
     not_carried_over: list[str]
     problems: list[str]
-    """What `check` will say of the spec."""
 
 
 def import_bundle(where: str, output: Path | None) -> Imported:
     """Write a spec, with its code and wheels, from the tt-model bundle in a folder or a Hub repo."""
-    source = _from_folder(Path(where).resolve()) if os.path.isdir(where) else _from_hub(where)  # noqa: PTH112
-    if PLAN in source.sizes:
+    ref, remote, left = None, {}, list[str]()
+    if os.path.isdir(where):  # noqa: PTH112 - Path raises for a name that is too long
+        sizes = _sizes_in(Path(where).resolve(), left)
+    else:
+        ref = named_repo(where)
+        ref = HubRef(ref.repo, hub.resolve_commit(ref))
+        remote = {file.path: file for file in hub.list_files(ref)}
+        sizes = {name: file.size for name, file in remote.items()}
+    if PLAN in sizes:
         raise BadUsage("that is already a ttbundle bundle", "Its bundle.toml is a spec.")
-    if MANIFEST not in source.sizes:
+    if MANIFEST not in sizes:
         raise BadUsage(
             f"that is not a tt-model bundle: it has no {MANIFEST}", "For a model, use `ttbundle init`."
         )
-    draft = translate(source.sizes, lambda name: _read(source, name), source.ref)
-    name = draft.data["name"]
-    # Not ./<name>, which is where `build` will write.
-    output = output or Path(f"{name}-spec")
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
-        raise BadUsage(f"{output} already exists", "Choose another folder with -o.")
-    target = output.resolve()
-    with _staging(target) as staged:
-        for path, original in draft.copies.items():
-            (staged / path).parent.mkdir(parents=True, exist_ok=True)
-            source.copy(original, staged / path)
-        left = [_printable(line) for line in (*draft.left, *source.left)]
-        notes = "".join(f"# Not carried over: {line}\n" for line in left) + "\n" * bool(left)
-        (staged / f"{name}.toml").write_bytes((notes + dump_toml(draft.data)).encode())
-        if target.is_dir():
-            # It may be the user's working directory, which a rename would replace under them.
-            for child in sorted(staged.iterdir(), key=Path.is_file):
-                child.rename(target / child.name)
+
+    def copy(name: str, target: Path) -> Path:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if ref:
+            hub.fetch(ref, remote[name], target)
         else:
-            staged.rename(target)
-    return Imported(output / f"{name}.toml", left, [str(problem) for problem in checked(draft.data)[1]])
+            shutil.copyfile(Path(where, name), target)
+        return target
+
+    def read(name: str) -> bytes:
+        if sizes.get(name, 0) > _MAX_TEXT_KIB * 1024:
+            raise BadUsage(f"the bundle's {name} is larger than {_MAX_TEXT_KIB} KiB, too large to be one")
+        with tempfile.TemporaryDirectory() as scratch:
+            return copy(name, Path(scratch, "file")).read_bytes() if name in sizes else b""
+
+    draft = translate(sizes, read, ref)
+    left = [str(Problem((), line)) for line in (*draft.left, *left)]  # That makes each line printable.
+    notes = "".join(f"# Not carried over: {line}\n" for line in left) + "\n" * bool(left)
+    # It is not ./<name>, which is where `build` will write.
+    spec = (output or Path(f"{draft.data['name']}-spec")) / f"{draft.data['name']}.toml"
+    _write(spec, notes + dump_toml(draft.data), draft.copies, copy)
+    return Imported(spec, left, [str(problem) for problem in checked(draft.data)[1]])
 
 
-@contextmanager
-def _staging(target: Path) -> Iterator[Path]:
-    """Lend an empty folder beside `target`. Its name is fixed, so a run clears up after a killed one."""
+def _sizes_in(root: Path, left: list[str]) -> dict[str, int]:
+    sizes = {PLAN: 0} if (root / PLAN).exists() else {}
+    # Only a bundle is walked: a wrong folder may be a whole home.
+    for name, _ in (
+        walk(root, skip=lambda name, _: bool(_STATE.search(name))) if (root / MANIFEST).exists() else ()
+    ):
+        # A link could bring one of the user's own files into a bundle that they then share.
+        if (root / name).is_file() and (root / name).resolve().is_relative_to(root):
+            sizes[name] = (root / name).stat().st_size
+        else:
+            left.append(f"file {name}: not a plain file inside the bundle")
+    return sizes
+
+
+def _write(spec: Path, text: str, copies: Mapping[str, str], copy: Callable[[str, Path], Path]) -> None:
+    """Make the spec's folder, whole or not at all."""
+    if os.path.lexists(spec.parent) and (not spec.parent.is_dir() or any(spec.parent.iterdir())):
+        raise BadUsage(f"{spec.parent} already exists", "Choose another folder with -o.")
+    target = spec.parent.resolve()
+    # It has one name, so that the next run clears up after a killed one.
     scratch = target.with_name(f".{SCRATCH}{target.name}")
     with locked(scratch, Failure(f"another import is writing {target}", "Wait for it."), folder=True):
         try:
-            remove_tree(scratch / "spec")
-            (scratch / "spec").mkdir()
-            yield scratch / "spec"
+            remove_tree(staged := scratch / "spec")
+            staged.mkdir()
+            for path, original in copies.items():
+                copy(original, staged / path)
+            (staged / spec.name).write_bytes(text.encode())
+            if target.is_dir():
+                # It may be the user's working directory, which a rename would replace under them.
+                for child in sorted(staged.iterdir(), key=Path.is_file):
+                    child.rename(target / child.name)
+            else:
+                staged.rename(target)
         finally:
             remove_tree(scratch)
 
@@ -118,86 +143,94 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     def text(name: str) -> str:
         return read(normpath(name)).decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
-    manifest = read_manifest(read(MANIFEST))
-    deps = manifest.deps
-    names = [name for name in names if not _is_state(name)]
-    data, left = to_settings(manifest, read_launch(manifest, text("run.sh")))
-    wheels, wheels_left = find_wheels(deps, names)
-    packages, packages_left = to_packages(deps, wheels, text(deps.requirements), text(deps.vllm.overrides))
-    code, code_left = find_code(deps, names)
-    left += [*wheels_left, *packages_left, *code_left]
-    left += [f"the manifest's {key}" for key in manifest.unread()]
-    copies = {}
-    if ref:
-        packages["wheels"] = {package: f"hf://{ref}/{path}" for package, path in wheels.items()}
-    else:
-        packages["wheels"] = {package: f"{WHEELS}/{basename(path)}" for package, path in wheels.items()}
-        copies = {packages["wheels"][package]: path for package, path in wheels.items()}
-    if code and manifest.entrypoint:
+    manifest, left = read_manifest(read(MANIFEST))
+    names = [name for name in names if not _STATE.search(name)]
+    data: Table = {"name": safe_name(manifest.name.rpartition("/")[2])}
+    data |= Launch(manifest, text("run.sh"), left).tables(prepares=_PREPARE in names)
+    wheels = _wheels(manifest, names, left)
+    sources = {
+        name: f"hf://{ref}/{path}" if ref else f"{WHEELS}/{basename(path)}" for name, path in wheels.items()
+    }
+    data["packages"] = _packages(manifest, wheels, text, left) | {"wheels": sources}
+    copies = {} if ref else {sources[name]: path for name, path in wheels.items()}
+    code = _code(manifest, names, left)
+    if code and manifest.main_class:
         data["adapter"]["code"] = _CODE
         copies |= {f"{_CODE}/{path}": original for path, original in code.items()}
     elif code:
         left.append("its code: the manifest names no entrypoint")
-    data = _filled(data | {"name": safe_name(manifest.name.rpartition("/")[2]), "packages": packages})
-    if "weights" in data:  # Its code has run with the weights under this name.
-        data["weights"]["model_name"] = UNNAMED
+    data = _filled({key: _filled(value) if isinstance(value, dict) else value for key, value in data.items()})
     # A variable or a setting that a spec may not hold is left out. Anything else stays, to be fixed.
     refused = {problem.key: problem for problem in checked(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}
-    left += map(str, refused.values())
-    return Draft(without(data, refused), copies, left)
+    return Draft(without(data, refused), copies, [*left, *map(str, refused.values())])
 
 
 def _filled(table: Table) -> Table:
-    """Drop the settings that have no value. Variables and the plugin's config stay as they are."""
-
-    def kept(values: Table) -> Table:
-        return {key: value for key, value in values.items() if value not in (None, [], {})}
-
-    return kept({key: kept(value) if isinstance(value, dict) else value for key, value in table.items()})
+    return {key: value for key, value in table.items() if value not in (None, [], {})}
 
 
-def _printable(line: str) -> str:
-    return str(Problem((), line))
+def _wheels(manifest: Manifest, names: Collection[str], left: list[str]) -> dict[str, str]:
+    """Find each package's wheel. Those that the manifest names come first."""
+    named = map(normpath, filter(None, (manifest.vllm_wheel, *manifest.wheels, *manifest.models_wheels)))
+    folder = normpath(manifest.wheels_dir) if manifest.wheels_dir else None
+    beside = [name for name in names if dirname(name) == folder and name.endswith(".whl")]
+    wheels: dict[str, str] = {}
+    for path in dict.fromkeys([*named, *beside]):
+        try:
+            package = parse_wheel_filename(basename(path))[0]
+            if path not in names:
+                left.append(f"wheel {path}: not in the bundle")
+            elif wheels.setdefault(package, path) != path:
+                left.append(f"wheel {path}: a second one of {package}")
+        except InvalidWheelFilename:
+            left.append(f"wheel {path}: not the name of a wheel")
+    return wheels
 
 
-def _is_state(name: str) -> bool:
-    parts = name.split("/")
-    return parts[0] in _MADE_ON_THE_HOST or any(part[0] == "." or part == "__pycache__" for part in parts)
+def _packages(
+    manifest: Manifest, wheels: Collection[str], text: Callable[[str], str], left: list[str]
+) -> Table:
+    """Make [packages] from the requirements. A line may hold a password, so it goes by number."""
+    packages: Table = {"python": manifest.python, "vllm": manifest.vllm, "requirements": []}
+    for number, line in _lines(text(manifest.overrides)):
+        if not _STOCK_OVERRIDES.match(line):
+            left.append(f"override on line {number} of {manifest.overrides}")
+    for number, line in _lines(text(manifest.requirements)):
+        if name_of(line) in wheels:
+            continue
+        try:
+            if torch := re.fullmatch(r"torch\s*==\s*([\d.]+)(\+cpu)?", line):
+                packages["torch"] = torch[1]
+            else:
+                packages["requirements"].append(requirement(line))
+        except ValueError as error:
+            reason = "is an option of pip" if line.startswith("-") else error
+            left.append(f"line {number} of {manifest.requirements}: it {reason}")
+    return packages
 
 
-def _read(source: Source, name: str) -> bytes:
-    if name not in source.sizes:
-        return b""
-    if source.sizes[name] > MAX_TEXT_BYTES:
-        raise BadUsage(
-            f"the bundle's {name} is larger than {MAX_TEXT_BYTES // 1024} KiB, too large to be one"
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        source.copy(name, Path(scratch, "file"))
-        return Path(scratch, "file").read_bytes()
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    for number, raw in enumerate(text.splitlines(), 1):
+        # The lock will have hashes of its own.
+        if line := re.sub(r"(^|\s)#.*|--hash=\S+|\\$", "", raw).strip():
+            yield number, line
 
 
-def _from_folder(root: Path) -> Source:
-    sizes = {PLAN: 0} if (root / PLAN).exists() else {}
-    left = []
-    # Only a bundle is walked: a wrong folder may be a whole home.
-    for folder, folders, files in os.walk(root) if (root / MANIFEST).exists() else ():
-        here = Path(folder).relative_to(root)
-        folders[:] = sorted(name for name in folders if not _is_state(str(here / name)))
-        links = [name for name in folders if Path(folder, name).is_symlink()]
-        for name in (str(here / each) for each in sorted([*files, *links])):
-            # A link could bring one of the user's own files into a bundle that they then share.
-            if (root / name).is_file() and (root / name).resolve().is_relative_to(root):
-                sizes[name] = (root / name).stat().st_size
-            elif not _is_state(name):
-                left.append(f"file {name}: not a plain file inside the bundle")
-    return Source(sizes, lambda name, target: shutil.copyfile(root / name, target), left=left)
-
-
-def _from_hub(where: str) -> Source:
-    asked = named_repo(where)
-    ref = HubRef(asked.repo, hub.resolve_commit(asked))
-    files = {file.path: file for file in hub.list_files(ref)}
-    sizes = {name: file.size for name, file in files.items()}
-    return Source(sizes, lambda name, target: hub.fetch(ref, files[name], target), ref)
+def _code(manifest: Manifest, names: Collection[str], left: list[str]) -> dict[str, str]:
+    """Find the files on the bundle's Python path, by their paths in the adapter."""
+    folder = normpath(manifest.model_dir.strip("/"))
+    prefix = "" if folder == "." else f"{folder}/"
+    read = {*_GENERATED, normpath(manifest.requirements), normpath(manifest.overrides)}
+    files = [name for name in names if name not in read and not name.endswith((".whl", f"/{METADATA}"))]
+    inside = {name.removeprefix(prefix): name for name in files if name.startswith(prefix)}
+    # In the bundle's root, only modules and the folders that hold some are code.
+    modules = {path.partition("/")[0] for path in inside if path.endswith((".py", ".so"))}
+    modules -= {_PREPARE, "vllm_models"}
+    code = {path: name for path, name in inside.items() if prefix or path.partition("/")[0] in modules}
+    for name in files:
+        if shipped := re.fullmatch(r"vllm_models/[^/]+/(.+)", name):
+            code.setdefault(shipped[1], name)
+    tops = sorted({"".join(name.partition("/")[:2]) for name in set(files) - set(code.values())})
+    left += [f"other files in {top}" if "/" in top else f"file {top}" for top in tops]
+    return code

@@ -3,118 +3,70 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from ttbundle.recipe.tt_model import MANIFEST, SCHEMA
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.tables import dotted, walk
+from ttbundle.runtime.base.tables import Table, dotted, split, walk, without
 from ttbundle.spec.load import MAX_NESTING
 
 _REPACKAGE = "Make it again with `tt-model package-thin`, or draft a spec with `ttbundle init`."
-_INFORMATIVE = ("schema_version", "tt_metal_version", "producer", "target_device", "repo_type")
+_READ = [
+    *("name", "arch", "schema_version", "tt_metal_version", "producer"),
+    *("weights.repo_type", "deps.vllm.target_device"),
+]
+"""The keys that lose nothing in an import. `_at` adds those that it reads."""
 
 
-class _Block(BaseModel):
-    """Keys that are not declared here are kept, so that the import can say that it left them."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
-
-    def unread(self, prefix: str = "") -> Iterator[str]:
-        for key, value in self:
-            if isinstance(value, _Block):
-                yield from value.unread(f"{prefix}{key}.")
-            elif value and key in (self.model_extra or {}) and key not in _INFORMATIVE:
-                yield f"{prefix}{key}"
+def _at(default: object, *keys: str) -> Any:
+    """Declare a field that is read from the first of these keys that the manifest has."""
+    _READ.extend(keys)
+    return Field(default, validation_alias=AliasChoices(*(AliasPath(*key.split(".")) for key in keys)))
 
 
-class Pointer(_Block):
+class Pointer(BaseModel):
     """A Hub repo and its revision."""
 
     repo_id: str = Field(validation_alias=AliasChoices("repo_id", "repo"))
     revision: str | None = None
 
 
-class Mesh(_Block):
-    """The chips that the model runs on."""
-
-    devices: int = 0
-    topology: str = ""
-    fabric: str = ""
-
-
-class Entrypoint(_Block):
-    """The model's class, and the architecture that it is registered for."""
-
-    cls: str = Field(validation_alias=AliasChoices("cls", "class"))
-    arch_name: str
-
-
-class Resources(_Block):
-    """The server's sizes and further arguments."""
-
-    # tt-model's run.sh fills in these two.
-    max_num_seqs: int = 32
-    block_size: int = 64
-    max_model_len: int | None = None
-    trace_region_bytes: int | None = None
-    extra_args: list[str] = []
-    tt_additional_config: dict[str, Any] = {}
-
-
-class Capabilities(_Block):
-    """The parsers of tool calls and of reasoning."""
-
-    tool_parser: str | None = None
-    reasoning_parser: str | None = None
-
-
-class Vllm(_Block):
-    """The vLLM to install."""
-
-    version: str = "0.25.1"
-    overrides: str = ""
-    wheel: str = ""
-
-
-class Deps(_Block):
-    """The packages to install, and where the bundle keeps them."""
-
-    kind: str = "vllm"
-    python: str | None = None
-    requirements: str = "requirements.txt"
-    wheels: list[str] = []
-    models_wheels: list[str] = []
-    wheels_dir: str = ""
-    vllm: Vllm = Vllm()
-    model_dir: str = "."
-
-
-class Manifest(_Block):
-    """All that the import reads of a manifest."""
+class Manifest(BaseModel):
+    """All that the import reads of a manifest, with the defaults that tt-model gives it."""
 
     name: str
     arch: str
-    deps: Deps
-    device_count: int = 1
-    weights: Pointer | None = None
-    auxiliary_weights: list[Pointer] = []
-    mesh: Mesh = Mesh()
-    entrypoint: Entrypoint | None = None
-    resources: Resources = Resources()
-    capabilities: Capabilities = Capabilities()
-    env: dict[str, str] = {}
+    deps: Table
+    repo: str = _at("", "weights.repo_id", "weights.repo")
+    revision: str = _at("", "weights.revision")
+    auxiliary_weights: list[Pointer] = _at([], "auxiliary_weights")
+    device_count: int = _at(1, "device_count")
+    devices: int = _at(0, "mesh.devices")
+    topology: str = _at("", "mesh.topology")
+    fabric_config: str = _at("", "mesh.fabric")
+    main_class: str = _at("", "entrypoint.cls", "entrypoint.class")
+    arch_name: str = _at("", "entrypoint.arch_name")
+    max_model_len: int = _at(0, "resources.max_model_len")
+    max_num_seqs: int = _at(32, "resources.max_num_seqs")
+    block_size: int = _at(64, "resources.block_size")
+    trace_region_size: int = _at(0, "resources.trace_region_bytes")
+    extra_args: list[str] = _at([], "resources.extra_args")
+    config: Table = _at({}, "resources.tt_additional_config")
+    tool_call_parser: str = _at("", "capabilities.tool_parser")
+    reasoning_parser: str = _at("", "capabilities.reasoning_parser")
+    env: dict[str, str] = _at({}, "env")
+    kind: str = _at("vllm", "deps.kind")
+    python: str | None = _at(None, "deps.python")
+    requirements: str = _at("requirements.txt", "deps.requirements")
+    wheels: list[str] = _at([], "deps.wheels")
+    models_wheels: list[str] = _at([], "deps.models_wheels")
+    wheels_dir: str = _at("", "deps.wheels_dir")
+    model_dir: str = _at(".", "deps.model_dir")
+    vllm: str = _at("0.25.1", "deps.vllm.version")
+    vllm_wheel: str = _at("", "deps.vllm.wheel")
+    overrides: str = _at("", "deps.vllm.overrides")
 
 
 def check_storable(data: object) -> None:
@@ -125,22 +77,29 @@ def check_storable(data: object) -> None:
     json.dumps(data, ensure_ascii=False).encode()
 
 
-def read_manifest(content: bytes) -> Manifest:
-    """Parse a manifest, and refuse any but that of a schema 6 vLLM bundle."""
+def read_manifest(content: bytes) -> tuple[Manifest, list[str]]:
+    """Parse the manifest of a schema 6 vLLM bundle, refuse any other, and list its unread keys."""
     try:
-        data = json.loads(content)
-        check_storable(data)
-    except (ValueError, RecursionError) as error:
-        raise BadUsage(f"{MANIFEST} is damaged: {error}", _REPACKAGE) from None
-    if (schema := str(data.get("schema_version", 5))) != SCHEMA:
-        raise BadUsage(
-            f"{MANIFEST} has schema {schema[:20]!r}, and only {SCHEMA} can be imported", _REPACKAGE
-        )
-    try:
-        manifest = Manifest.model_validate(data)
+        check_storable(data := json.loads(content))
+        if (schema := str(data.get("schema_version", 5))[:20]) != SCHEMA:
+            raise BadUsage(f"{MANIFEST} has schema {schema!r}, and only {SCHEMA} can be imported", _REPACKAGE)
+        manifest = Manifest.model_validate(_without_nulls(data))
     except ValidationError as error:
         faults = "; ".join(f"{dotted(each['loc'])}: {each['msg']}" for each in error.errors()[:10])
         raise BadUsage(f"{MANIFEST} is damaged: {faults}", _REPACKAGE) from None
-    if manifest.deps.kind != "vllm":
-        raise BadUsage(f"this is a {manifest.deps.kind!r} bundle, and ttbundle serves only with vLLM")
-    return manifest
+    except (ValueError, RecursionError) as error:
+        raise BadUsage(f"{MANIFEST} is damaged: {error}", _REPACKAGE) from None
+    if manifest.kind != "vllm":
+        raise BadUsage(f"this is a {manifest.kind!r} bundle, and ttbundle serves only with vLLM")
+    rest = walk(without(data, map(split, _READ)))
+    unread = (key for key, value in rest if value and not isinstance(value, dict | list))
+    return manifest, [f"the manifest's {dotted(key)}" for key in unread]
+
+
+def _without_nulls(table: Table) -> Table:
+    """Drop the keys that tt-model has left unset. The plugin's own config stays as it is."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) and key != "tt_additional_config" else value
+        for key, value in table.items()
+        if value is not None
+    }

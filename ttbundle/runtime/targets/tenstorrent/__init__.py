@@ -57,6 +57,17 @@ _SPEC_KEYS = {
         str, "With no [adapter]: a folder of tt-metal's with more classes for the plugin.", per_profile=False
     ),
 }
+_VARIABLE_KEYS = {
+    "ARCH_NAME": "target.arch",
+    "MESH_DEVICE": "target.mesh",
+    # dflash.py sets these.
+    "QWEN36_DRAFTER": "drafter.kind",
+    "DFLASH_WEIGHTS": "drafter.weights",
+    "QWEN36_DFLASH_TP": "drafter",
+    "QWEN36_DFLASH_BLOCK": "drafter.block",
+    "QWEN36_DFLASH_SERVE_BLOCK": "drafter.serve_block",
+    "QWEN36_DFLASH_FOLD_SEED": "drafter.fold_seed",
+}
 _OWNED_VARIABLES = {
     **dict.fromkeys(GRANTS, "grant chips at start-up, with TT_VISIBLE_DEVICES in the caller's environment"),
     **dict.fromkeys(
@@ -67,21 +78,14 @@ _OWNED_VARIABLES = {
         (*CACHE_PATHS, "TT_METAL_CACHE", KERNEL_CACHE),
         "set TT_CACHE_PATH in the caller's environment to move the caches",
     ),
-    "ARCH_NAME": "set target.arch",
-    "MESH_DEVICE": "set target.mesh",
     "TT_METAL_MOCK_CLUSTER_DESC_PATH": f"start with {MOCK_MESH}",
     "TT_METAL_SIMULATOR": f"start with {SIMULATOR} FILE",
     "TT_METAL_LOGS_PATH": "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes",
     "EXTRA_MODELS_DIR": "set adapter.code, or target.extra_models",
     "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
     "HF_MODEL": "set weights.repo or weights.path",
-    # dflash.py sets these.
+    **{name: f"set {key}" for name, key in _VARIABLE_KEYS.items()},
     "QWEN36_DRAFTER": "set drafter.kind, or drafter = false",
-    "DFLASH_WEIGHTS": "set drafter.weights",
-    "QWEN36_DFLASH_TP": "set [drafter], which turns it on",
-    "QWEN36_DFLASH_BLOCK": "set drafter.block",
-    "QWEN36_DFLASH_SERVE_BLOCK": "set drafter.serve_block",
-    "QWEN36_DFLASH_FOLD_SEED": "set drafter.fold_seed",
 }
 
 
@@ -113,6 +117,7 @@ class Tenstorrent(Target):
         TargetOption(KEEP_TENSORS, "for development: keep the tensor cache across edits of the code"),
     )
     owned_variables = _OWNED_VARIABLES
+    variable_keys = _VARIABLE_KEYS
     setting_overrides = ("MESH_DEVICE",)
     device_overrides = GRANTS
     cache_overrides = CACHE_PATHS
