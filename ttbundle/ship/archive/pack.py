@@ -9,9 +9,8 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import zstandard
 
@@ -45,8 +44,7 @@ _CLOCK_SLACK = 2 * 10**9
 """A disk's times can be this much coarser than the clock's, in nanoseconds."""
 
 
-@dataclass(frozen=True)
-class Packed:
+class Packed(NamedTuple):
     """What `pack` reports. `digest` is the bundle's, as `verify` prints it, and `sha256` is the file's."""
 
     archive: Path

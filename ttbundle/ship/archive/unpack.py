@@ -9,9 +9,8 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base.console import say
@@ -36,8 +35,7 @@ _SLACK_PER_FILE = 2048
 """A file wastes half a block, on average."""
 
 
-@dataclass(frozen=True)
-class Unpacked:
+class Unpacked(NamedTuple):
     """What `unpack` reports."""
 
     bundle: Path

@@ -1,28 +1,35 @@
-"""Fetching one commit of a recipe. All of it is checked before the folder changes."""
+"""Reading the recipe in a repo, and fetching one commit of it. All is checked before the folder changes."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.recipe import writer
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
-from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
-from ttbundle.runtime.packages.store import Store
-from ttbundle.ship.hub.listing import CARD, remote_listing
+from ttbundle.runtime.bundle.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
+from ttbundle.runtime.packages.store import open_store
 
+CARD = "README.md"
+# Nothing else travels, so no list can reach the state, the environment or a file of the user's.
+_RECIPE = re.compile(
+    r"(\.ttbundle|vllm_models|wheels)/.+|run\.sh|install\.sh|prepare_model_dir\.py"
+    r"|bundle\.(toml|lock)|tt_kernel_manifest\.json|README\.md"
+)
 _REMEDY = "Nothing was changed. Ask its author to run `ttbundle push` again, or pull an earlier commit."
 
 
-@dataclass(frozen=True)
-class Pulled:
+class Pulled(NamedTuple):
     """What a pull did to the folder."""
 
     repo: str
@@ -32,8 +39,9 @@ class Pulled:
     saved: Sequence[Path]
 
 
-def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
-    """Fetch the recipe at `ref` into `folder`, which by default is named after the repo."""
+def pull(repo: str, folder: Path | None, environ: Mapping[str, str]) -> Pulled:
+    """Fetch the recipe in a repo into `folder`, which by default is named after it."""
+    ref = repo_ref(repo)
     folder = (folder or Path(ref.repo.rpartition("/")[2])).absolute()
     ref = HubRef(ref.repo, hub.resolve_commit(ref))
     remote = {file.path: file for file in hub.list_files(ref)}
@@ -43,7 +51,7 @@ def pull(ref: HubRef, folder: Path | None, store: Store) -> Pulled:
             "`ttbundle import` reads a tt-model bundle, and `ttbundle init` starts from a model's weights.",
         )
     point_hints_at(bundle=folder)
-    with writer.opened(folder), store.in_use() as scratch:
+    with writer.opened(folder), open_store(environ).in_use() as scratch:
         files = _gather(ref, remote, folder, scratch)
         writer.require_name(folder, read_plan(files[PLAN]).name, str(ref))
         read_lock(files[LOCK])
@@ -64,3 +72,39 @@ def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: P
         if (here.get(name) or fetched[scratch / name]) != expected and name != CARD:
             raise Failure(f"{name} in {ref} is not the file that was pushed", _REMEDY)
     return {name: (folder if name in here else scratch) / name for name in listed}
+
+
+def read_listing(root: Path, where: object) -> dict[str, str]:
+    """Return the sha256 of each file of a recipe, and refuse a list that names anything else."""
+    files = read_recipe_files(root)
+    for name in files:
+        ours = name == RECIPE_FILES or name.startswith(PENDING)
+        if ours or not (stays_inside(name) and _RECIPE.fullmatch(name)):
+            raise Failure(
+                f"{RECIPE_FILES} in {where} lists {name!r}, which is no part of a recipe",
+                "Make the bundle again with `ttbundle build`.",
+            )
+    return files
+
+
+def remote_listing(ref: HubRef, remote: Mapping[str, HubFile], scratch: Path) -> dict[str, str]:
+    """Fetch and read the list of the recipe in a repo."""
+    hub.fetch(ref, remote[RECIPE_FILES], scratch / RECIPE_FILES)
+    try:
+        return read_listing(scratch, ref)
+    except Failure as failure:
+        raise Failure(
+            failure.message.replace(str(scratch), str(ref)),
+            "Upgrade ttbundle, or have the author delete the bundle's files from the repo and push again.",
+        ) from None
+
+
+def repo_ref(text: str) -> HubRef:
+    """Read the REPO argument of `push` and `pull`."""
+    with suppress(ValueError):
+        repo, revision, inside = hub.split_hub(text)
+        if not inside:
+            return HubRef(repo, revision or "main")
+    raise BadUsage(
+        "REPO does not name a Hub repo", "Give org/name, org/name@revision, or the repo's address."
+    )

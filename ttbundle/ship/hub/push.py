@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
@@ -23,14 +23,14 @@ from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
 from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.ship.hub.card import has_marks, merged_card
-from ttbundle.ship.hub.listing import ADAPTERS, CARD, read_listing, remote_listing
+from ttbundle.ship.hub.pull import CARD, read_listing, remote_listing, repo_ref
 
+ADAPTERS = "vllm_models/"
 _SILENT_SECONDS = 300
 _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."
 
 
-@dataclass(frozen=True)
-class Pushed:
+class Pushed(NamedTuple):
     """What a push did to the repo."""
 
     repo: str
@@ -43,74 +43,55 @@ class Pushed:
     """Adapter files that were pushed as they have been edited in the bundle."""
 
 
-def push(bundle: Bundle, ref: HubRef, *, private: bool | None = None) -> Pushed:
+def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
     """Upload a bundle's recipe. With `private` None, a new repo is private and an old one stays as it is."""
-    if hub.is_commit(ref.revision):
+    if hub.is_commit((ref := repo_ref(repo)).revision):
         raise BadUsage(f"cannot push to a commit: {ref}", "Name the repo, or one of its branches.")
     _require_portable(bundle)
     listed = read_listing(bundle.root, bundle.root)
     digests = _current_digests(bundle.root, listed)
     edited = [name for name in listed if digests[name] != listed[name]]
-    for name in listed:
-        if (name in edited or name.startswith(ADAPTERS)) and is_secret_file(bundle.root / name):
-            raise BadUsage(
-                f"{bundle.root / name} holds a token or a key, and a push would publish it",
-                "Take it out of that file, and have the code read it from the environment.",
-            )
     if not get_token():
         raise Failure(
             "you are not logged in to the Hub", "Run `hf auth login`, or set HF_TOKEN to a write token."
         )
-
     if added := additions_in(bundle):
         say(f"Not pushing what you added to venv/ by hand: {', '.join(added)}")
 
-    api = HfApi()
     with TemporaryDirectory() as temporary, hub.hub_errors(ref):
         get_session().timeout = _SILENT_SECONDS  # The library would wait for ever on an upload.
-        scratch, info = Path(temporary), _open_repo(api, ref)
-        head = HubRef(ref.repo, str(info["sha"]))
+        scratch, info = Path(temporary), _open_repo(ref)
+        head, was_private = HubRef(ref.repo, str(info["sha"])), bool(info.get("private"))
         remote = {file.path: file for file in hub.list_files(head)}
         previous = _previous_files(head, remote, listed, scratch)
-        on_hub = ""
         if CARD in remote:
             hub.fetch(head, remote[CARD], scratch / CARD)
-            on_hub = _text(scratch / CARD)
-        local = _text(bundle.root / CARD)
+        on_hub, local = _card_in(scratch), _card_in(bundle.root)
         # A bundle that was pulled takes its card to a new repo.
         travels = CARD in edited or (not on_hub and has_marks(local))
         card = merged_card(model_card(bundle.plan, bundle.lock), on_hub, local if travels else "")
         write_atomic(scratch / CARD, card.encode())
-        digests[CARD] = sha256_file(scratch / CARD)
-        write_atomic(scratch / RECIPE_FILES, recipe_files_bytes(digests))
+        write_atomic(
+            scratch / RECIPE_FILES, recipe_files_bytes(digests | {CARD: sha256_file(scratch / CARD)})
+        )
 
-        paths = {name: bundle.root / name for name in listed} | {
-            name: scratch / name for name in (CARD, RECIPE_FILES)
-        }
-        changed = {
-            name: path for name, path in paths.items() if not (name in remote and remote[name].check(path))
-        }
+        paths = {name: bundle.root / name for name in listed}
+        paths |= {name: scratch / name for name in (CARD, RECIPE_FILES)}
+        changed = {name: at for name, at in paths.items() if not (name in remote and remote[name].check(at))}
         deleted = sorted(name for name in previous if name in remote and name not in paths)
-        was_private = bool(info.get("private"))
-        # Private before the upload and public after it, so that a failed push shows nothing new.
+        private = was_private if private is None else private
+        # It turns private before the upload and public after it, so that a failed push shows nothing new.
         if private and not was_private:
-            api.update_repo_settings(ref.repo, private=True)
-        commit = _commit(api, ref, head.revision, changed, deleted) if changed or deleted else head.revision
-        if private is False and was_private:
-            api.update_repo_settings(ref.repo, private=False)
-    return Pushed(
-        repo=ref.repo,
-        commit=commit,
-        url=f"{hub.endpoint()}/{ref.repo}",
-        private=was_private if private is None else private,
-        uploaded=sorted(changed),
-        deleted=deleted,
-        edited=[name for name in edited if name != CARD],
-    )
+            HfApi().update_repo_settings(ref.repo, private=True)
+        commit = _commit(ref, head.revision, changed, deleted) if changed or deleted else head.revision
+        if was_private and not private:
+            HfApi().update_repo_settings(ref.repo, private=False)
+    url, adapters = f"{hub.endpoint()}/{ref.repo}", [name for name in edited if name != CARD]
+    return Pushed(ref.repo, commit, url, private, sorted(changed), deleted, adapters)
 
 
-def _text(card: Path) -> str:
-    return card.read_text(encoding="utf-8-sig", errors="replace")
+def _card_in(folder: Path) -> str:
+    return (folder / CARD).read_text("utf-8-sig", "replace") if (folder / CARD).exists() else ""
 
 
 def _require_portable(bundle: Bundle) -> None:
@@ -146,6 +127,11 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
         authors = name == CARD or (name.startswith(ADAPTERS) and path.name != "vllm_metadata.json")
         if digests[name] != built and not authors:
             raise Failure(f"{path} has changed since it was built", _REBUILD)
+        if (digests[name] != built or name.startswith(ADAPTERS)) and is_secret_file(path):
+            raise BadUsage(
+                f"{path} holds a token or a key, and a push would publish it",
+                "Take it out of that file, and have the code read it from the environment.",
+            )
     for path in code_in(root / ADAPTERS).values() if (root / ADAPTERS).is_dir() else ():
         if str(path.relative_to(root)) not in listed:
             raise Failure(
@@ -155,20 +141,20 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
     return digests
 
 
-def _open_repo(api: HfApi, ref: HubRef) -> dict[str, object]:
+def _open_repo(ref: HubRef) -> dict[str, object]:
     try:
         return hub.repo_info(ref)
     except hub.NotOnHub:
         if ref.revision != "main":
             raise
-    api.create_repo(ref.repo, private=True, exist_ok=True)
+    HfApi().create_repo(ref.repo, private=True, exist_ok=True)
     return hub.repo_info(ref)
 
 
 def _previous_files(
     head: HubRef, remote: Mapping[str, HubFile], listed: Mapping[str, str], scratch: Path
 ) -> Mapping[str, str]:
-    """What the last push left. All else in the repo is its author's, and stays."""
+    """List what the last push left. All else in the repo is its author's, and stays."""
     if RECIPE_FILES in remote:
         return remote_listing(head, remote, scratch)
     if taken := [name for name in remote if name != CARD and (name in listed or name.startswith(ADAPTERS))]:
@@ -179,8 +165,8 @@ def _previous_files(
     return {}
 
 
-def _commit(api: HfApi, ref: HubRef, parent: str, changed: Mapping[str, Path], deleted: Sequence[str]) -> str:
-    additions = [CommitOperationAdd(name, path) for name, path in changed.items()]
+def _commit(ref: HubRef, parent: str, changed: Mapping[str, Path], deleted: Sequence[str]) -> str:
+    api, additions = HfApi(), [CommitOperationAdd(name, path) for name, path in changed.items()]
     try:
         # Left to itself, the Hub silently drops whatever the repo's .gitignore matches.
         api.preupload_lfs_files(

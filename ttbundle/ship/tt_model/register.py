@@ -9,9 +9,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
@@ -34,8 +33,7 @@ exec bash "$bundle/run.sh" --started-by "$shim" "$@"
 """
 
 
-@dataclass(frozen=True)
-class Registration:
+class Registration(NamedTuple):
     """What `register` reports."""
 
     id: str
