@@ -6,6 +6,7 @@ Converted tensors and compiled kernels make the difference between a boot of min
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -86,8 +87,8 @@ def shared_base(environ: Mapping[str, str]) -> Path | None:
 
 def caches_in(base: Path) -> list[Cache]:
     """Find our caches in a folder that may hold other things: each is named by a key, and has a record."""
-    records = sorted(base.glob(f"{'[0-9a-f]' * 16}/{RECORD}"))
-    return [cache for record in records if (cache := Cache(record.parent)).record()["about"]]
+    keyed = (Cache(folder) for folder in sorted(base.glob("*")) if re.fullmatch("[0-9a-f]{16}", folder.name))
+    return [cache for cache in keyed if cache.folder.is_dir() and cache.record()["about"]]
 
 
 def describe(launch: Launch) -> str:

@@ -83,7 +83,7 @@ def _fill(mesh: Mesh, boards: Iterable[list[Device]]) -> list[Device]:
 
 def first_chips(mesh: Mesh, devices: Sequence[Device]) -> list[Device]:
     """Return as many devices from the start as the mesh needs."""
-    return [device for n, device in enumerate(devices) if count(devices[:n]) < mesh.chips]
+    return [device for n, device in enumerate(devices[: mesh.chips]) if count(devices[:n]) < mesh.chips]
 
 
 def count(devices: Sequence[Device]) -> int:

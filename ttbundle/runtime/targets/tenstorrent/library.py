@@ -22,8 +22,8 @@ def find_ttnncpp(ttnn: Path) -> Path:
 
     A wheel that auditwheel repaired may hold two, and it is the one in `.libs` that ttnn loads.
     """
-    for folder in (ttnn.with_name("ttnn.libs"), *sorted(ttnn.parent.glob("*.libs")), ttnn / "build/lib"):
-        if found := sorted(folder.glob("_ttnncpp*.so")):
+    for folder in ("ttnn.libs", "*.libs", "ttnn/build/lib"):
+        if found := sorted(ttnn.parent.glob(f"{folder}/_ttnncpp*.so")):
             return found[0]
     raise Failure(
         f"_ttnncpp.so is in neither {ttnn}.libs nor {ttnn}/build/lib",
