@@ -19,8 +19,10 @@ from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.settings import SIZES, Settings
 
-_DEVICE_ONLY = r"fabric_(config|reliability_mode)|trace_(mode|region_size)|l1_small_size|worker_l1_size"
-_DEVICE_ONLY += r"|enable_model_warmup|sample_on_device_mode"
+_DEVICE_ONLY = (
+    r"fabric_(config|reliability_mode)|trace_(mode|region_size)|l1_small_size|worker_l1_size"
+    r"|enable_model_warmup|sample_on_device_mode"
+)
 """[target.config] keys that set the device up. They reach no tensor, and ttnn keys each kernel on them."""
 _QUIET = (
     r"(VLLM_LOGGING|VLLM_LOG|LOGURU|TT_LOGGER|TT_METAL_LOGGER|TT_METAL_LOG|TQDM)_\w+|TT_METAL_INSPECTOR\w*"
@@ -50,6 +52,8 @@ class Keys(NamedTuple):
     kernels: str
     kernel_sources: str
     """A digest of the C and C++ files in the model's code."""
+    own_levels: bool
+    """Whether the author's code chooses a kernel's opt_level. It may take that from any file or setting."""
 
 
 class _Code(NamedTuple):
@@ -93,31 +97,26 @@ def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
         "weights": [launch.weights.weights_id, bundle.plan.weights.model_name],
         "drafter": profile.drafter and asdict(profile.drafter) | {"weights": launch.weights.drafter_id},
     }
-    release, setters = (
-        sfpi.wanted(bundle.site_packages / "ttnn"),
-        installed.level_setters | adapter.level_setters,
-    )
+    release = sfpi.wanted(bundle.site_packages / "ttnn")
+    setters = installed.level_setters | adapter.level_setters
+    own_levels = any(name.partition("/")[0] not in _TENSTORRENTS for name in setters)
     kernels = {
         "ttnn": ttnn,
         "sfpi": release and release.version,
         "hardware": hardware,
         # ttnn's own key misses some of these, such as those for map files and the search path.
         "switches": {name: value for name, value in switches.items() if name.startswith("TT_METAL_")},
-        "levels": setters,
-        # An author's code may take a level from any of its files or settings.
-        "model": any(name.partition("/")[0] not in _TENSTORRENTS for name in setters) and model,
+        "levels": [setters, own_levels and model],
     }
-    return Keys(
-        key_of(model | weights), key_of(kernels), key_of([installed.kernel_sources, adapter.kernel_sources])
-    )
+    sources = key_of([installed.kernel_sources, adapter.kernel_sources])
+    return Keys(key_of(model | weights), key_of(kernels), sources, own_levels)
 
 
 def read_installed(bundle: Bundle, *, remember: bool) -> tuple[_Code, _Code]:
     """Digest ttnn's libraries and the installed code. Each is read again only if it has been touched."""
     libraries = _files((name, bundle.site_packages / name) for name in _TTNN_LIBRARIES)
-    return _recall(bundle, "ttnn", libraries, remember), _recall(
-        bundle, "code", _files(_roots(bundle)), remember
-    )
+    code = _files(_roots(bundle))
+    return _recall(bundle, "ttnn", libraries, remember), _recall(bundle, "code", code, remember)
 
 
 def ttnn_kernel_sources(site_packages: Path) -> str:

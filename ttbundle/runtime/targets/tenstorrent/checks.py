@@ -102,10 +102,8 @@ def _older(version: str, oldest: str) -> bool:
 
 
 def _hugepages(host: Host, devices: Sequence[Device]) -> str:
-    needed, pages = (
-        chips.count([device for device in devices if not host.has_iommu(device)]),
-        host.hugepages(),
-    )
+    needed = chips.count([device for device in devices if not host.has_iommu(device)])
+    pages = host.hugepages()
     if pages < needed:
         message = f"with no IOMMU, {HUGEPAGES} needs {needed} hugepages of 1 GiB, and it has {pages}"
         raise NoDevices(message, HUGEPAGES_HINT)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.bundle.plan import Drafter, Profile
+from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
@@ -27,11 +27,8 @@ def problems(profile: Profile, mesh: Mesh) -> Iterator[tuple[str, str]]:
             "serve.max_model_len",
             f"{length} does not fit {_TOKEN_BUDGET} = {budget}; lower it, or raise that",
         )
-    if profile.drafter:
-        yield from _drafter_problems(profile, profile.drafter, mesh)
-
-
-def _drafter_problems(profile: Profile, drafter: Drafter, mesh: Mesh) -> Iterator[tuple[str, str]]:
+    if not (drafter := profile.drafter):
+        return
     otherwise = "or use a profile with drafter = false"
     if mesh.chips not in (2, 4):
         yield (

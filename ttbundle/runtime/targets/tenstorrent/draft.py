@@ -217,7 +217,7 @@ def _from_row(row: Row, model: Model, why: str) -> Draft:
 
 
 def _serve(row: Row) -> dict[str, Any]:
-    """A row's vLLM arguments and parsers, as a spec's [serve]."""
+    """Return a row's vLLM arguments and parsers, as a spec's [serve]."""
     given = {
         key.replace("-", "_"): value for key, value in row.data["device_model_spec"]["vllm_args"].items()
     }

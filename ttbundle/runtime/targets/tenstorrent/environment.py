@@ -49,10 +49,8 @@ def target_plan(
     """
     settings: Settings = launch.settings
     ttnn, root, base = find_ttnn(launch.bundle), alias / "root", caches.kernels.folder.parent
-    converted, logs = (
-        caches.tensors.tensors / tensors.card_of(chosen),
-        launch.bundle.state / ".cache/tt-metal-logs",
-    )
+    converted = caches.tensors.tensors / tensors.card_of(chosen)
+    logs = launch.bundle.state / ".cache/tt-metal-logs"
     paths = dict.fromkeys(CACHE_PATHS, converted) | {
         KERNEL_CACHE: caches.kernels.folder,
         "TT_METAL_CACHE": alias / "kernels",
@@ -68,13 +66,8 @@ def target_plan(
     weights, library = _named_weights(launch, model_alias), _ttnn(launch, ttnn, alias)
     # The first release's kernels are warm only under the alias itself.
     start_up = TargetPlan() if kernels.is_inherited(caches.kernels) else aliases.common_path(alias)
-    for part in (
-        weights,
-        library,
-        start_up,
-        dflash.plan(launch, model_alias),
-        mock.plan(settings, chosen, ttnn, base, root),
-    ):
+    drafter, no_card = dflash.plan(launch, model_alias), mock.plan(settings, chosen, ttnn, base, root)
+    for part in (weights, library, start_up, drafter, no_card):
         env |= part.env
         links |= part.links
         files |= part.files

@@ -47,11 +47,12 @@ _KNOWN = "kernel-caches"
 """In the user's private directory and in the store: a link to each folder of caches that has been seen."""
 
 
-def candidates(launch: Launch, key: str) -> Iterator[Cache]:
-    """Yield the caches of this key that a launch tries, in turn and without end."""
-    base = base_of(launch)
-    inherited = [cache for cache in caches_in(base) if _can_inherit(cache, launch, key)]
-    yield from sorted(inherited, key=_changed_at)[-1:]
+def candidates(launch: Launch, keys: Keys) -> Iterator[Cache]:
+    """Yield the kernel caches that a launch tries, in turn and without end."""
+    base, key = base_of(launch), keys.kernels
+    if not keys.own_levels:  # Nothing says at which levels the first release compiled.
+        inherited = (cache for cache in caches_in(base) if _can_inherit(cache, launch, key))
+        yield from sorted(inherited, key=_changed_at)[-1:]
     yield from (Cache(base / (key_of([key, number]) if number else key)) for number in count())
 
 
@@ -59,7 +60,7 @@ def candidates(launch: Launch, key: str) -> Iterator[Cache]:
 def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
     """Take a kernel cache for a server's life."""
     site = launch.bundle.site_packages
-    for cache in candidates(launch, keys.kernels):
+    for cache in candidates(launch, keys):
         with cache.open_lock("use") as users:
             with locked(cache.lock_path("boot")):
                 if try_lock(users.fileno()):
@@ -80,14 +81,14 @@ def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
 def _same_sources(users: IO[str], keys: Keys, site: Path) -> bool:
     """Compare this launch's sources with those of each user of a cache, which its lock file lists."""
     users.seek(0)
+    lines, sites = users.readlines(), {site}
     with suppress(OSError, ValueError):
-        listed = [json.loads(line) for line in users]
-        # In another container, or on another host, the same path is another folder.
-        if listed and all(
-            [sources, seen] == [keys.kernel_sources, _identity(Path(path))] for sources, path, seen in listed
-        ):
-            sites = {site, *(Path(path) for _, path, _ in listed)}
-            return len(sites) == 1 or len(set(map(ttnn_kernel_sources, sites))) == 1
+        for sources, path, identity in map(json.loads, lines):
+            # In another container, or on another host, the same path is another folder.
+            if sources != keys.kernel_sources or identity != _identity(Path(path)):
+                return False
+            sites.add(Path(path))
+        return bool(lines) and (len(sites) == 1 or len(set(map(ttnn_kernel_sources, sites))) == 1)
     return False
 
 
@@ -104,10 +105,8 @@ def is_inherited(cache: Cache) -> bool:
 def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
     """Whether the first release compiled these kernels for this profile, under this user's paths."""
     record = cache.record()
-    if not is_inherited(cache) or (record["about"], record.get("inherited_by", key)) != (
-        describe(launch),
-        key,
-    ):
+    fits = record["about"] == describe(launch) and record.get("inherited_by", key) == key
+    if not (fits and is_inherited(cache)):
         return False
     listing = next((entry for name, entry in walk(cache.kernels) if name.endswith(".dephash")), None)
     alias = os.fsencode(f"{launch.private_dir}/tt-{cache.folder.name}/")
@@ -138,13 +137,9 @@ def _fill(cache: Cache, launch: Launch, key: str) -> None:
     for base in dict.fromkeys((*own, *known)):
         with suppress(OSError, Failure):  # What is missing is compiled.
             for other in caches_in(base):
-                newer = (
-                    other != cache
-                    and other.record().get("kernels") == key
-                    and _changed_at(other) >= filled_at
-                )
+                fits = other != cache and other.record().get("kernels") == key
                 # Kernels are code, and another user may have taken the path of a bundle that is gone.
-                if newer and (base in own or _is_mine(other)):
+                if fits and _changed_at(other) >= filled_at and (base in own or _is_mine(other)):
                     _copy_missing(other, cache)
     about = f"kernels for {launch.settings.arch}" + " (simulator)" * bool(launch.settings.simulator)
     cache.update(launch, about=about, booted=True, kernels=key)
@@ -166,10 +161,8 @@ def _copy_missing(source: Cache, cache: Cache) -> None:
         for old in _folders(source):
             new = cache.folder / old.relative_to(source.folder)
             with suppress(FileNotFoundError):
-                changed, names = (
-                    old.stat().st_mtime_ns,
-                    _written_by_ttnn([each.name for each in old.iterdir()]),
-                )
+                changed = old.stat().st_mtime_ns
+                names = _written_by_ttnn([each.name for each in old.iterdir()])
                 if new.exists() or _is_interrupted(old, names):
                     continue
                 remove_tree(scratch)

@@ -37,10 +37,8 @@ def plan(
         return TargetPlan()
     arch, mesh = settings.arch, settings.mesh
     # Servers with different meshes and grants may share `base`, and each needs its own cabling.
-    host = (
-        base
-        / f"host-{key_of([arch, mesh.shape, chosen, settings.simulator and f'{settings.simulator} {ttnn}'])}"
-    )
+    library = settings.simulator and f"{settings.simulator} {ttnn}"
+    host = base / f"host-{key_of([arch, mesh.shape, chosen, library])}"
     cluster = host / "cluster_descriptor.yaml"
     if settings.simulator:
         links = {host / "libttsim.so": settings.simulator}  # UMD looks for the descriptors beside this link.

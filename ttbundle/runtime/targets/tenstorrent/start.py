@@ -29,7 +29,7 @@ _SIGNS = {
 def plan(launch: Launch) -> TargetPlan:
     """Return the plan of a start on the chips that it would get now."""
     keys = keys_of(launch)
-    caches = Pair(Cache(base_of(launch) / keys.tensors), next(kernels.candidates(launch, keys.kernels)))
+    caches = Pair(Cache(base_of(launch) / keys.tensors), next(kernels.candidates(launch, keys)))
     return target_plan(launch, likely_chips(launch), caches, *(aliases.peek(launch, each) for each in caches))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -137,11 +138,8 @@ def host_chips(environ: Mapping[str, str]) -> dict[str, int]:
     devices = Host.of(environ).devices()
     if devices and (grant := next((environ[name] for name in GRANTS if environ.get(name)), None)):
         devices = chips.resolve(chips.parse_grant(grant), devices)
-    counts: dict[str, int] = {}
-    for device in devices:
-        card = device.family or _USUAL_CARD.get(device.arch, device.arch)
-        counts[card] = counts.get(card, 0) + device.chips
-    return counts
+    cards = {device: device.family or _USUAL_CARD.get(device.arch, device.arch) for device in devices}
+    return Counter(card for device, card in cards.items() for _ in range(device.chips))
 
 
 def fits(machine: Machine, counts: Mapping[str, int]) -> bool:
