@@ -33,19 +33,14 @@ def check_host(environ: Mapping[str, str]) -> list[Finding]:
         devices = chips.present(host)
     except NoDevices as failure:
         return [Finding.failed("cards", failure)]
-    states = {device: f"held by {holders}" for device, holders in boards.busy(host).items()}
+    taken, cards = boards.busy(host), []
+    for position, device in enumerate(devices):
+        state = f"held by {taken[device]}" if device in taken else "free"
+        cards.append(Finding(f"card {position}", f"{device}, {device.arch}, {state}"))
     version = sfpi.version_of(sfpi.on_host(host))
-    return [
-        *(
-            Finding(f"card {n}", f"{each}, {each.arch}, {states.get(each, 'free')}")
-            for n, each in enumerate(devices)
-        ),
-        *health(host, devices),
-        Finding(
-            "SFPI", f"{version} on the host" if version else "none on the host; a bundle installs its own"
-        ),
-        *(finding("open", _open_device, host, device) for device in devices if device not in states),
-    ]
+    toolchain = f"{version} on the host" if version else "none on the host; a bundle installs its own"
+    opened = [finding("open", _open_device, host, device) for device in devices if device not in taken]
+    return [*cards, *health(host, devices), Finding("SFPI", toolchain), *opened]
 
 
 def _open_device(host: Host, device: Device) -> str:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -36,7 +36,7 @@ from ttbundle.runtime.targets.tenstorrent.caches import (
     describe,
 )
 
-_TEMPORARY = re.compile(r"\.\d{15,}(_\d+)?(\.|$)")
+_TEMPORARY = re.compile(r"\.\d{15,}(_\d+)?\b")
 """ttnn writes each file under a name with a random number of 64 bits in it, and then renames it."""
 _WRITTEN_BY_TTNN = (
     r"(subordinate_)?(active_|idle_)?(b|e|nc|t)risc\d?k?(_weakened|_object)?\.(d|o|elf|elf\.xip\.elf|map)"
@@ -158,12 +158,12 @@ def _copy_missing(source: Cache, cache: Cache) -> None:
     say(f"Copying compiled kernels from {source.folder}")
     scratch = cache.folder / f"{SCRATCH}kernels"
     try:
-        for old in _folders(source):
+        for old in [Path(folder) for folder, _ in _folders(source)]:
             new = cache.folder / old.relative_to(source.folder)
             with suppress(FileNotFoundError):
                 changed = old.stat().st_mtime_ns
                 names = _written_by_ttnn([each.name for each in old.iterdir()])
-                if new.exists() or _is_interrupted(old, names):
+                if new.exists() or _is_interrupted(str(old), names):
                     continue
                 remove_tree(scratch)
                 scratch.mkdir(parents=True)
@@ -177,19 +177,19 @@ def _copy_missing(source: Cache, cache: Cache) -> None:
 
 
 def own_kernels(cache: Cache, *, finished: bool = False) -> list[str]:
-    """List the files that ttnn has written below `cache.kernels`, or only those of `finished` kernels."""
+    """List the files that ttnn has written in a cache, or only those of `finished` kernels."""
     return [
-        str((folder / name).relative_to(cache.kernels))
-        for folder, names in _folders(cache).items()
+        f"{folder}/{name}".removeprefix(f"{cache.folder}/")
+        for folder, names in _folders(cache)
         if not (finished and _is_interrupted(folder, names))
         for name in _written_by_ttnn(names)
     ]
 
 
-def _folders(cache: Cache) -> dict[Path, list[str]]:
-    """List the files in each of ttnn's folders, with each folder before those in it."""
+def _folders(cache: Cache) -> Iterator[tuple[str, list[str]]]:
+    """Yield each of ttnn's folders with its files, before the folders in it."""
     tops = cache.kernels.glob("tt-metal-cache*")
-    return {Path(folder): names for top in tops for folder, _, names in os.walk(top) if names}
+    return ((folder, names) for top in tops for folder, _, names in os.walk(top) if names)
 
 
 def _written_by_ttnn(names: list[str]) -> list[str]:
@@ -201,19 +201,16 @@ def _written_by_ttnn(names: list[str]) -> list[str]:
     ]
 
 
-def _is_interrupted(folder: Path, names: Iterable[str]) -> bool:
+def _is_interrupted(folder: str, names: list[str]) -> bool:
     """Whether ttnn is at work in a folder, or was ended there. Its binary may then be of another source."""
-    # A crash of the host can leave an empty binary.
-    return any(
-        _TEMPORARY.search(name) or (name.endswith(".elf") and not (folder / name).lstat().st_size)
-        for name in names
-    )
+    binary = f"{folder.rpartition('/')[2]}.elf"  # A crash of the host can leave it empty.
+    empty = binary in names and not os.lstat(f"{folder}/{binary}").st_size
+    return empty or bool(_TEMPORARY.search("/".join(names)))
 
 
 def _drop_interrupted(cache: Cache) -> None:
-    for folder, names in _folders(cache).items():
+    for folder, names in _folders(cache):
         if _is_interrupted(folder, names):
             # The temporary files go last, so that a kill here leaves the evidence.
-            remove_files(
-                folder, sorted(_written_by_ttnn(names), key=lambda name: bool(_TEMPORARY.search(name)))
-            )
+            ordered = sorted(_written_by_ttnn(names), key=lambda name: bool(_TEMPORARY.search(name)))
+            remove_files(Path(folder), ordered)

@@ -70,9 +70,8 @@ def _install(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], 
 def _obtain(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], archive: Path) -> None:
     source, name = environ.get(sfpi.SOURCE) or release.url, archive.name
     if "://" in source:
-        download(
-            f"{source.rstrip('/')}/{release.version}/{name}", archive, certificates(environ, bundle.venv)
-        )
+        url = f"{source.rstrip('/')}/{release.version}/{name}"
+        download(url, archive, certificates(environ, bundle.venv))
         return
     local = Path(source).expanduser()
     if not (found := next(filter(Path.is_file, (local, local / name, local / release.version / name)), None)):
@@ -152,9 +151,8 @@ class Sfpi(Part):
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> AbstractContextManager[Incoming]:
         incoming: dict[str, Sequence[str] | None] = {}
-        for path in sorted(
-            {f"sfpi/{name.partition('/')[0]}" for name in below("sfpi", digests) if "/" in name}
-        ):
+        for version in sorted({name.partition("/")[0] for name in below("sfpi", digests) if "/" in name}):
+            path = f"sfpi/{version}"
             old, brought = root / path, below(path, digests)
             theirs = not_ours(old, _edits_in(old), brought)
             whole = all((old / name).exists() for name in brought) and not not_ours(old, brought, brought)

@@ -87,7 +87,7 @@ def _own_files(cache: Cache) -> list[str]:
     return [
         *(name for name in files_in(cache.folder) if name.startswith(SCRATCH)),
         *(f"tensors/{name}" for name in tensors.own_tensors(cache)),
-        *(f"kernels/{name}" for name in own_kernels(cache)),
+        *own_kernels(cache),
         RECORD,
     ]
 
@@ -134,9 +134,7 @@ class Caches(Part):
             else:
                 say(f"Profile {profile} has not finished a boot on a card, so it has no warm tensors to pack")
             if compiled:
-                warm.setdefault(compiled, set()).update(
-                    f"kernels/{n}" for n in own_kernels(compiled, finished=True)
-                )
+                warm.setdefault(compiled, set()).update(own_kernels(compiled, finished=True))
         for cache, names in warm.items():
             wanted = [RECORD, *sorted(name for name in names if not name.endswith(".log"))]
             yield Listing.of(f"{OWN}/{cache.folder.name}", cache.folder, dict.fromkeys(wanted, ""))
