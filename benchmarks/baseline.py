@@ -17,7 +17,7 @@ from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.targets.tenstorrent import mock, sfpi
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnncpp
+from ttbundle.runtime.targets.tenstorrent.environment import find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, parse_mesh
 
 _MESH = "P150x2"

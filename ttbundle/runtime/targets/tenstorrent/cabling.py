@@ -14,10 +14,9 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, make_private, read_versioned, write_atomic
 from ttbundle.runtime.base.processes import boot_id
 from ttbundle.runtime.targets.interface import Launch
-from ttbundle.runtime.targets.tenstorrent import chips, mock
+from ttbundle.runtime.targets.tenstorrent import chips, mock, sfpi
 from ttbundle.runtime.targets.tenstorrent.environment import CONTAINED, ONE_CHIP_GRAPH
 from ttbundle.runtime.targets.tenstorrent.host import Device
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
 Links = dict[str, list[str]]
@@ -39,7 +38,7 @@ class Cabling:
 
     def __init__(self, launch: Launch, *, may_ask: bool = True) -> None:
         self._launch = launch
-        self._ttnn = find_ttnn(launch.bundle) if may_ask else None
+        self._ttnn = sfpi.find_ttnn(launch.bundle) if may_ask else None
         self._asked: set[Device] = set()
         self._answered: set[Device] = set()
 

@@ -14,7 +14,6 @@ from ttbundle.runtime.targets.interface import Finding, Launch
 from ttbundle.runtime.targets.tenstorrent import PLUGIN, boards, cabling, chips, sfpi
 from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT, HUGEPAGES_HINT, RESET_HINT
 from ttbundle.runtime.targets.tenstorrent.host import HUGEPAGES, Device, Host
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
@@ -46,7 +45,7 @@ def for_launch(launch: Launch) -> list[Finding]:
             found = [*_cards(launch, chips.present(settings.host)), *found]
         except NoDevices as failure:
             return [Finding.failed("cards", failure), *found]
-    if ttnn := find_ttnn(launch.bundle):
+    if ttnn := sfpi.find_ttnn(launch.bundle):
         found.append(finding("SFPI", sfpi.check, launch.bundle, ttnn, settings.host))
     return found
 

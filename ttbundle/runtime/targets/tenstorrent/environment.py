@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
@@ -23,7 +24,6 @@ from ttbundle.runtime.targets.tenstorrent import (
 )
 from ttbundle.runtime.targets.tenstorrent.caches import Pair
 from ttbundle.runtime.targets.tenstorrent.host import Device
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnn, find_ttnncpp
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 ONE_CHIP_GRAPH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
@@ -48,7 +48,7 @@ def target_plan(
     The aliases are the folders of links for the model and for ttnn.
     """
     settings: Settings = launch.settings
-    ttnn, root, base = find_ttnn(launch.bundle), alias / "root", caches.kernels.folder.parent
+    ttnn, root, base = sfpi.find_ttnn(launch.bundle), alias / "root", caches.kernels.folder.parent
     converted = caches.tensors.tensors / tensors.card_of(chosen)
     logs = launch.bundle.state / ".cache/tt-metal-logs"
     paths = dict.fromkeys(CACHE_PATHS, converted) | {
@@ -163,3 +163,17 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
         links[alias / "root/models"] = site / "models"
     preload = seen / find_ttnncpp(ttnn).relative_to(site)
     return TargetPlan(env=env, preload=[str(preload)], links=dict(sorted(links.items())))
+
+
+def find_ttnncpp(ttnn: Path) -> Path:
+    """Return the library to preload: loaded late, it can overflow glibc's static TLS block.
+
+    A wheel that auditwheel repaired may hold two, and it is the one in `.libs` that ttnn loads.
+    """
+    for folder in ("ttnn.libs", "*.libs", "ttnn/build/lib"):
+        if found := sorted(ttnn.parent.glob(f"{folder}/_ttnncpp*.so")):
+            return found[0]
+    raise Failure(
+        f"_ttnncpp.so is in neither {ttnn}.libs nor {ttnn}/build/lib",
+        "Build the bundle with a complete ttnn wheel: `ttbundle build SPEC --wheel FILE`.",
+    )

@@ -1,4 +1,7 @@
-"""SFPI, the compiler that ttnn runs for its kernels. The wheel names the exact release, and leaves it out."""
+"""Finding a bundle's ttnn, and SFPI, the compiler that ttnn runs for its kernels.
+
+ttnn's wheel names the exact release of SFPI, and leaves it out.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +39,15 @@ class Release(NamedTuple):
             f"Run ./install.sh where {self.url} is in reach, "
             f"or with {SOURCE} set to a mirror of it or to a copy of {self.file_name(host)}."
         )
+
+
+def find_ttnn(bundle: Bundle) -> Path | None:
+    """Return ttnn's folder, or None until the bundle is installed from its lock."""
+    if not bundle.installed:
+        return None
+    if (ttnn := bundle.site_packages / "ttnn").is_dir():
+        return ttnn
+    raise Failure(f"ttnn is missing from {bundle.venv}", "Delete that folder and run ./install.sh again.")
 
 
 def wanted(ttnn: Path) -> Release | None:

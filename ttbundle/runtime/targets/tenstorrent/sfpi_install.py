@@ -23,7 +23,6 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.host import Host
-from ttbundle.runtime.targets.tenstorrent.library import find_ttnn
 
 RECORD = ".ttbundle-files.json"
 """In each release: {"format": 1, "files": {path: [sha256, size, executable]}, "links": {path: target}}."""
@@ -32,7 +31,7 @@ FORMAT = 1
 
 def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
     """Install SFPI into the bundle, even if this host has it: the folder may move to one that has not."""
-    ttnn = find_ttnn(bundle)
+    ttnn = sfpi.find_ttnn(bundle)
     release = ttnn and sfpi.wanted(ttnn)
     if not (ttnn and release) or (sfpi.bundled(bundle, release) / sfpi.COMPILER).is_file():
         return
@@ -138,7 +137,7 @@ class Sfpi(Part):
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
     ) -> Mapping[Path, Failure]:
-        if differences and (ttnn := find_ttnn(bundle)) and (release := sfpi.wanted(ttnn)):
+        if differences and (ttnn := sfpi.find_ttnn(bundle)) and (release := sfpi.wanted(ttnn)):
             _install(bundle, release, environ, again=True)
         return {}
 
