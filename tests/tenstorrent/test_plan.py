@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -213,3 +215,15 @@ def test_a_separate_state_gets_writable_copies_of_the_folders_compile_caches(mak
     seed_caches(open_bundle(root, {"TTBUNDLE_STATE_DIR": str(tmp_path / "state")}))
     copy = tmp_path / "state/.cache/triton/a/b.so"
     assert (copy.read_text(), bool(copy.stat().st_mode & 0o200)) == ("compiled", True)
+
+
+def test_a_start_imports_only_what_it_needs_of_this_target():
+    def imported(*modules):
+        code = f"import sys, ttbundle.runtime.supervise.start, {', '.join(modules)}; print(*sys.modules)"
+        names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+        return {name.removeprefix(f"{package}.") for name in names if name.startswith(f"{package}.")}
+
+    package = Tenstorrent.__module__
+    assert imported(package) == {"mesh"}
+    others = {"calls", "deploy", "doctor", "draft", "sfpi_install", "stored_caches", "supported"}
+    assert not imported(f"{package}.checks", f"{package}.start") & others
