@@ -265,7 +265,7 @@ def test_the_host_supplies_what_a_spec_needs_and_names_no_source_for(attempt, tm
     [
         ("[wheel]", "wheel is not a setting; did you mean wheels?"),
         ("wheels.tt-metal-model = '.'", "did you mean tt-metal-models?"),
-        ("wheels.tt-metal-models = 1", "must be a path or an address"),
+        ("wheels.tt-metal-models = 1", "wheels.tt-metal-models must be text, in quotes"),
         ("wheels.tt-metal-models = 'gone'", "which does not exist"),
         ("format = 2", "upgrade it"),
     ],

@@ -47,7 +47,7 @@ def init_spec(
 
 
 def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> LoadedSpec:
-    """The spec that `serve` is given. For a model, the one that it drafted before, or else a new draft."""
+    """Load what `serve` is given. For a model, that is the spec drafted before, or else a new draft."""
     if not names_a_model(source):
         loaded = load_spec(source)
         if any(choice):
@@ -84,7 +84,7 @@ def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> Lo
 
 
 def choose(model: Model, choice: Choice, wish: Wish) -> tuple[Target, Draft]:
-    """The first target that can serve the model, and its draft, which also says why no earlier one can."""
+    """Return the first target that can serve the model, and a draft that says why no earlier one can."""
     kinds = _kinds(choice)
     wish = wish._replace(keys={"mesh": choice.mesh} if choice.mesh else {}, named=any(choice))
     refusals: list[Unsuitable] = []

@@ -4,15 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationError
 
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
 from ttbundle.spec.load import read_toml
 from ttbundle.spec.paths import absolute_source
-from ttbundle.spec.problems import InvalidSpec, Problem, near_miss
-from ttbundle.spec.values import is_remote, wheel_source
+from ttbundle.spec.problems import InvalidSpec, Problem, from_validation, near_miss
+from ttbundle.spec.schema import Section
+from ttbundle.spec.values import WheelSource, is_remote
 
 FORMAT = 1
+
+
+def _on_no_index(text: str) -> str:
+    if (name := name_of(text)) not in ON_NO_INDEX:
+        hint = near_miss(name, ON_NO_INDEX) or "; name any other package in a spec's [packages.wheels]"
+        raise ValueError(f"is not one of {', '.join(ON_NO_INDEX)}{hint}")
+    return name
+
+
+class _Config(Section):
+    format: int = FORMAT
+    wheels: dict[Annotated[str, AfterValidator(_on_no_index)], WheelSource] = Field(default={})
 
 
 def config_path(environ: Mapping[str, str]) -> Path:
@@ -25,34 +42,13 @@ def host_wheels(path: Path, wanted: set[str]) -> dict[str, str]:
     """Return the sources that the file gives for these packages, with their paths made absolute."""
     if not wanted or not os.path.isfile(path):  # noqa: PTH113 - Path raises in a home that we may not read
         return {}
-    data = read_toml(path, FORMAT)
-    problems = [
-        Problem((key,), f"is not a setting{near_miss(key, ['wheels']) or '; sources go under [wheels]'}")
-        for key in data
-        if key not in ("format", "wheels")
-    ]
-    if not isinstance(table := data.get("wheels", {}), dict):
-        problems.append(Problem(("wheels",), "must be a table"))
-        table = {}
-    sources = {}
-    for key, text in table.items():
-        try:
-            source = _source(name_of(key), text, path.parent)
-            if name_of(key) in wanted:
-                if not is_remote(source) and not os.path.exists(source):  # noqa: PTH110
-                    raise ValueError(f"names {source}, which does not exist")
-                sources[name_of(key)] = source
-        except ValueError as error:
-            problems.append(Problem(("wheels", key), str(error)))
-    if problems:
-        raise InvalidSpec([Problem(each.key, each.message, str(path)) for each in problems], "config.toml")
+    try:
+        named = _Config.model_validate(read_toml(path, FORMAT)).wheels
+    except ValidationError as error:
+        problems = [replace(each, file=str(path)) for each in from_validation(error, _Config)]
+        raise InvalidSpec(problems, "config.toml") from None
+    sources = {name: absolute_source(text, path.parent) for name, text in named.items() if name in wanted}
+    for name, source in sources.items():
+        if not (is_remote(source) or os.path.exists(source)):  # noqa: PTH110
+            raise InvalidSpec([Problem(("wheels", name), f"names {source}, which does not exist", str(path))])
     return sources
-
-
-def _source(name: str, text: object, folder: Path) -> str:
-    if name not in ON_NO_INDEX:
-        hint = near_miss(name, ON_NO_INDEX) or "; name any other package in a spec's [packages.wheels]"
-        raise ValueError(f"is not one of {', '.join(ON_NO_INDEX)}{hint}")
-    if not isinstance(text, str) or not text.strip():
-        raise ValueError("must be a path or an address, in quotes")
-    return wheel_source(absolute_source(text, folder))

@@ -122,7 +122,7 @@ def _require_whole_model(where: str, files: Collection[str]) -> None:
 
 
 def _card_data(card: Path) -> object:
-    """The metadata at the head of a README.md, if there is any."""
+    """Return the metadata at the head of a README.md, if there is any."""
     if not card.is_file():
         return None
     with card.open(encoding="utf-8-sig", errors="replace") as file:
@@ -134,7 +134,7 @@ def _card_data(card: Path) -> object:
 
 
 def _parent(info: dict[str, Any]) -> str | None:
-    """The one repo that a model's card says it was trained from. A quantised copy has other tensors."""
+    """Return the one repo that a card says its model was trained from. A quantised copy has none."""
     named = at(info, ("cardData", "base_model"))
     named = named[0] if isinstance(named, list) and len(named) == 1 else named
     quantised = at(info, ("cardData", "base_model_relation")) == "quantized"
@@ -155,7 +155,7 @@ def _bases(parent: str | None, config: Callable[[], Config]) -> Iterator[str]:
 
 
 def _same_shape(config: Callable[[], Config], base: str) -> bool:
-    """Whether a model has its base's class, sizes and number format, as far as this login can see."""
+    """Return whether a model has its base's class, sizes and number format, as far as this login can see."""
     own, theirs = _if_readable(config), _if_readable(lambda: _from_hub(HubRef(base, "main"))[0].config())
     if own is None:
         return True

@@ -34,15 +34,11 @@ def absolute_source(text: str, folder: Path) -> str:
 def local_paths(data: Table, folder: Path) -> Iterator[tuple[Key, str]]:
     """Yield each key that names a local file or folder for the build to take in, with its text."""
     for key, text in list(walk(data)):
-        if (
-            isinstance(text, str)
-            and text
-            and (
-                key in (("weights", "path"), ("adapter", "code"))
-                or (key[:-1] == ("packages", "wheels") and not is_remote(text))
-                or (key[:-1] == ("lora",) and (is_lora_path(text) or os.path.isdir(folder / text)))
-            )
-        ):
+        if not (isinstance(text, str) and text):
+            continue
+        is_wheel = key[:-1] == ("packages", "wheels") and not is_remote(text)
+        is_lora = key[:-1] == ("lora",) and (is_lora_path(text) or os.path.isdir(folder / text))
+        if is_wheel or is_lora or key in (("weights", "path"), ("adapter", "code")):
             yield key, text
 
 

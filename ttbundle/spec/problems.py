@@ -76,8 +76,8 @@ def near_miss(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
     return f"; did you mean {lowered[close[0]]}?" if close else ""
 
 
-def from_validation(error: ValidationError) -> list[Problem]:
-    """Reword pydantic's errors as problems."""
+def from_validation(error: ValidationError, root: type[Section] = SpecFile) -> list[Problem]:
+    """Reword pydantic's errors as problems. `root` describes the whole file."""
     problems = []
     for each in error.errors():
         key, kind = each["loc"], each["type"]
@@ -85,7 +85,7 @@ def from_validation(error: ValidationError) -> list[Problem]:
             # pydantic's mark for a fault in a table's key, and not in its value.
             key = key[:-1]
         if kind == "extra_forbidden":
-            message = _unknown(key)
+            message = _unknown(key, root)
         elif key == ("smoke",):
             message = "must be a list of tables; head each one with [[smoke]]"
         elif kind in _MESSAGES:
@@ -96,28 +96,26 @@ def from_validation(error: ValidationError) -> list[Problem]:
     return problems
 
 
-def _unknown(key: Key) -> str:
-    name = str(key[-1])
+def _unknown(key: Key, root: type[Section]) -> str:
+    name, known = str(key[-1]), _keys_of(key[:-1], root)
     in_profile = key[0] == "profiles" and len(key) > 2
     plain = key[2:] if in_profile else key
     if advice := _ELSEWHERE.get(dotted(plain)):
         return f"is not a setting; {advice}"
-    if in_profile and name in _keys_of(plain[:-1]):
+    if in_profile and name in _keys_of(plain[:-1], root):
         return "cannot differ between profiles; write another spec that extends this one"
-    if hint := near_miss(name, _keys_of(key[:-1]), 0.75):
+    if hint := near_miss(name, known, 0.75):
         return f"is not a setting{hint}"
-    for table in ("", *SpecFile.model_fields):
-        if name in _keys_of(split(table) if table else ()):
+    for table in ("", *root.model_fields):
+        if name in _keys_of(split(table) if table else (), root):
             return f"is not a setting; it belongs {f'under [{table}]' if table else 'above the first table'}"
     if plain[:-1] == ("serve",):
         flag = name.replace("_", "-")
         return f'is not a setting; pass any other vLLM flag in args, as ["--{flag}", ...]'
-    known = _keys_of(key[:-1])
     return f"is not a setting{near_miss(name, known, 0.6) or '; the settings here are ' + ', '.join(known)}"
 
 
-def _keys_of(table: Key) -> list[str]:
-    section: type[Section] | None = SpecFile
+def _keys_of(table: Key, section: type[Section] | None) -> list[str]:
     for index, part in enumerate(table):
         if index == 1 and table[0] in ("profiles", "smoke"):
             continue

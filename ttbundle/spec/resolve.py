@@ -11,7 +11,7 @@ import tomli_w
 
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
-from ttbundle.runtime.base.tables import Table, merged, split, without
+from ttbundle.runtime.base.tables import Key, Table, at, merged, split, without
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, plan
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, UNNAMED, Plan, Profile
 from ttbundle.runtime.targets import target_for
@@ -21,34 +21,31 @@ from ttbundle.spec.values import folder_name, hub_ref, is_lora_path
 
 SHARED_TARGET_KEYS = frozenset(Target.model_fields) - frozenset(Hardware.model_fields)
 """The keys under [target] that no profile may change."""
+_REVISION: Key = ("weights", "revision")
 
 
 def hub_refs(spec: Spec) -> list[HubRef]:
     """List the Hub repos of the weights, their config, every profile's drafter and the LoRA adapters."""
-    drafters = [spec.drafter, *(override.drafter for override in spec.profiles.values())]
-    texts = [_weights_ref(spec), spec.weights.config_from, *(each.weights for each in drafters if each)]
-    texts += [text for text in spec.lora.values() if not is_lora_path(text)]
-    return list(dict.fromkeys(hub_ref(text) for text in texts if text))
+    return list(dict.fromkeys(_hub_places(spec).values()))
 
 
 def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
     """Return the spec with commits in place of the revisions that `commits` names, by `repo@revision`."""
-
-    def pin(text: str) -> HubRef:
-        ref = hub_ref(text)
-        return HubRef(ref.repo, commits.get(str(ref), ref.revision))
-
     data = spec.written()
-    if weights := _weights_ref(spec):
-        data["weights"]["revision"] = pin(weights).revision
-    if spec.weights.config_from:
-        data["weights"]["config_from"] = str(pin(spec.weights.config_from))
-    for name, text in spec.lora.items():
-        data["lora"][name] = text if is_lora_path(text) else str(pin(text))
-    for table in (data, *data.get("profiles", {}).values()):
-        if (drafter := table.get("drafter")) and "weights" in drafter:
-            drafter["weights"] = str(pin(drafter["weights"]))
+    for key, ref in _hub_places(spec).items():
+        revision = commits.get(str(ref), ref.revision)
+        at(data, key[:-1])[key[-1]] = revision if key == _REVISION else f"{ref.repo}@{revision}"
     return Spec.model_validate(data)
+
+
+def _hub_places(spec: Spec) -> dict[Key, HubRef]:
+    """Return each key that chooses a revision on the Hub, with its repo."""
+    data, weights = spec.written(), spec.weights
+    keys: list[Key] = [("weights", "config_from"), ("drafter", "weights")]
+    keys += [("profiles", name, "drafter", "weights") for name in spec.profiles]
+    keys += [("lora", name) for name, text in spec.lora.items() if not is_lora_path(text)]
+    own = {_REVISION: HubRef(weights.repo, weights.revision or "main")} if weights.repo else {}
+    return own | {key: hub_ref(text) for key in keys if (text := at(data, key))}
 
 
 def model_name(spec: Spec) -> str:
@@ -64,14 +61,14 @@ def model_name(spec: Spec) -> str:
 
 def to_plan(spec: Spec, local_files: Mapping[str, str]) -> Plan:
     """Return the launcher's plan. `local_files` has the sha256 of each file of local weights."""
-    hub, config_from = _weights_ref(spec), spec.weights.config_from
+    places = _hub_places(spec)
     return Plan(
         name=spec.name,
         kind=spec.target.kind,
         weights=plan.Weights(
-            hub=hub_ref(hub) if hub else None,
+            hub=places.get(_REVISION),
             files=dict(sorted(local_files.items())),
-            config_from=hub_ref(config_from) if config_from else None,
+            config_from=places.get(("weights", "config_from")),
             license=spec.weights.license,
             model_name=model_name(spec),
         ),
@@ -92,7 +89,7 @@ def _lora(source: str) -> plan.Weights:
 
 
 def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
-    """bundle.toml: the whole spec in one file, with its local paths pointing into the bundle."""
+    """Return bundle.toml: the whole spec in one file, with its local paths pointing into the bundle."""
     data = without(spec.written(), [("packages", "wheels")])
     if spec.weights.path:
         data["weights"] |= {"path": LOCAL_WEIGHTS, "model_name": model_name(spec)}
@@ -148,8 +145,3 @@ def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
         drafter_off=Drafter().kind if drafter is False and target.takes("drafter") else None,
     )
     return target.with_defaults(profile)
-
-
-def _weights_ref(spec: Spec) -> str | None:
-    repo, revision = spec.weights.repo, spec.weights.revision
-    return f"{repo}@{revision}" if repo and revision else repo

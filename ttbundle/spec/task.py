@@ -74,23 +74,20 @@ def with_needed_task(loaded: LoadedSpec, bundle: Path, *, ask_hub: bool) -> Load
     spec = loaded.spec
     if not (spec.task or loaded.in_catalog or target_for(spec.target.kind).takes("adapter")):
         with suppress(Failure):  # The start then finds the task, and says what to put in the spec.
-            config = _config_of(spec, bundle, ask_hub) or {"architectures": [spec.weights.repo]}
-            task = task_of(config, (), lambda: False)
+            task = task_of(_config_of(spec, bundle, ask_hub), (), lambda: False)
             if task.requirements:
                 return replace(loaded, spec=Spec.model_validate(spec.written() | {"task": task.name}))
     return loaded
 
 
 def _config_of(spec: Spec, bundle: Path, ask_hub: bool) -> Config:
-    config: Config = {}
     if folder := spec.weights.path:
-        config = read_model_json(Path(folder, CONFIG), folder)
-    else:
-        ref, marker = hub_refs(spec)[0], read_marker(bundle / MODEL_DIR)
-        fetched = marker and CONFIG in marker.files and marker.files[CONFIG].hub
-        if fetched and fetched.repo == ref.repo:
-            config = read_model_json(bundle / MODEL_DIR / CONFIG, bundle)
-        elif ask_hub or not is_commit(ref.revision):
-            repo_info(ref, retry=False)  # With no network, the download would be slow to give up.
-            config = read_hub_json(ref, CONFIG)
-    return config
+        return dict(read_model_json(Path(folder, CONFIG), folder))
+    ref, marker = hub_refs(spec)[0], read_marker(bundle / MODEL_DIR)
+    fetched = marker and CONFIG in marker.files and marker.files[CONFIG].hub
+    if fetched and fetched.repo == ref.repo:
+        return dict(read_model_json(bundle / MODEL_DIR / CONFIG, bundle))
+    if ask_hub or not is_commit(ref.revision):
+        repo_info(ref, retry=False)  # With no network, the download would be slow to give up.
+        return dict(read_hub_json(ref, CONFIG))
+    return {"architectures": [ref.repo]}

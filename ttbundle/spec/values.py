@@ -93,7 +93,7 @@ def _lora_source(text: str) -> str:
     return text if is_lora_path(text) else _hub_model(text)
 
 
-def wheel_source(text: str) -> str:
+def _wheel_source(text: str) -> str:
     """Check a package's source, and put a Hub address in its one form."""
     if not is_remote(text):
         return text
@@ -169,7 +169,7 @@ ClassPath = Annotated[str, _matching(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", "written a
 Revision = Annotated[str, _matching(r"\w[\w.+-]*(/\w[\w.+-]*)*", "a commit, a tag or a branch")]
 HubModel = Annotated[str, AfterValidator(_hub_model)]
 LoraSource = Annotated[Filled, AfterValidator(_lora_source)]
-WheelSource = Annotated[Filled, AfterValidator(wheel_source)]
+WheelSource = Annotated[Filled, AfterValidator(_wheel_source)]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "named like a variable")]
 Argument = Annotated[Text, AfterValidator(_argument)]
 RequirementText = Annotated[str, AfterValidator(requirement)]
