@@ -98,7 +98,7 @@ def info(as_json: bool) -> None:
     from ttbundle.runtime.packages.store import open_store
 
     found = open_store(os.environ).usage()
-    show(as_json, vars(found), f"{found.path}: {found.packages} packages, {size(found.bytes)}")
+    show(as_json, found._asdict(), f"{found.path}: {found.packages} packages, {size(found.bytes)}")
 
 
 @cache.command()
@@ -110,4 +110,4 @@ def prune(days: float, everything: bool, as_json: bool) -> None:
     from ttbundle.runtime.packages.store import open_store
 
     removed = open_store(os.environ).prune(0 if everything else days)
-    show(as_json, vars(removed), f"Removed {removed.packages} packages, {size(removed.bytes)}")
+    show(as_json, removed._asdict(), f"Removed {removed.packages} packages, {size(removed.bytes)}")

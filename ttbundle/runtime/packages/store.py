@@ -8,16 +8,14 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure, chown_hint
-from ttbundle.runtime.base.files import read_versioned
+from ttbundle.runtime.base.files import read_versioned, remove_tree
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
 from ttbundle.runtime.base.tree import Tree, scan, walk
@@ -37,8 +35,7 @@ _SCRATCH = re.compile(rf"{SCRATCH}\w+|tmp\w{{8}}")
 _DAY = 24 * 60 * 60
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One folder of the store: `files/`, and the list of their hashes."""
 
     folder: Path
@@ -85,8 +82,7 @@ class Entry:
             self.folder.rename(scratch / os.urandom(8).hex())
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(NamedTuple):
     """How much a store holds, or how much a prune took from it."""
 
     path: Path
@@ -94,8 +90,7 @@ class Usage:
     bytes: int
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """The folder that installs copy from. No installed bundle depends on it."""
 
     root: Path
@@ -126,6 +121,9 @@ class Store:
     @contextmanager
     def in_use(self, *, alone: bool = False) -> Iterator[Path]:
         """Keep `prune` away, or with `alone` every install, and lend a scratch folder on the store's disk."""
+        import shutil  # Every start imports this module, and these two are slow to import.
+        import tempfile
+
         busy = "Waiting for installs to end" if alone else "Waiting for a prune to end"
         with ExitStack() as stack:
             try:
@@ -152,7 +150,7 @@ class Store:
                 if scratch.name.startswith(SCRATCH):
                     owner.touch()  # The kill may have come before it was made, or after it was removed.
                 if _SCRATCH.fullmatch(scratch.name) and not owner.stat().st_size and not is_locked(owner):
-                    shutil.rmtree(scratch)
+                    remove_tree(scratch)
 
     def filling(self, packages: Sequence[Package], request: Request) -> AbstractContextManager[object]:
         """Lock the store if it lacks any of these packages, so that other installs reuse what one fetches."""

@@ -129,8 +129,9 @@ class Digests:
     @classmethod
     def of(cls, state: Path, folder: Path, marker: Marker) -> Digests:
         """Cover a folder's own files, and those added files that serving would read."""
-        added = (name for name in files_in(folder) if is_essential(name) or name.endswith(".py"))
-        names = {*marker.files, *(name for name in added if not is_unneeded(name))}
+        added = (name for name in files_in(folder) if name not in marker.files)
+        read = (name for name in added if is_essential(name) or name.endswith(".py"))
+        names = {*marker.files, *(name for name in read if not is_unneeded(name))}
         return cls(state, f"{folder.name}-{marker.identity[:12]}", folder, sorted(names))
 
     @classmethod
