@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 
+import pytest
 from support.bundles import succeeds
 
 
@@ -76,3 +77,20 @@ def test_stale_damaged_and_deleted_bundles_never_break_ps(scene, name, elsewhere
         assert f"`kill {pid}`" in elsewhere("stop", name).stderr
     finally:
         os.kill(pid, signal.SIGTERM)
+
+
+def test_a_server_whose_folder_was_moved_is_still_reached_by_its_name(scene, name, elsewhere):
+    scene.cpu_bundle(name)
+    port, _ = scene.serve(name)
+    (scene / name).rename(scene / "moved")
+    scene.started.add("moved")
+    assert f"\n{port}  ready" in elsewhere("status", name).stdout
+
+
+@pytest.mark.parametrize("words", [("ps",), ("status", "m"), ("exec", "m", "--", "true")])
+def test_the_everyday_commands_load_nothing_that_is_slow_to_import(scene, words):
+    scene.cpu_bundle("m")
+    said = scene.ttbundle(*words, PYTHONPROFILEIMPORTTIME="1").stderr
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "ttbundle.operate.names" in imported
+    assert not imported & {"click", "pydantic", "ssl", "shutil", "tempfile"}

@@ -9,13 +9,35 @@ import gc
 import os
 import sys
 
-import click
-
-from ttbundle.cli.common import cli
 from ttbundle.runtime.base.errors import BadUsage, exit_code_of
 
 
 def _run() -> int | None:
+    # click is slow to import, and has no option to parse in these forms of the everyday commands.
+    match sys.argv[1:]:
+        case ["ps"]:
+            from ttbundle.operate.ps import show_servers
+
+            show_servers(os.environ)
+            return 0
+        case ["status", word] if not word.startswith("-"):
+            from ttbundle.operate.names import select
+            from ttbundle.runtime.bundle import open_bundle
+            from ttbundle.runtime.supervise.display import show_status
+
+            return show_status(open_bundle(select(word), os.environ), None, as_json=False)
+        case ["exec", word, *args] if not word.startswith("-"):
+            from ttbundle.operate.serve import run_command
+
+            run_command(word, args)
+    return _parse_and_run()
+
+
+def _parse_and_run() -> int | None:
+    import click
+
+    from ttbundle.cli.common import cli
+
     try:
         code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
     except click.Abort:

@@ -58,14 +58,9 @@ class BundleType(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Return the folder."""
-        if not os.path.lexists(value):
-            from ttbundle.operate.names import locate
+        from ttbundle.operate.names import select
 
-            value, environ = locate(os.fspath(value), os.environ)
-            os.environ.update(environ)
-        folder: Any = super().convert(value, param, ctx)
-        point_hints_at(bundle=folder)
-        return folder
+        return super().convert(select(os.fspath(value)), param, ctx)
 
 
 def _open(context: click.Context, parameter: click.Parameter, folder: Path) -> object:

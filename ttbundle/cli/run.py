@@ -82,13 +82,9 @@ def execute(context: click.Context, word: str, args: Sequence[str]) -> None:
     such as --mock-mesh, --profile NAME, --env KEY=VALUE, --wait SECONDS and --keep-tensors.
     """
     from ttbundle.operate.serve import run_command
-    from ttbundle.runtime.launch.options import parse_options
 
-    options = parse_options(["--exec", *args], os.environ)
-    if options.action == "help":
-        click.echo(context.get_help())
-    else:
-        run_command(word, options, os.environ)
+    run_command(word, args)
+    click.echo(context.get_help())
 
 
 @cli.command()
@@ -143,13 +139,9 @@ def bench(word: str, port: int | None, as_json: bool, **request: Any) -> None:
 @json_option
 def ps(everything: bool, as_json: bool) -> None:
     """List your servers on this host. Each name works as a BUNDLE, from any directory."""
-    from ttbundle.operate.ps import list_rows, print_rows
+    from ttbundle.operate.ps import show_servers
 
-    rows = list_rows(os.environ, everything=everything)
-    if as_json:
-        echo_json([row._asdict() for row in rows])
-    else:
-        print_rows(rows, everything=everything)
+    show_servers(os.environ, everything=everything, as_json=as_json)
 
 
 @cli.command()

@@ -2,6 +2,7 @@
 
 Running servers are found through /proc, whoever started them. Other bundles are known by notes in the store.
 """
+# ruff: noqa: PTH115, PTH116, PTH123, PTH208 - a host has thousands of processes, and Path is slow
 
 from __future__ import annotations
 
@@ -9,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
@@ -17,12 +19,14 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle, state_of
 from ttbundle.runtime.bundle import plan as plan_file
+from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.status import RUN, Status, read_status
 
 _FORMAT = 1
-_LAUNCHER = b"/.ttbundle/main.py"
+_LAUNCHER = b"/.ttbundle/main.py\0"
 _RECORD = re.compile(rf"(.*)/{re.escape(RUN)}/(\d+)( \(deleted\))?", re.DOTALL)
 
 
@@ -48,39 +52,53 @@ class Server(NamedTuple):
     """None if its record was deleted under it."""
 
 
-def running_servers() -> list[Server]:
-    """Find this user's servers, by the record that each launcher keeps open."""
-    found: dict[tuple[Place, int], Server] = {}
-    for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):  # noqa: PTH208
+def running_servers(name: str | None = None) -> list[Server]:
+    """Find this user's servers, or those with this `name`, by the record that each launcher keeps open."""
+    found: dict[str, Server | None] = {}
+    names = cache(_name_of)
+    for pid in sorted(map(int, filter(str.isdecimal, os.listdir("/proc")))):
         with suppress(OSError, Failure):  # It has just ended, is in a container, or is of a newer version.
-            for server in _servers_of(pid):
-                found.setdefault((server.place, server.port), server)
-    return [found[key] for key in sorted(found)]
+            # A folder that has been moved since the start tells no name.
+            if (folder := _launched_from(pid)) and (not name or names(folder) in (name, "")):
+                for record in _open_records(pid):
+                    found[record[0]] = found.get(record[0]) or _server(pid, folder, record)
+    return sorted(each for each in found.values() if each and name in (None, each.place.name))
 
 
-def _servers_of(pid: int) -> Iterator[Server]:
-    process = f"/proc/{pid}"  # A host has thousands, and Path is slow.
-    if os.stat(process).st_uid != os.getuid():  # noqa: PTH116
-        return
-    with open(f"{process}/cmdline", "rb") as file:  # noqa: PTH123
-        launchers = [word for word in file.read().split(b"\0") if word.endswith(_LAUNCHER)]
-    for link in Path(process, "fd").iterdir() if launchers else ():
+def _launched_from(pid: int) -> str:
+    """Return the folder whose launcher a process of this user's is, or "" if it is none."""
+    if os.stat(f"/proc/{pid}").st_uid != os.getuid():
+        return ""
+    with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+        before, is_launcher, _ = file.read().partition(_LAUNCHER)
+    return os.fsdecode(before.rpartition(b"\0")[2]) if is_launcher else ""
+
+
+def _open_records(pid: int) -> Iterator[re.Match[str]]:
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with suppress(FileNotFoundError):
-            if not (record := _RECORD.fullmatch(str(link.readlink()))):
-                continue
-            state, port, deleted = Path(record[1]), int(record[2]), record[3]
-            status = None if deleted else read_status(state, port)
-            if deleted or (status and status.running):
-                # A record of format 1 names no bundle.
-                root = (status and status.bundle) or os.fsdecode(launchers[0].removesuffix(_LAUNCHER))
-                yield Server(_place(Path(root).resolve(), state), port, pid, status)
+            if record := _RECORD.fullmatch(os.readlink(f"/proc/{pid}/fd/{descriptor}")):
+                yield record
+
+
+def _server(pid: int, launched_from: str, record: re.Match[str]) -> Server | None:
+    state, port, deleted = Path(record[1]), int(record[2]), record[3]
+    status = None if deleted else read_status(state, port)
+    if not (deleted or (status and status.running)):
+        return None
+    # A record of format 1 names no bundle.
+    root = (status and status.bundle) or os.path.realpath(launched_from)
+    return Server(_place(Path(root), state), port, pid, status)
+
+
+def _name_of(root: str | Path) -> str:
+    with suppress(OSError, Failure, KeyError):
+        return str(read_versioned(Path(root, PLAN), plan_file.FORMAT, "")["name"])
+    return ""
 
 
 def _place(root: Path, state: Path) -> Place:
-    try:
-        return Place(str(read_versioned(root / PLAN, plan_file.FORMAT, "")["name"]), root, state)
-    except (OSError, Failure, KeyError):
-        return Place(root.name, root, state)
+    return Place(_name_of(root) or root.name, root, state)
 
 
 def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) -> None:
@@ -112,8 +130,6 @@ def _tag(text: str) -> str:
 
 
 def _notes(environ: Mapping[str, str]) -> Path:
-    from ttbundle.runtime.packages.store import open_store
-
     return open_store(environ).root / "known"
 
 
@@ -124,7 +140,7 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, st
     """
     if "/" in word or os.path.lexists(word):
         return Path(word), environ
-    running = [server for server in running_servers() if server.place.name == word]
+    running = running_servers(word)
     # A state that the caller names picks among the servers, and replaces the one in a note.
     running = [each for each in running if state_of(each.place.state, environ) == each.place.state] or running
     noted = known_bundles(environ, word)
@@ -150,3 +166,11 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, st
     if state_of(place.root, environ) != place.state:
         environ = {**environ, STATE_DIR: str(place.state)}
     return place.root, environ
+
+
+def select(word: str) -> Path:
+    """Make a BUNDLE argument the bundle of this process, with its state, and return its folder."""
+    folder, environ = locate(word, os.environ)
+    os.environ.update({} if environ is os.environ else environ)
+    point_hints_at(bundle=folder)
+    return folder

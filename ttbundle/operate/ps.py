@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -36,19 +37,16 @@ class Row(NamedTuple):
     bytes: int | None = None
 
 
-def list_rows(environ: Mapping[str, str], *, everything: bool) -> list[Row]:
-    """List the running servers. `everything` adds the other known bundles, and gives each row its size."""
+def show_servers(environ: Mapping[str, str], *, everything: bool = False, as_json: bool = False) -> None:
+    """Print the running servers. `everything` adds the other known bundles, and gives each row its size."""
     rows = [_running(server) for server in running_servers()]
-    if not everything:
-        return rows
-    served = {row.folder for row in rows}
-    rows += [Row(*place, _last_state(place)) for place in known_bundles(environ) if place.root not in served]
-    return [row._replace(bytes=_size(row)) for row in rows]
-
-
-def print_rows(rows: Sequence[Row], *, everything: bool) -> None:
-    """Print the table of `ps`."""
-    if rows:
+    if everything:
+        served = {row.folder for row in rows}
+        rows += [Row(*each, _last_state(each)) for each in known_bundles(environ) if each.root not in served]
+        rows = [row._replace(bytes=_size(row)) for row in rows]
+    if as_json:
+        print(json.dumps([row._asdict() for row in rows], indent=2, default=str))
+    elif rows:
         heading = ["NAME", "STATE", "URL", "DEVICES", "UP", *["SIZE"] * everything, "FOLDER"]
         print_servers([heading, *(_cells(row, everything) for row in rows)], [row.notes for row in rows])
     else:
@@ -57,8 +55,9 @@ def print_rows(rows: Sequence[Row], *, everything: bool) -> None:
 
 
 def _cells(row: Row, with_size: bool) -> list[str]:
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home() raises for a user with none
-    folder = f"~/{row.folder.relative_to(home)}" if home.name and home in row.folder.parents else row.folder
+    folder, home = str(row.folder), os.path.expanduser("~/")  # noqa: PTH111 - Path.home() can raise
+    if home != "/" and folder.startswith(home):
+        folder = f"~/{folder.removeprefix(home)}"
     up = row.started_at and duration(time.time() - row.started_at)
     sizes = [row.bytes and size(row.bytes)] if with_size else []
     return [str(cell or "-") for cell in (row.name, row.state, row.url, len(row.devices), up, *sizes, folder)]

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
-from ttbundle.operate.names import locate, remember
+from ttbundle.operate.names import locate, remember, select
 from ttbundle.runtime import control
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, is_bundle, open_bundle, state_of
 from ttbundle.runtime.engine.exposure import key_in
-from ttbundle.runtime.launch.options import Options, parse_options
+from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.execute import execute
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
@@ -68,14 +68,14 @@ def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, re
     return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], control.with_own_python(environ))
 
 
-def run_command(word: str, options: Options, environ: Mapping[str, str]) -> NoReturn:
-    """Become `--exec`'s command, once the bundle is up to date with its source as for a start."""
-    folder, environ = locate(word, environ)
-    if is_bundle(folder):
-        folder = _bundle_from(Source(word), folder, environ)
-    point_hints_at(bundle=folder)
-    # This process plans the launch itself, which is quicker, and works for a launcher that has no --exec.
-    execute(open_bundle(folder, environ), control.with_own_python(environ), options)
+def run_command(word: str, args: Sequence[str]) -> None:
+    """Rebuild as for a start, and become the command that ends `args`. Return only if they ask for help."""
+    options = parse_options(["--exec", *args], os.environ)
+    if options.action != "help":
+        if is_bundle(folder := select(word)):
+            _bundle_from(Source(word), folder, os.environ)
+        # This process plans the launch itself, which is quicker, and works for a launcher with no --exec.
+        execute(open_bundle(folder, os.environ), control.with_own_python(os.environ), options)
 
 
 def connect(word: str, port: int | None, environ: Mapping[str, str]) -> Connected:
