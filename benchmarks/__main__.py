@@ -50,6 +50,7 @@ def _claim(work: Path) -> None:
 
 
 def main() -> int:
+    """Run the chosen rows, print the table, and return the exit code."""
     args = _arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a server is stopped too.
     given = {name: Path(os.environ[name]).resolve(strict=True) for name in _INPUTS if os.environ.get(name)}

@@ -36,6 +36,7 @@ _QUIET = {
 
 
 def conda_create(prefix: Path, cache: Path, *specs: str) -> Sample:
+    """Time the making of a conda environment."""
     if not shutil.which("micromamba"):
         raise Failure(
             "the baselines take Python, CPU torch and conda-pack from conda-forge", "Install micromamba."
@@ -100,6 +101,7 @@ class Baseline:
         return self.like.bundle.lock
 
     def write_recipe(self) -> None:
+        """Write the files that give uv the bundle's versions."""
         lock = self._lock
         pins = [f"{each.distribution}=={each.version}" for each in lock.packages if each.distribution]
         write_atomic(self.folder / "constraints.txt", "\n".join(pins).encode())
@@ -124,10 +126,12 @@ class Baseline:
         return self
 
     def uninstall(self) -> None:
+        """Delete the environment, and all that serving wrote."""
         remove_tree(self.venv)
         remove_tree(self._state)
 
     def install(self) -> Sample:
+        """Time the install."""
         request = self._lock.request
         spent = conda_create(self.venv, self.downloads / "conda", *request.conda, *request.constraints)
         spent += self._install_for_cards() if request.vllm_from_sdist else self._install_for_cpu()
@@ -136,6 +140,7 @@ class Baseline:
         return spent
 
     def download_weights(self, folder: Path) -> Sample:
+        """Time `hf download` of the files that serving needs."""
         hub = self.like.bundle.plan.weights.hub
         assert hub
         wanted = (f"--include=*.{suffix}" for suffix in ("json", "safetensors", "txt"))

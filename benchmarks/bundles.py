@@ -76,9 +76,11 @@ class Ours:
         return {**places, "TTBUNDLE_SFPI_SOURCE": self.work / "no-sfpi", **self.extra_env}
 
     def ttbundle(self, *args: object) -> Sample:
+        """Time a ttbundle command."""
         return run(self.program, *args, env=self.env)
 
     def build(self, *options: str) -> Sample:
+        """Time a build from the spec as it is now."""
         wheels: Sequence[object] = ("--wheel", self.plugin) if self.plugin else ()
         return self.ttbundle("build", self.spec, "-o", self.folder, *wheels, *options)
 
@@ -101,6 +103,7 @@ class Ours:
         return self
 
     def prepare_weights(self) -> Sample:
+        """Time prepare_model_dir.py."""
         return run(self.folder / "prepare_model_dir.py", env=self.env)
 
     def uninstall(self) -> None:
@@ -111,9 +114,11 @@ class Ours:
             remove_tree(bytecode)
 
     def install(self) -> Sample:
+        """Time install.sh."""
         return run(self.folder / "install.sh", env=self.env)
 
     def command(self) -> Command:
+        """Return the command that serves it."""
         options = ["--mock-mesh"] if self.mock_mesh else []
         return Command([self.folder / "run.sh", *options], self.env, self.work)
 

@@ -30,6 +30,8 @@ _SHOWN_LINES = 25
 
 @dataclass(frozen=True)
 class Sample:
+    """One measurement, in its row's unit."""
+
     value: float
     cpu_seconds: float | None = None
 
@@ -38,7 +40,9 @@ class Sample:
 
 
 def environment(extra: Mapping[str, object]) -> dict[str, str]:
+    """Return the variables that both sides run with, and these."""
     env = {name: value for name, value in os.environ.items() if name.upper().startswith(_KEPT)}
+    env.pop("HF_HUB_CACHE", None)  # It would spare a side its download.
     env["PATH"] = f"{TTBUNDLE.parent}:{os.environ['PATH']}"
     return env | {name: str(value) for name, value in extra.items()}
 
@@ -57,6 +61,7 @@ def run(*command: object, env: Mapping[str, object] | None = None, cwd: Path = P
 
 
 def tail(output: bytes) -> str:
+    """Return the last lines of a program's output."""
     return "\n".join(output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
 
 
@@ -69,6 +74,7 @@ def warm_page_cache(*folders: Path) -> None:
 
 
 def free_port() -> int:
+    """Return a loopback port that nothing listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -85,6 +91,7 @@ def family(pid: int) -> Iterator[Path]:
 
 
 def family_cpu(pid: int) -> float:
+    """Return the CPU seconds of a process and its descendants."""
     ticks = 0
     for folder in family(pid):
         with suppress(OSError):

@@ -20,6 +20,8 @@ _HEAD = ("Work", "ttbundle", "Against", "Takes", "Ratio", "Runs")
 
 @dataclass
 class Results:
+    """The samples of the chosen rows."""
+
     rows: Sequence[Row]
     folder: Path
     samples: dict[str, dict[str, list[Sample]]] = field(default_factory=dict)
@@ -32,6 +34,7 @@ class Results:
         return any(row in self.rows and row.name not in self.notes for row in select(words))
 
     def add(self, name: str, side: str, sample: Sample) -> None:
+        """Record a sample, if its row is wanted."""
         if not self.wants(name):
             return
         self.samples.setdefault(name, {}).setdefault(side, []).append(sample)
@@ -41,15 +44,18 @@ class Results:
         self.save()
 
     def medians(self, row: Row) -> dict[str, float]:
+        """Return each side's median."""
         sides = self.samples.get(row.name, {})
         return {side: median(each.value for each in samples) for side, samples in sides.items()}
 
     def ratios(self, row: Row) -> dict[str, float]:
+        """Return the row's ratio, once both sides have a sample."""
         theirs = self.medians(row)
         ours = theirs.pop(OURS, None)
         return {side: row.ratio(ours, value) for side, value in theirs.items()} if ours else {}
 
     def save(self) -> None:
+        """Write results.json and results.md."""
         rows = [
             {
                 **vars(row),
@@ -66,6 +72,7 @@ class Results:
         write_atomic(self.folder / "results.md", self.markdown().encode())
 
     def markdown(self) -> str:
+        """Return the table, and why any row was skipped or has failed."""
         table = [_HEAD, ["---"] * len(_HEAD), *(list(self._cells(row)) for row in self.rows)]
         lines = [f"| {' | '.join(cells)} |" for cells in table]
         notes = [f"- `{name}` {note}" for name, note in self.notes.items()]
@@ -87,6 +94,7 @@ def _amount(value: float, unit: str) -> str:
 
 
 def host() -> str:
+    """Describe this machine in one line."""
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (

@@ -25,6 +25,7 @@ class Row:
     """The variables without which it is skipped."""
 
     def ratio(self, ours: float, theirs: float) -> float:
+        """Compare two figures in the direction that this row reads."""
         return ours / theirs if self.cost or self.unit == RATE else theirs / ours
 
 

@@ -13,6 +13,7 @@ from ttbundle.runtime.base.files import remove_tree, write_atomic
 
 
 def archive(bench: Bench) -> None:
+    """Time each side's packing, and its unpacking of its own archive."""
     ours = bench.tenstorrent.prepared()
     conda_pack = tools(bench.work, ours.bundle.lock.request.python) / "conda-pack"
     for side in bench.in_turn(OURS, BASELINE):
@@ -40,6 +41,7 @@ def archive(bench: Bench) -> None:
 
 
 def verify(bench: Bench) -> None:
+    """Time each side's hashing of the packages and the weights."""
     ours = bench.tenstorrent.prepared()
     folders = (ours.venv, ours.weights)
     summing = 'find -H "$1" -type f -exec sha256sum {} + >/dev/null && sha256sum "$2"/* >/dev/null'

@@ -20,7 +20,7 @@ _SHIMS = Path(__file__).with_name("shims")
 
 
 def launcher_files() -> dict[str, bytes | Path]:
-    """Give the files that are the same in every recipe, by their paths."""
+    """Return the files that are the same in every recipe, by their paths."""
     files: dict[str, bytes | Path] = {name: _SHIMS / name for name in PROGRAMS}
     files[".ttbundle/main.py"] = _SHIMS / "main.py"
     files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
@@ -30,7 +30,7 @@ def launcher_files() -> dict[str, bytes | Path]:
 
 
 def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> dict[str, bytes | Path]:
-    """Give each file of the recipe, by its path. `wheels` has the lock's local wheels by file name."""
+    """Return each file of the recipe, by its path. `wheels` has the lock's local wheels by file name."""
     files = launcher_files()
     if spec.adapter and spec.adapter.code:
         code = code_in(Path(spec.adapter.code))

@@ -128,6 +128,6 @@ def _paths_in(option: Option, folder: Path) -> list[str]:
 
 
 def _is_authors(value: str, folder: Path) -> bool:
-    """A variable may name a path that every host has, but not one of the author's."""
+    """Return whether a value is a path of the author's, and not one that every host may have."""
     roots = (os.path.expanduser("~").rstrip("/"), str(folder).rstrip("/"))
     return value.startswith(_RELATIVE) or any(root and f"{value}/".startswith(f"{root}/") for root in roots)

@@ -131,7 +131,7 @@ def _lora_problems(spec: Spec, profiles: Collection[Override]) -> Iterator[Probl
 
 
 def _profiles_problems(spec: Spec, profiles: Mapping[str, Override]) -> Iterator[Problem]:
-    """A problem that a profile merely inherits is reported once, for the spec's own key."""
+    """Yield each profile's problems. One that it merely inherits comes once, for the spec's own key."""
     inherited: set[Problem] = set()
     for name, settings in profiles.items():
         for problem in _settings_problems(spec, name, settings):
