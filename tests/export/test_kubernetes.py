@@ -36,13 +36,13 @@ def cards_in(found):
     }
 
 
-def test_the_manifests_pass_the_strict_schemas(qwen36, tiny, on_mesh):
+def test_the_manifests_pass_the_strict_schemas(qwen36, tiny, gpus, on_mesh):
     text = succeeds(
         ttbundle("export", "kubernetes", qwen36.root, "--image", "a/b:1", "--replicas", "3")
     ).stdout
     assert list(objects(text)) == ["ResourceClaimTemplate", "StatefulSet", "Service"]
     others = [exported(tiny)["StatefulSet"], exported(on_mesh("P300", BLACKHOLE))["ResourceClaimTemplate"]]
-    for each in (*objects(text).values(), *others):
+    for each in (*objects(text).values(), *exported(gpus).values(), *others):
         assert kubernetes_validate.validate(each, "1.34", strict=True) == "1.34"
 
 

@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -17,6 +18,8 @@ from hypothesis import given, settings
 from support.bundles import clean_env, free_port, succeeds, ttbundle
 from support.words import arguments
 
+from ttbundle.runtime.base.errors import BadUsage
+from ttbundle.runtime.bundle import open_bundle
 from ttbundle.ship.export.llama_swap import configuration
 
 KEY = 'a "made-up" \\key'
@@ -45,6 +48,14 @@ def ask(url, body=None, **headers):
         return error.code, error.read()
 
 
+def first_answer(url, process):
+    while True:
+        time.sleep(0.25)
+        assert process.poll() is None
+        with suppress(OSError):
+            return ask(url)[0]
+
+
 @contextmanager
 def swapped_in(model, env):
     """Start a model, wait for its health check and stop it, as llama-swap does. Yield its URL."""
@@ -52,12 +63,8 @@ def swapped_in(model, env):
     url = model["proxy"].replace("${PORT}", str(port))
     with subprocess.Popen(command_of(model, port), env=env, start_new_session=True) as process:
         try:
-            status = None
-            while status != 200:
-                time.sleep(0.25)
-                assert process.poll() is None
-                with suppress(OSError):
-                    status, _ = ask(url + model["checkEndpoint"])
+            while first_answer(url + model["checkEndpoint"], process) != 200:
+                pass
             yield url
         finally:
             os.killpg(process.pid, signal.SIGTERM)
@@ -66,11 +73,11 @@ def swapped_in(model, env):
         ask(url)
 
 
-def test_it_fits_llama_swaps_schema(qwen36, tiny):
+def test_it_fits_llama_swaps_schema(qwen36, tiny, gpus):
     if not (path := os.environ.get("TTBUNDLE_TEST_LLAMA_SWAP_SCHEMA")):
         pytest.skip("name mostlygeek/llama-swap's config-schema.json in TTBUNDLE_TEST_LLAMA_SWAP_SCHEMA")
     schema = json.loads(Path(path).read_bytes())
-    config = loaded(succeeds(ttbundle("export", "llama-swap", qwen36.root, tiny.root)).stdout)
+    config = loaded(succeeds(ttbundle("export", "llama-swap", qwen36.root, tiny.root, gpus.root)).stdout)
     jsonschema.Draft7Validator(schema).validate(config)
     # The schema lets a misspelt key pass.
     assert config.keys() <= schema["properties"].keys()
@@ -90,6 +97,42 @@ def test_each_model_starts_answers_its_callers_and_stops_gently(scene):
             assert b"Paris" in ask(f"{url}/v1/chat/completions", body, **headers)[1]
             assert ask(f"{url}/v1/chat/completions", body)[0] == 401
         assert "closing gently" in scene.must("logs", name).stdout
+
+
+def test_llama_swap_itself_swaps_the_models_and_routes_an_adapters_name(scene, gpus):
+    if not (program := os.environ.get("TTBUNDLE_TEST_LLAMA_SWAP")):
+        pytest.skip("name mostlygeek/llama-swap's program in TTBUNDLE_TEST_LLAMA_SWAP")
+    first = scene.cpu_bundle("first")
+    second = scene.cpu_bundle("second").rename(scene / "a 'b' ${PORT} \\\n#é")
+    # The stand-in serves no adapter, but answers to any name.
+    adapted = replace(bundle := open_bundle(first, {}), plan=replace(bundle.plan, lora=gpus.plan.lora))
+    text = configuration([adapted, open_bundle(second, {})], []).text
+    (scene / "models.yaml").write_text(f"{text}startPort: {free_port()}\n")
+    address, key = f"127.0.0.1:{free_port()}", 'a"made-up"\\key'
+    url, headers = (
+        f"http://{address}/v1",
+        {"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+    )
+    command = [program, "-config", scene / "models.yaml", "-listen", address]
+    with subprocess.Popen(command, env=scene.env | {"VLLM_API_KEY": key}) as proxy:
+        try:
+            assert first_answer(f"{url}/models", proxy) == 401
+            listed = json.loads(ask(f"{url}/models", **headers)[1])["data"]
+            assert {each["id"] for each in listed} == {"first", "second", "sql"}
+            for name, running in (("sql", first), ("first", first), ("second", second)):
+                assert b"Paris" in ask(f"{url}/chat/completions", {"model": name}, **headers)[1]
+                assert [
+                    root for root in (first, second) if not scene.ttbundle("status", root).returncode
+                ] == [running]
+        finally:
+            proxy.terminate()
+    assert all("closing gently" in scene.must("logs", root).stdout for root in (first, second))
+
+
+def test_a_lora_adapters_name_leads_to_its_bundle_and_to_no_other(gpus, tiny):
+    assert loaded(configuration([tiny, gpus], []).text)["models"]["gpus"]["aliases"] == ["sql"]
+    with pytest.raises(BadUsage, match="both serve sql"):
+        configuration([gpus, replace(gpus, plan=replace(gpus.plan, name="other"))], [])
 
 
 def test_only_no_auth_leaves_the_key_out_and_the_callers_key_is_never_written(tiny):

@@ -64,6 +64,21 @@ def test_local_weights_are_listed_by_their_hashes(tiny):
     assert "compositions" not in document
 
 
+def test_a_cuda_bundle_lists_its_packages_and_its_local_lora_adapter(gpus):
+    document = valid(sbom(gpus).text)
+    assert len(having(document, "file")) == len(gpus.lock.packages) > 0
+    assert len(having(document, "role")["sql", "lora"]["components"]) == 2
+
+
+def test_the_adapter_is_listed_as_it_is_served_and_not_as_it_was_built(qwen36, tmp_path):
+    copy = replace(qwen36, root=shutil.copytree(qwen36.root, tmp_path / "copy"))
+    (copy.root / "vllm_models/qwen36/fix.py").write_bytes(b"edited")
+    files = having(json.loads(sbom(copy).text), "role")[qwen36.plan.adapter.main_class, "adapter"][
+        "components"
+    ]
+    assert hashlib.sha256(b"edited").hexdigest() in [file["hashes"][0]["content"] for file in files]
+
+
 def test_an_authors_wheel_is_not_taken_for_the_indexs(tiny):
     packages = [
         Package("a", "1.0+local", "local", "a.whl", "a" * 64),

@@ -43,7 +43,7 @@ def settings_of(text):
 
 
 @needs_systemd
-@pytest.mark.parametrize("name", ["qwen36", "tiny"])
+@pytest.mark.parametrize("name", ["qwen36", "tiny", "gpus"])
 def test_the_unit_passes_verify_without_a_warning(name, request, tmp_path):
     root, file = request.getfixturevalue(name).root, tmp_path / "model.service"
     assert succeeds(ttbundle("export", "systemd", root, "--user", "daemon", "-o", file)).stdout == ""
@@ -130,10 +130,11 @@ def test_it_never_runs_as_root_unasked(qwen36, tmp_path):
 
 
 @needs_systemd
-def test_a_rootless_unit_asks_for_nothing_that_needs_root(qwen36, tmp_path):
-    file = tmp_path / "model.service"
-    done = succeeds(ttbundle("export", "systemd", qwen36.root, "--rootless", "--host", "0.0.0.0", "-o", file))
-    assert "~/.config/ttbundle/qwen36.env" in done.stderr
+@pytest.mark.parametrize("name", ["qwen36", "gpus"])
+def test_a_rootless_unit_asks_for_nothing_that_needs_root(name, request, tmp_path):
+    root, file = request.getfixturevalue(name).root, tmp_path / "model.service"
+    done = succeeds(ttbundle("export", "systemd", root, "--rootless", "--host", "0.0.0.0", "-o", file))
+    assert f"~/.config/ttbundle/{name}.env" in done.stderr
     env = clean_env(XDG_RUNTIME_DIR=tmp_path)
     assert "model.service" not in succeeds(run("systemd-analyze", "--user", "verify", file, env=env)).stderr
     found = settings_of(file.read_text())

@@ -15,6 +15,7 @@ from ttbundle.runtime.targets import target_for
 
 MANIFEST = "tt_kernel_manifest.json"
 METADATA = "vllm_metadata.json"
+ADAPTERS = "vllm_models"
 SCHEMA = "6"
 RESOURCES = ("max_model_len", "max_num_seqs", "block_size")
 CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasoning_parser"}
@@ -60,7 +61,7 @@ def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
         },
     }
     metadata = {"arch": plan.adapter.arch, "main_class": plan.adapter.main_class}
-    return {MANIFEST: json_bytes(manifest), f"vllm_models/{plan.name}/{METADATA}": json_bytes(metadata)}
+    return {MANIFEST: json_bytes(manifest), f"{ADAPTERS}/{plan.name}/{METADATA}": json_bytes(metadata)}
 
 
 def _pointer(ref: HubRef) -> dict[str, str]:

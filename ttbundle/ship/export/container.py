@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from shlex import quote
 
+from ttbundle.recipe.tt_model import ADAPTERS
+from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, Bundle
@@ -23,9 +25,8 @@ STATE = "/state"
 UID = 10001
 IS_READY = (RUN_SH, "--status")
 """Succeeds once the model has answered, and until its engine dies."""
-_RECIPE = ("run.sh", "install.sh", "prepare_model_dir.py", "bundle.toml", LOCK)
+_RECIPE = (*PROGRAMS, "bundle.toml", LOCK)
 _TAKE_OUT = "No image builds until the spec names it, or `ttbundle verify --repair` takes it out."
-_ADAPTERS = "vllm_models"
 # `build` puts none of these into a recipe, so they were left there by hand.
 _PRIVATE = rf"\( -name '.*' -o -type f -regextype egrep -iregex '.*/({SECRET_FILE_NAME}|.*\.log)' \)"
 
@@ -38,7 +39,7 @@ def contained_service(bundle: Bundle, args: Sequence[str]) -> Service:
             f"nothing outside a container can reach its {service.exposure.host}",
             "Leave --host out. To keep it local, publish the port as 127.0.0.1:PORT:PORT.",
         )
-    require_utf8(service.args)
+    require_utf8(service.options.words)
     return service
 
 
@@ -59,7 +60,7 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
     service = contained_service(bundle, args)
     folders = target_for(bundle.plan.kind).installed_folders if service.needs else ()
     installed = ["venv", *(name for name in folders if (bundle.root / name).is_dir())]
-    code = [".ttbundle", *(name for name in (_ADAPTERS, LOCAL_LORA) if (bundle.root / name).is_dir())]
+    code = [".ttbundle", *(name for name in (ADAPTERS, LOCAL_LORA) if (bundle.root / name).is_dir())]
     lines = [
         "# Made by `ttbundle export container`. Build it with the installed bundle as its context:",
         f"#   docker build -f Containerfile -t {service.name} BUNDLE",
@@ -88,7 +89,7 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
         f"VOLUME {STATE}",
         f"EXPOSE {service.exposure.port}",
         f"HEALTHCHECK --timeout=20s --start-period={START_TIMEOUT}s CMD {json.dumps(IS_READY)}",
-        f"ENTRYPOINT {json.dumps([RUN_SH, *service.args])}",
+        f"ENTRYPOINT {json.dumps([RUN_SH, *service.options.words])}",
     ]
     added = [f"{name} was added to venv/ by hand. {_TAKE_OUT}" for name in additions_in(bundle)]
     return Export("\n".join(lines) + "\n", [*service.not_installed, *added, *mount_notes(service)])

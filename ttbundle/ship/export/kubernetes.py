@@ -12,7 +12,6 @@ import yaml
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.engine.exposure import KEY
-from ttbundle.runtime.launch.options import parse_options
 from ttbundle.ship.export import container
 from ttbundle.ship.export.service import START_TIMEOUT, Export, Service
 
@@ -40,30 +39,21 @@ def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
     service = container.contained_service(bundle, args)
     name, port = service.name, service.exposure.port
     labels = {"app.kubernetes.io/name": "ttbundle", "app.kubernetes.io/instance": name}
-    # A StatefulSet, so that each replica has a volume of its own: locks do not hold across every kind.
+    storage = {"requests": {"storage": _size("--storage", pods.storage)}}
+    state = {"accessModes": ["ReadWriteOnce"], "resources": storage}
+    # In a StatefulSet each replica has a volume of its own. Locks do not hold across every kind.
     replicas = {
         "serviceName": name,
         "replicas": pods.replicas,
         "podManagementPolicy": "Parallel",
         "selector": {"matchLabels": labels},
         "template": {"metadata": {"labels": labels}, "spec": _pod(service, pods)},
-        "volumeClaimTemplates": [
-            {
-                "metadata": {"name": "state"},
-                "spec": {
-                    "accessModes": ["ReadWriteOnce"],
-                    "resources": {"requests": {"storage": _size("--storage", pods.storage)}},
-                },
-            }
-        ],
+        "volumeClaimTemplates": [{"metadata": {"name": "state"}, "spec": state}],
     }
+    ports = [{"name": "api", "port": port, "targetPort": "api"}]
     objects: list[tuple[str, str, Object]] = [
         ("apps/v1", "StatefulSet", replicas),
-        (
-            "v1",
-            "Service",
-            {"selector": labels, "ports": [{"name": "api", "port": port, "targetPort": "api"}]},
-        ),
+        ("v1", "Service", {"selector": labels, "ports": ports}),
     ]
     if (needs := service.needs) and needs.claim:
         objects.insert(0, ("resource.k8s.io/v1", "ResourceClaimTemplate", {"spec": {"devices": needs.claim}}))
@@ -116,7 +106,7 @@ def _server(service: Service, pods: Pods) -> Object:
         "name": "server",
         "image": container.checked_image(pods.image),
         # The whole command, so that no argument of the image's own counts. $(NAME) would be a variable.
-        "command": [container.RUN_SH, *(_Text(word.replace("$", "$$")) for word in service.args)],
+        "command": [container.RUN_SH, *(_Text(word.replace("$", "$$")) for word in service.options.words)],
         "env": [
             {"name": key, "valueFrom": {"secretKeyRef": {"name": service.name, "key": key, "optional": may}}}
             for key, may in optional.items()
@@ -139,19 +129,15 @@ def _server(service: Service, pods: Pods) -> Object:
 
 def _liveness(service: Service, health: Object) -> Object:
     """Make the liveness probe. It acts only if the launcher has not ended a dead or hung engine itself."""
-    options = parse_options(service.args, {})
+    options = service.options
     if options.restart_on_failure or not options.hang_seconds():
         return {}
     return {"livenessProbe": _probe({"httpGet": health}, options.hang_seconds() + service.stop_timeout)}
 
 
 def _probe(action: Object, patience: int) -> Object:
-    return {
-        **action,
-        "periodSeconds": _PERIOD,
-        "timeoutSeconds": _PERIOD,
-        "failureThreshold": patience // _PERIOD,
-    }
+    times = {"periodSeconds": _PERIOD, "timeoutSeconds": _PERIOD, "failureThreshold": patience // _PERIOD}
+    return action | times
 
 
 def _resources(service: Service, pods: Pods) -> Object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, require
 
 _ADDRESS = "127.0.0.1"
 _ITS_OWN = ("--host", "--port", "--ssl-certfile")
+_RENAME = "Give the spec another serve.served_model_name, or the adapter another name under [lora]."
 _REQUESTS_AT_ONCE = 1024
 """llama-swap turns away all but ten by default, and vLLM has a queue of its own."""
 
@@ -29,11 +31,20 @@ def configuration(bundles: Sequence[Bundle], args: Sequence[str]) -> Export:
             "Leave it out. llama-swap has options of its own for its address and for TLS.",
         )
     services = [service_of(bundle, [*args, "--host", _ADDRESS]) for bundle in bundles]
-    _check_names(services)
+    owners: dict[str, Bundle] = {}
+    for service in services:
+        for name in (service.model, *service.bundle.plan.lora):
+            if "${" in name or not name.isprintable() or not name.strip():
+                raise BadUsage(f"llama-swap cannot call a model {name!r}", _RENAME)
+            if name in owners:
+                raise BadUsage(f"{owners[name].root} and {service.bundle.root} both serve {name}", _RENAME)
+            owners[name] = service.bundle
     lines = [
         "# Made by `ttbundle export llama-swap`. Run: llama-swap -config FILE -listen 127.0.0.1:8080",
         "# A first start may fetch the weights, and then boot cold.",
         f"healthCheckTimeout: {START_TIMEOUT}",
+        "# A LoRA adapter is an alias of its model, and its name reaches vLLM unchanged.",
+        "includeAliasesInList: true",
     ]
     notes = [note for service in services for note in service.not_installed]
     if not options.no_auth:
@@ -46,22 +57,12 @@ def configuration(bundles: Sequence[Bundle], args: Sequence[str]) -> Export:
     return Export("\n".join(lines) + "\n", notes)
 
 
-def _check_names(services: Sequence[Service]) -> None:
-    seen: dict[str, Bundle] = {}
-    for service in services:
-        name, hint = service.model, "Give the spec another serve.served_model_name."
-        if "${" in name or not name.isprintable() or not name.strip():
-            raise BadUsage(f"llama-swap cannot call a model {name!r}", hint)
-        if name in seen:
-            raise BadUsage(f"{seen[name].root} and {service.bundle.root} both serve {name}", hint)
-        seen[name] = service.bundle
-
-
 def _model(service: Service) -> list[str]:
-    words = ["/bin/bash", str(service.bundle.root / "run.sh"), *service.args]
+    words = ["/bin/bash", str(service.bundle.root / "run.sh"), *service.options.words]
     require_utf8(words)
     return [
         f"  {_quoted(service.model)}:",
+        f"    aliases: {json.dumps([*service.bundle.plan.lora])}",
         f"    cmd: {_quoted(' '.join(map(_word, words)) + ' --port ${PORT}')}",
         f'    proxy: "http://{_ADDRESS}:${{PORT}}"',
         "    checkEndpoint: /health",

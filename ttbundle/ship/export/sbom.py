@@ -10,18 +10,20 @@ from urllib.parse import quote
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from ttbundle import __version__
+from ttbundle.recipe.tt_model import ADAPTERS
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.files import json_bytes
-from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.plan import Plan
-from ttbundle.runtime.bundle.recipe_files import read_recipe_files
+from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.ship.export.service import Export
 from ttbundle.spec.model import hub_licence
 
-_NOT_STATED = "not stated"
+_MODEL = "machine-learning-model"
 _ROOT = "bundle"
 
 Component = dict[str, Any]
@@ -35,11 +37,12 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
     if ask_hub:
         licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
     components = [
-        *_local_weights(plan),
-        *_local_lora(plan),
+        *_local(bundle),
         *(_model(ref, roles[ref], licences[ref]) for ref in roles),
-        *_adapter(plan, read_recipe_files(bundle.root)),
-        *(_unpinned(name, source) for name, source in sorted(lock.unpinned.items())),
+        *(
+            _component("library", f"unpinned:{name}", name, {"unpinned": source})
+            for name, source in sorted(lock.unpinned.items())
+        ),
         *map(_package, sorted(lock.packages, key=lambda each: (each.name, each.origin))),
     ]
     floating = [*lock.unpinned, *(str(ref) for ref in roles if not hub.is_commit(ref.revision))]
@@ -47,19 +50,18 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
         "metadata": {
             "tools": {"components": [{"type": "application", "name": "ttbundle", "version": __version__}]},
             "component": _component(
-                "application", _ROOT, plan.name, properties={"target": plan.kind, "lock": lock.digest}
+                "application", _ROOT, plan.name, {"target": plan.kind, "lock": lock.digest}
             ),
         },
         "components": components,
         "dependencies": [{"ref": _ROOT, "dependsOn": [each["bom-ref"] for each in components]}],
     }
+    notes = [f"{name} was added to venv/ by hand, and is not listed." for name in additions_in(bundle)]
     if floating:
         body["compositions"] = [{"aggregate": "incomplete", "assemblies": [_ROOT]}]
+        notes.append(f"Incomplete, as these are not pinned yet: {', '.join(floating)}.")
     serial = uuid.uuid5(uuid.NAMESPACE_OID, digest_of(body)).urn
     head = {"bomFormat": "CycloneDX", "specVersion": "1.6", "serialNumber": serial, "version": 1}
-    notes = []
-    if floating:
-        notes.append(f"Incomplete, as these are not pinned yet: {', '.join(floating)}.")
     if unknown := [ref.repo for ref, licence in licences.items() if not licence]:
         remedy = "" if ask_hub else " --ask-hub reads it from the model's card."
         notes.append(f"No licence is stated for {', '.join(unknown)}.{remedy}")
@@ -67,7 +69,7 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
 
 
 def _roles(plan: Plan) -> dict[HubRef, list[str]]:
-    """Each repo of the Hub that some profile reads, with what for."""
+    """List each repo of the Hub that some profile reads, with what it is for."""
     uses = [
         (plan.weights.hub, "weights"),
         (plan.weights.config_from, "config"),
@@ -77,25 +79,19 @@ def _roles(plan: Plan) -> dict[HubRef, list[str]]:
     return {ref: sorted({role for other, role in uses if other == ref}) for ref, _ in uses if ref}
 
 
-def _component(
-    kind: str,
-    key: str,
-    name: str,
-    *,
-    licence: str | None = None,
-    sha256: str | None = None,
-    properties: Mapping[str, str] = {},
-    **fields: object,
-) -> Component:
-    optional = {
-        **fields,
+def _component(kind: str, key: str, name: str, properties: Mapping[str, str], **fields: Any) -> Component:
+    """Make a component, and leave out what is empty. A `licence` and a `sha256` get CycloneDX's form."""
+    licence, sha256 = fields.pop("licence", None), fields.pop("sha256", None)
+    if kind == _MODEL and not licence:
+        properties = {**properties, "licence": "not stated"}
+    fields |= {
         "hashes": sha256 and [{"alg": "SHA-256", "content": sha256}],
         "licenses": licence and [_licence(licence)],
         "properties": [
             {"name": f"ttbundle:{key}", "value": text} for key, text in properties.items() if text
         ],
     }
-    return {"type": kind, "bom-ref": key, "name": name, **{k: v for k, v in optional.items() if v}}
+    return {"type": kind, "bom-ref": key, "name": name, **{k: v for k, v in fields.items() if v}}
 
 
 def _licence(text: str) -> dict[str, object]:
@@ -106,70 +102,39 @@ def _licence(text: str) -> dict[str, object]:
         return {"license": {"name": text}}
 
 
-def _hub_purl(repo: str, commit: str) -> str:
-    return f"pkg:huggingface/{quote(repo)}@{commit}"
-
-
 def _model(ref: HubRef, roles: list[str], licence: str | None) -> Component:
-    pinned = hub.is_commit(ref.revision)
+    purl = hub.is_commit(ref.revision) and f"pkg:huggingface/{ref}"
+    properties = {"role": ", ".join(roles), "unpinned": "" if purl else f"hf://{ref}"}
     return _component(
-        "machine-learning-model",
-        f"model:{ref}",
-        ref.repo,
-        version=ref.revision,
-        purl=pinned and _hub_purl(ref.repo, ref.revision),
-        licence=licence,
-        properties={
-            "role": ", ".join(roles),
-            "unpinned": "" if pinned else f"hf://{ref}",
-            "licence": "" if licence else _NOT_STATED,
-        },
+        _MODEL, f"model:{ref}", ref.repo, properties, version=ref.revision, purl=purl, licence=licence
     )
 
 
-def _files(digests: Mapping[str, str]) -> list[Component]:
-    return [_component("file", f"file:{name}", name, sha256=digests[name]) for name in sorted(digests)]
-
-
-def _local_weights(plan: Plan) -> Iterator[Component]:
-    weights = plan.weights
-    if weights.hub is None:
+def _local(bundle: Bundle) -> Iterator[Component]:
+    """Yield the weights, LoRA adapters and code that lie in the bundle, each with its files."""
+    plan, weights = bundle.plan, bundle.plan.weights
+    if files := _files(LOCAL_WEIGHTS, weights.files):
         yield _component(
-            "machine-learning-model",
-            "model:local",
-            plan.name,
-            components=_files({f"{LOCAL_WEIGHTS}/{name}": sha256 for name, sha256 in weights.files.items()}),
-            licence=weights.license,
-            properties={"role": "weights", "licence": "" if weights.license else _NOT_STATED},
+            _MODEL, "model:local", plan.name, {"role": "weights"}, components=files, licence=weights.license
         )
-
-
-def _local_lora(plan: Plan) -> Iterator[Component]:
     for name, adapter in plan.lora.items():
-        if files := {f"{LOCAL_LORA}/{name}/{file}": sha256 for file, sha256 in adapter.files.items()}:
-            yield _component(
-                "machine-learning-model",
-                f"lora:{name}",
-                name,
-                components=_files(files),
-                properties={"role": "lora"},
-            )
-
-
-def _adapter(plan: Plan, recipe: Mapping[str, str]) -> Iterator[Component]:
+        if files := _files(f"{LOCAL_LORA}/{name}", adapter.files):
+            yield _component(_MODEL, f"lora:{name}", name, {"role": "lora"}, components=files)
     if plan.adapter:
-        code = {name: sha256 for name, sha256 in recipe.items() if name.startswith("vllm_models/")}
+        # An adapter may have been fixed in place, and then that is what runs.
+        code = {name: sha256_file(path) for name, path in code_in(bundle.root / ADAPTERS).items()}
         yield _component(
             "library",
             "adapter",
             plan.adapter.main_class,
-            components=_files(code),
-            properties={"role": "adapter"},
+            {"role": "adapter"},
+            components=_files(ADAPTERS, code),
         )
 
 
-def _unpinned(name: str, source: str) -> Component:
-    return _component("library", f"unpinned:{name}", name, properties={"unpinned": source})
+def _files(folder: str, digests: Mapping[str, str]) -> list[Component]:
+    paths = {f"{folder}/{name}": digests[name] for name in sorted(digests)}
+    return [_component("file", f"file:{path}", path, {}, sha256=sha256) for path, sha256 in paths.items()]
 
 
 def _package(package: Package) -> Component:
@@ -177,11 +142,11 @@ def _package(package: Package) -> Component:
         "library",
         f"{package.origin}:{package.name}",
         package.name,
+        {"file": package.file, "provides": package.provides},
         version=package.version,
         purl=_purl(package),
         licence=package.license,
         sha256=package.sha256,
-        properties={"file": package.file, "provides": package.provides},
     )
 
 
@@ -198,5 +163,5 @@ def _purl(package: Package) -> str:
     if package.origin == "hub":
         repo, _, rest = package.file.partition("@")
         commit, _, path = rest.partition("/")
-        return f"{_hub_purl(repo, commit)}#{quote(path)}"
+        return f"pkg:huggingface/{repo}@{commit}#{quote(path)}"
     return f"pkg:generic/{release}?checksum=sha256:{package.sha256}"

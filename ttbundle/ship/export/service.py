@@ -17,7 +17,7 @@ from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine import BOOT_SECONDS
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_in, is_loopback
-from ttbundle.runtime.launch.options import parse_options
+from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch, served_name
 from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
@@ -47,8 +47,8 @@ class Service:
     """Fit for a unit, an image and a Kubernetes object."""
     model: str
     """The id that requests name."""
-    args: Sequence[str]
-    """run.sh's."""
+    options: Options
+    """run.sh's. Their `words` are its arguments."""
     exposure: Exposure
     needs_key: bool
     stop_timeout: int
@@ -58,7 +58,7 @@ class Service:
     @property
     def paths(self) -> list[Path]:
         """The files of this host that the arguments name."""
-        return [Path(word) for word in self.args if word.startswith("/") and os.path.lexists(word)]
+        return [Path(word) for word in self.options.words if word.startswith("/") and os.path.lexists(word)]
 
     @property
     def not_installed(self) -> list[str]:
@@ -89,7 +89,7 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
         bundle=bundle,
         name=_label(bundle.plan.name + profile),
         model=served_name(launch),
-        args=options.words,
+        options=options,
         exposure=exposure,
         stop_timeout=stop_seconds(launch.vllm_args) + 3 * BRIEF_GRACE,
         needs_key=not (options.no_auth or is_loopback(exposure.host)),

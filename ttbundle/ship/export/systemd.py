@@ -11,13 +11,11 @@ from pathlib import Path
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.exposure import KEY
-from ttbundle.runtime.targets.interface import DeployRequirements
 from ttbundle.ship.export.service import START_TIMEOUT, Export, Service, service_of
 
 _OWN_USER = "ttbundle"
 _STARTS = 5
 _PAUSE = 30
-_LOCKED_MEMORY = "LimitMEMLOCK=infinity"
 _SANDBOX = """\
 ProtectSystem=strict
 ProtectHome=read-only
@@ -43,46 +41,65 @@ SystemCallErrorNumber=EPERM"""
 
 def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Path | None = None) -> Export:
     """Return a unit for the host's systemd, which serves the bundle read-only as `user`."""
-    service = service_of(bundle, args)
-    user, state = _checked(user or _default_user(bundle.root)), state and state.resolve()
-    ordering = [
-        "Wants=network-online.target",
-        "After=network-online.target remote-fs.target",
-        *_ordering(service.needs),
-    ]
+    service, user, state = (
+        service_of(bundle, args),
+        user or _default_user(bundle.root),
+        state and state.resolve(),
+    )
+    if not re.fullmatch(r"\w[\w.@-]*", user, re.ASCII):
+        raise BadUsage(f"{user!r} is not a user's name", "Give --user a name or a number.")
+    ordering = ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
+    # A private /tmp would hide whatever it needs from the host's.
+    paths = filter(None, [bundle.root, state, *service.paths])
+    needs_tmp = any(path.is_relative_to(top) for path in paths for top in ("/tmp", "/var/tmp"))
     settings = [
         "# Not a DynamicUser: that implies RemoveIPC, and /dev/shm has locks that all servers use.",
         f"User={user}",
         *_state(state),
         _SANDBOX,
-        _tmp(service, state),
-        *_devices(service.needs),
+        "ReadWritePaths=/tmp" if needs_tmp else "PrivateTmp=yes",
     ]
-    text = _text(service, "/etc/systemd/system", "/etc", "multi-user.target", ordering, settings)
-    return Export(text, _notes(service, user, state))
+    if needs := service.needs:
+        # DeviceAllow knows a driver's devices only if it is loaded by then.
+        modules = [f"modprobe@{module}.service" for module in needs.modules]
+        ordering += [f"Wants={' '.join(modules)}", f"After={' '.join([*modules, *needs.after])}"]
+        settings += [
+            "# /sys, /proc and /dev/shm stay the host's: there its servers see who holds which chip.",
+            "DevicePolicy=closed",
+            *(f"DeviceAllow=char-{name} rw" for name in needs.device_classes),
+        ]
+    else:
+        settings += ["PrivateDevices=yes", "ProtectProc=invisible"]
+    notes = []
+    try:
+        pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, OverflowError):
+        notes.append(f"Create the user: useradd --system --no-create-home {user}")
+    if state and not state.is_dir():
+        notes.append(f"Create {state}, and give it to {user}.")
+    return _export(service, settings, notes, ordering)
 
 
 def user_unit(bundle: Bundle, args: Sequence[str], state: Path | None = None) -> Export:
     """Return a unit for `systemctl --user`. Its state is the bundle, as for a server started by hand."""
-    service = service_of(bundle, args)
     settings = [_state_variable(state.resolve())] if state else []
-    if service.needs:
-        settings.append(_LOCKED_MEMORY)
-    notes = [*service.not_installed, "`loginctl enable-linger` keeps it running while you are logged out."]
-    text = _text(service, "~/.config/systemd/user", "%E", "default.target", (), settings)
-    return Export(text, [*notes, *_key_note(service, "~/.config")])
+    notes = ["`loginctl enable-linger` keeps it running while you are logged out."]
+    return _export(service_of(bundle, args), settings, notes, rootless=True)
 
 
-def _text(
+def _export(
     service: Service,
-    folder: str,
-    config: str,
-    wanted_by: str,
-    ordering: Sequence[str],
-    settings: Sequence[str],
-) -> str:
+    settings: list[str],
+    notes: list[str],
+    ordering: Sequence[str] = (),
+    rootless: bool = False,
+) -> Export:
+    config, wanted_by = ("~/.config", "default.target") if rootless else ("/etc", "multi-user.target")
+    folder = f"{config}/systemd/{'user' if rootless else 'system'}"
+    if service.needs_key:
+        notes = [*notes, f"Put {KEY}=... into {config}/ttbundle/{service.name}.env, with mode 600."]
     # Through bash, as systemd refuses many characters in a program's own path. ":" leaves each $ alone.
-    command = " ".join(map(_word, [str(service.bundle.root / "run.sh"), *service.args]))
+    command = " ".join(map(_word, [str(service.bundle.root / "run.sh"), *service.options.words]))
     lines = [
         f"# Made by `ttbundle export systemd`. Save it as {folder}/{service.name}.service.",
         "[Unit]",
@@ -101,7 +118,7 @@ def _text(
         f"ExecStart=:/bin/bash {command}",
         f"SyslogIdentifier={service.name}",
         f"# For {KEY} and HF_TOKEN.",
-        f"EnvironmentFile=-{config}/ttbundle/%N.env",
+        f"EnvironmentFile=-{'%E' if rootless else config}/ttbundle/%N.env",
         f"TimeoutStartSec={START_TIMEOUT}",
         "# Only the launcher gets SIGTERM. It ends the rest in order, so that the engine closes its chips.",
         "KillMode=mixed",
@@ -111,6 +128,7 @@ def _text(
         f"RestartSec={_PAUSE}",
         f"RestartPreventExitStatus={BadUsage.exit_code}",
         "LimitNOFILE=65536",
+        *(["LimitMEMLOCK=infinity"] if service.needs else []),
         "",
         *settings,
         _FILTERS,
@@ -118,7 +136,7 @@ def _text(
         "[Install]",
         f"WantedBy={wanted_by}",
     ]
-    return "\n".join(lines) + "\n"
+    return Export("\n".join(lines) + "\n", [*service.not_installed, *notes])
 
 
 def _word(text: str) -> str:
@@ -147,32 +165,6 @@ def _state_variable(folder: Path) -> str:
     return f"Environment={_word(f'TTBUNDLE_STATE_DIR={folder}')}"
 
 
-def _tmp(service: Service, state: Path | None) -> str:
-    """Choose the unit's /tmp. A private one would hide whatever it needs from the host's."""
-    paths = filter(None, [service.bundle.root, state, *service.paths])
-    hidden = any(path.is_relative_to(top) for path in paths for top in ("/tmp", "/var/tmp"))
-    return "ReadWritePaths=/tmp" if hidden else "PrivateTmp=yes"
-
-
-def _ordering(needs: DeployRequirements | None) -> list[str]:
-    if needs is None:
-        return []
-    # DeviceAllow knows a driver's devices only if it is loaded by then.
-    modules = [f"modprobe@{module}.service" for module in needs.modules]
-    return [f"Wants={' '.join(modules)}", f"After={' '.join([*modules, *needs.after])}"]
-
-
-def _devices(needs: DeployRequirements | None) -> list[str]:
-    if needs is None:
-        return ["PrivateDevices=yes", "ProtectProc=invisible"]
-    return [
-        "# /sys, /proc and /dev/shm stay the host's: there the servers of a host see who holds which chip.",
-        "DevicePolicy=closed",
-        *(f"DeviceAllow=char-{name} rw" for name in needs.device_classes),
-        _LOCKED_MEMORY,
-    ]
-
-
 def _default_user(root: Path) -> str:
     """Choose the unit's user: the folder's owner can read it, and has the Hub login that made it."""
     if uid := root.stat().st_uid:
@@ -184,24 +176,3 @@ def _default_user(root: Path) -> str:
                 "Move the bundle to a place such as /opt, or name a user who can read it with --user.",
             )
     return _OWN_USER
-
-
-def _checked(user: str) -> str:
-    if not re.fullmatch(r"\w[\w.@-]*", user, re.ASCII):
-        raise BadUsage(f"{user!r} is not a user's name", "Give --user a name or a number.")
-    return user
-
-
-def _notes(service: Service, user: str, state: Path | None) -> list[str]:
-    notes = service.not_installed
-    try:
-        pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except (KeyError, OverflowError):
-        notes.append(f"Create the user: useradd --system --no-create-home {user}")
-    if state and not state.is_dir():
-        notes.append(f"Create {state}, and give it to {user}.")
-    return [*notes, *_key_note(service, "/etc")]
-
-
-def _key_note(service: Service, config: str) -> list[str]:
-    return [f"Put {KEY}=... into {config}/ttbundle/{service.name}.env, with mode 600."] * service.needs_key

@@ -11,6 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
+from ttbundle.recipe.tt_model import ADAPTERS, METADATA
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
@@ -25,7 +26,6 @@ from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.ship.hub.card import has_marks, merged_card
 from ttbundle.ship.hub.pull import CARD, read_listing, remote_listing, repo_ref
 
-ADAPTERS = "vllm_models/"
 _SILENT_SECONDS = 300
 _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."
 
@@ -124,10 +124,10 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
         if not path.is_file() or path.resolve() != path:
             raise Failure(f"{path} is missing, or is reached through a link", _REBUILD)
         digests[name] = sha256_file(path)
-        authors = name == CARD or (name.startswith(ADAPTERS) and path.name != "vllm_metadata.json")
+        authors = name == CARD or (name.startswith(f"{ADAPTERS}/") and path.name != METADATA)
         if digests[name] != built and not authors:
             raise Failure(f"{path} has changed since it was built", _REBUILD)
-        if (digests[name] != built or name.startswith(ADAPTERS)) and is_secret_file(path):
+        if (digests[name] != built or name.startswith(f"{ADAPTERS}/")) and is_secret_file(path):
             raise BadUsage(
                 f"{path} holds a token or a key, and a push would publish it",
                 "Take it out of that file, and have the code read it from the environment.",
@@ -157,7 +157,9 @@ def _previous_files(
     """List what the last push left. All else in the repo is its author's, and stays."""
     if RECIPE_FILES in remote:
         return remote_listing(head, remote, scratch)
-    if taken := [name for name in remote if name != CARD and (name in listed or name.startswith(ADAPTERS))]:
+    if taken := [
+        name for name in remote if name != CARD and (name in listed or name.startswith(f"{ADAPTERS}/"))
+    ]:
         raise Failure(
             f"{head.repo} holds files that ttbundle did not push, such as {taken[0]}",
             "Push to a new repo, or delete those files from this one first.",
