@@ -20,6 +20,8 @@ from ttbundle.runtime.engine.greedy import as_greedy, constraints, generates, sa
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+_CONTROL = "/scale_elastic_ep"
+"""The one route that changes the server and is on by default. Even when it fails, it resets the metrics."""
 _ACCEPT_SECONDS = 0.2
 """A connection that has just been accepted takes a moment to show."""
 _KEEP_ALIVE_SECONDS = 6
@@ -52,7 +54,7 @@ class Rules(NamedTuple):
 
 
 def refusal(rules: Rules, method: str, path: str, headers: Mapping[str, str]) -> Refusal | None:
-    """Why this caller is turned away, or None if it may come in."""
+    """Return why this caller is turned away, or None if it may come in."""
     host, origin = headers.get("host", "").lower(), headers.get("origin")
     # A web page can point its own name at this host (DNS rebinding), and so become the "same origin".
     trusted = bool(rules.key) or _cannot_be_rebound(host)
@@ -73,6 +75,8 @@ def refusal(rules: Rules, method: str, path: str, headers: Mapping[str, str]) ->
     # A browser sends no key with the question that it asks for a page that was let in.
     let_in = origin is not None and (origin in rules.origins or "*" in rules.origins)
     preflight = let_in and method == "OPTIONS" and "access-control-request-method" in headers
+    if not rules.key and path == _CONTROL:
+        return Refusal(403, "Forbidden", f"This route changes the server. To call it, set {KEY}.")
     if not rules.key or preflight or (path == "/health" and method in ("GET", "HEAD")):
         return None
     scheme, _, token = headers.get("authorization", "").partition(" ")
