@@ -13,7 +13,7 @@ from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle
 from ttbundle.runtime.engine.arguments import without
 from ttbundle.runtime.engine.exposure import port_in
-from ttbundle.runtime.launch.options import Options, help_text, parse_options
+from ttbundle.runtime.launch.options import OPERATIONS, Options, help_text, parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
 
 
@@ -48,7 +48,7 @@ def _run(root: Path, argv: Sequence[str]) -> int:
 
         leave_outdated_python(bundle, environ)
         execute(bundle, environ, options)
-    if options.action in ("status", "logs", "stop", "restart", "rollback"):
+    if options.action in OPERATIONS:
         return _operate(bundle, options)
     if options.action == "vllm-help":
         return _vllm_help(bundle, environ, options)

@@ -1,5 +1,6 @@
 """Where this bundle's scripts enter the launcher and the installer beside it."""
 
+import gc
 import os
 import sys
 
@@ -25,6 +26,7 @@ COMMANDS = {
 }
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # Imports make no garbage, and looking for it slows a start.
     here = Path(__file__).resolve().parent
     sys.path.insert(0, str(here))
     from ttbundle.runtime.base.errors import exit_code_of

@@ -52,7 +52,7 @@ class Option(NamedTuple):
         return (value, *self.words[1:]) if equals else self.words[1:]
 
     def means(self, flag: str) -> bool:
-        """Whether this is `flag` or its abbreviation. Only for flags that no other flag is a prefix of."""
+        """Return whether this is `flag` or its abbreviation. No other flag may be a prefix of `flag`."""
         return len(self.flag) > len("--") and flag.startswith(self.flag)
 
     def value(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine import BOOT_SECONDS, ENGINE_MODULES, GUARD, PLAIN, SHUTDOWN_SECONDS
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, split_options, without
 from ttbundle.runtime.engine.exposure import KEY, Exposure
@@ -79,35 +78,13 @@ def default_variables(home: Path) -> dict[str, str]:
 
 
 def server_variables(
-    exposure: Exposure, guard: Mapping[str, object], engine_modules: Sequence[str], *, plain: bool
+    exposure: Exposure, rules: Mapping[str, object], engine_modules: Sequence[str], *, plain: bool
 ) -> dict[str, str]:
-    """Return the variables that carry the launcher's decisions into vLLM's process."""
+    """Return the variables that carry the launcher's decisions into vLLM. `rules` are for the guard."""
     variables = {
         KEY: exposure.key,
-        GUARD: json.dumps(guard),
+        GUARD: json.dumps({"origins": exposure.origins, **rules}),
         ENGINE_MODULES: "" if plain else ",".join(engine_modules),
         PLAIN: "1" if plain else "",
     }
     return {name: value for name, value in variables.items() if value}
-
-
-def guard_settings(
-    bundle: Bundle,
-    profile: Profile,
-    exposure: Exposure,
-    identity: Mapping[str, str | None],
-    *,
-    no_auth: bool,
-    force_greedy: bool,
-) -> dict[str, object]:
-    """Return what the guard must know. `identity` is what the server says of itself, such as its weights."""
-    settings: dict[str, object] = {
-        "origins": exposure.origins,
-        "no_auth": no_auth,
-        "identity": {name: value for name, value in identity.items() if value},
-    }
-    if profile.drafter:
-        others = [name for name, other in bundle.plan.profiles.items() if not other.drafter]
-        settings["greedy"] = "force" if force_greedy else "refuse"
-        settings["sampling_profile"] = "sampling" if "sampling" in others else next(iter(others), None)
-    return settings

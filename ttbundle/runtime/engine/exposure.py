@@ -60,11 +60,6 @@ def is_loopback(host: str) -> bool:
     return host.startswith("127.") or host == "::1"
 
 
-def exposure_of(args: Sequence[str], environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
-    """Read vLLM's arguments and the caller's key."""
-    return with_key(exposure_in(args), environ, no_auth=no_auth)
-
-
 def with_key(exposure: Exposure, environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
     """Add the caller's key, and refuse to face a network with none unless `no_auth` says to."""
     key = key_in(environ)

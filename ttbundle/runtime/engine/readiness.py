@@ -79,7 +79,7 @@ def _refused(task: Task, status: int, answer: bytes, expected: str | None) -> Fa
 
 
 def engine_is_dead(exposure: Exposure) -> bool:
-    """Whether vLLM knows its engine to be dead, which it takes up to five seconds to act on."""
+    """Return whether vLLM knows its engine to be dead, which it takes up to five seconds to act on."""
     with suppress(*REQUEST_ERRORS):
         # vLLM's own 503 has no body, and the guard's says why.
         return _ask(exposure, "/health") == (HTTPStatus.SERVICE_UNAVAILABLE, b"")

@@ -56,31 +56,26 @@ Instead of serving:
   --help=all           list vLLM's arguments
 """
 
-_ACTIONS = (
-    "--print",
-    "--print-json",
-    "--status",
-    "--logs",
-    "--stop",
-    "--restart",
-    "--rollback",
-    "--detach",
-    "--exec",
-    "--help",
-)
+OPERATIONS = ("status", "logs", "stop", "restart", "rollback")
+"""The actions on a server that is already there."""
+_ACTIONS = [f"--{name}" for name in (*OPERATIONS, "print", "print-json", "detach", "exec", "help")]
 _SHORT = {"-h": "--help", "-f": "--follow"}
 _SWITCHES = {
-    "--no-auth": (),
-    "--force-greedy": (),
-    "--plain": (),
-    "--verbose": (),
-    "--restart-on-failure": (),
+    **dict.fromkeys(("--no-auth", "--force-greedy", "--plain", "--verbose", "--restart-on-failure"), ()),
     "--no-wait": ("detach",),
     "--follow": ("logs",),
     "--force": ("stop",),
     "--json": ("detach", "status", "stop", "restart", "rollback"),
 }
 """Each with the actions that it belongs to, if not all."""
+_VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
+    "--profile": (str, "a name"),
+    "--wait": (within(0, 10**9, float), "a number of seconds"),
+    "--hang-timeout": (within(0, 10**9), "a whole number of seconds"),
+    "--nice": (within(-20, 19), "a whole number from -20 to 19"),
+    "--cpus": (parse_cpu_list, "a list of cores such as 0-7,16"),
+}
+"""Each with its reader, and what that takes."""
 
 # The server runs in another directory than the caller's.
 _PATH_FLAGS = (
@@ -157,16 +152,17 @@ def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         if flag == "--help" and option.values:
             actions.add("vllm-help")
             vllm_args.append(f"--help={option.value()}")
-        elif flag in _ACTIONS or flag in _SWITCHES:
-            _refuse_value(option)
-            if flag in _ACTIONS:
-                actions.add(flag[2:])
-            else:
-                found[_field(flag)] = True
         elif flag in _TARGET_FILES:
             target[flag] = option.value()
+        elif flag in (*_ACTIONS, *_SWITCHES, *TARGET_OPTIONS) and option.values:
+            raise BadUsage(
+                f"{option.flag} takes no value, and got {option.values[0]!r}", "See ./run.sh --help."
+            )
+        elif flag in _ACTIONS:
+            actions.add(flag[2:])
+        elif flag in _SWITCHES:
+            found[_field(flag)] = True
         elif flag in TARGET_OPTIONS:
-            _refuse_value(option)
             target[flag] = ""
         elif flag == "--env":
             env.update([_variable(option.value())])
@@ -195,11 +191,6 @@ def _split_command(words: list[str]) -> tuple[list[str], list[str]]:
     return words[:end], words[end + 1 :]
 
 
-def _refuse_value(option: Option) -> None:
-    if option.values:
-        raise BadUsage(f"{option.flag} takes no value, and got {option.values[0]!r}", "See ./run.sh --help.")
-
-
 def _field(flag: str) -> str:
     return flag[2:].replace("-", "_")
 
@@ -214,15 +205,6 @@ def _action(actions: set[str], environ: Mapping[str, str]) -> str:
     if len(actions) > 1:
         raise BadUsage(f"--{' and --'.join(sorted(actions))} do not go together", "Give one of them.")
     return next(iter(actions), "serve")
-
-
-_VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
-    "--profile": (str, "a name"),
-    "--wait": (within(0, 10**9, float), "a number of seconds"),
-    "--hang-timeout": (within(0, 10**9), "a whole number of seconds"),
-    "--nice": (within(-20, 19), "a whole number from -20 to 19"),
-    "--cpus": (parse_cpu_list, "a list of cores such as 0-7,16"),
-}
 
 
 def _variable(text: str) -> tuple[str, str]:

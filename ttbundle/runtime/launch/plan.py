@@ -12,14 +12,8 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.arguments import profile_args
-from ttbundle.runtime.engine.command import (
-    guard_settings,
-    lora_args,
-    model_id,
-    server_command,
-    server_variables,
-)
-from ttbundle.runtime.engine.exposure import Exposure, exposure_of
+from ttbundle.runtime.engine.command import lora_args, model_id, server_command, server_variables
+from ttbundle.runtime.engine.exposure import Exposure, exposure_in, with_key
 from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
 from ttbundle.runtime.launch.options import Options
@@ -96,7 +90,7 @@ def without_overrides(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, s
 
 def exposure_for(launch: Launch, options: Options) -> Exposure:
     """Return where the server listens and who may call it."""
-    return exposure_of(launch.vllm_args, launch.environ, no_auth=options.no_auth)
+    return with_key(exposure_in(launch.vllm_args), launch.environ, no_auth=options.no_auth)
 
 
 def served_name(launch: Launch) -> str:
@@ -118,15 +112,8 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     env["PYTHONPATH"] = ":".join([*target_plan.python_path, env["PYTHONPATH"]])
     if preload := [*environment.operator_preload(launch.environ), *target_plan.preload]:
         env["LD_PRELOAD"] = ":".join(preload)
-    guard = guard_settings(
-        launch.bundle,
-        launch.profile,
-        exposure,
-        {"weights": launch.weights.weights_id, **target_plan.identity},
-        no_auth=options.no_auth,
-        force_greedy=options.force_greedy,
-    )
-    env |= server_variables(exposure, guard, target_plan.engine_modules, plain=options.plain)
+    rules = _guard_rules(launch, options, target_plan)
+    env |= server_variables(exposure, rules, target_plan.engine_modules, plain=options.plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
     adapters = launch.weights.lora_dirs
     rank = max(
@@ -155,6 +142,16 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
             if value != launch.profile.env.get(name) and may_be_secret_variable(name, value)
         ],
     )
+
+
+def _guard_rules(launch: Launch, options: Options, target_plan: TargetPlan) -> dict[str, object]:
+    identity = {"weights": launch.weights.weights_id, **target_plan.identity}
+    rules = {"no_auth": options.no_auth, "identity": {name: text for name, text in identity.items() if text}}
+    if launch.profile.drafter:
+        others = [name for name, other in launch.bundle.plan.profiles.items() if not other.drafter]
+        rules["greedy"] = "force" if options.force_greedy else "refuse"
+        rules["sampling_profile"] = "sampling" if "sampling" in others else next(iter(others), None)
+    return rules
 
 
 def preview(launch: Launch, options: Options) -> LaunchPlan:
