@@ -14,9 +14,9 @@ import ttbundle
 
 IN_FORK = """
 import os, threading, time
-from ttbundle.runtime.engine.fork import run_in_fork
+from ttbundle.runtime.engine.fork import start_in_fork
 {before}
-print(run_in_fork(lambda: {work}))
+print(start_in_fork(lambda: {work})())
 """
 SPAWN = """
 import multiprocessing, os, signal, sys, time
@@ -95,3 +95,78 @@ def test_a_plain_start_has_no_early_fork_and_keeps_the_key(host, args):
     refused.value.close()
     assert about(host.port)["imported_again"]
     assert ("hooks are off" in host.output) == ("--plain" not in args)
+
+
+LIBRARIES = {
+    "vllm/__init__.py": "import os\n__version__ = os.environ['VERSION']\nimport vllm.env_override",
+    "vllm/env_override.py": """
+def _patch_inductor_fallback_allow_list():
+    print("compiler patched")
+
+_patch_inductor_fallback_allow_list()
+print("the rest")
+""",
+    "transformers/__init__.py": "",
+    "transformers/utils/__init__.py": "",
+    "transformers/utils/import_utils.py": """
+import importlib.metadata, os
+PACKAGE_DISTRIBUTION_MAPPING = importlib.metadata.packages_distributions()
+def define_import_structure(module_path, prefix=None):
+    return {"asked": (str(module_path), prefix), "by": os.getpid()}
+""",
+    "server.py": """
+import importlib.metadata, os, sys
+from ttbundle.runtime.engine import hooks
+importlib.metadata.packages_distributions = listing = lambda: {"by": os.getpid()}
+finders = list(sys.meta_path)
+with hooks.quick_imports():
+    sys.path += sys.argv[1:]
+    import vllm, transformers
+    from transformers.utils.import_utils import PACKAGE_DISTRIBUTION_MAPPING, define_import_structure
+assert importlib.metadata.packages_distributions is listing and sys.meta_path == finders
+models, other = (f"{transformers.__path__[0]}/models", "models"), ("elsewhere", None)
+found = [define_import_structure(*call) for call in (models, models, other)]
+assert [each["asked"] for each in found] == [models, models, other]
+print(*("here" if each["by"] == os.getpid() else "fork" for each in (*found, PACKAGE_DISTRIBUTION_MAPPING)))
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("version", "compiler_off", "more_path", "said"),
+    [
+        ("0.25.1", "1", [], "the rest; fork fork here fork"),
+        ("0.25.1", "0", [], "compiler patched; the rest; fork fork here fork"),
+        ("0.25.1", "1", ["/more"], "the rest; fork fork here here"),
+        ("0.99.0", "1", [], "compiler patched; the rest; here here here here"),
+    ],
+)
+def test_imports_skip_only_work_that_is_done_or_cannot_matter(
+    tmp_path, version, compiler_off, more_path, said
+):
+    for name, text in LIBRARIES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    done = python(tmp_path / "server.py", *more_path, VERSION=version, TORCHDYNAMO_DISABLE=compiler_off)
+    assert done.stdout.splitlines() == said.split("; ")
+
+
+QUICK_EXIT = """
+import ctypes, sys, threading, time, types
+from ttbundle.runtime.engine.hooks import exit_engine
+
+class WorkerBase: pass
+class Worker(WorkerBase):
+    def __del__(self):
+        print("mesh closed")
+
+sys.modules["vllm.v1.worker.worker_base"] = types.SimpleNamespace(WorkerBase=WorkerBase)
+threading.Thread(target=lambda worker: time.sleep(60), args=[Worker()], daemon=True).start()
+libc, said = ctypes.CDLL(None), ctypes.create_string_buffer(b"driver closed")
+libc.__cxa_atexit(libc.puts, said, None)
+exit_engine(0)
+"""
+
+
+def test_the_engines_quick_exit_closes_the_mesh_and_then_the_driver():
+    assert python("-c", QUICK_EXIT).stdout == "mesh closed\ndriver closed\n"

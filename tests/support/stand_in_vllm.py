@@ -30,7 +30,8 @@ MODE = os.environ.get("STAND_IN", "")
 _COMPILER = "import time; sum(range(10**6)); time.sleep(0.3)"
 IMPORTED_BY = os.getpid()
 FlexibleArgumentParser = argparse.ArgumentParser
-_run_in_subprocess = None
+WorkerBase = type("WorkerBase", (), {})
+_run_in_subprocess = maybe_make_thread_pool = None
 
 __path__ = []
 for name in (
@@ -40,6 +41,9 @@ for name in (
     "entrypoints.serve.utils.api_utils",
     "utils.argparse_utils",
     "logger",
+    "renderers.hf",
+    "distributed.parallel_state",
+    "v1.worker.worker_base",
     "model_executor.model_loader",
     "model_executor.models.registry",
 ):

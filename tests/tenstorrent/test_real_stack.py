@@ -163,6 +163,7 @@ def test_smollm2_tt_answers_on_a_mock_mesh_and_leaks_nothing(moved, environ, sta
             server.wait()
     assert "MEANINGLESS" in output.read_text()
     assert "HostLlama is on a (1, 2) mesh" in output.read_text()
+    assert "Closing devices in cluster completed" in output.read_text().partition("Stopping.")[2]
     assert leaks(tmp_path / "trace", state, environ["TTBUNDLE_RUNTIME_DIR"]) == []
     assert not (state / ".tt_cache").exists()
 

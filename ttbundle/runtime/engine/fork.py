@@ -78,27 +78,29 @@ def _reap(pid: int) -> int:
     return os.waitpid(pid, 0)[1]
 
 
-def run_in_fork(work: Callable[[], T]) -> T | None:
-    """Return the result of `work`, run in a forked child, or None if forking is unsafe or the child fails.
+def start_in_fork(work: Callable[[], T]) -> Callable[[], T | None]:
+    """Start `work` in a forked child, and return a function that waits for its result.
 
-    The caller then does the work in its usual way, and meets any error there.
+    That is None if forking was unsafe or the child failed. The caller then does the work in its usual way,
+    and meets any error there.
     """
     reader, writer = os.pipe()
     # The child uses none of them, but a driver may count each process that has a device open.
     shared = [each for each, name in open_descriptors().items() if each < 3 or not name.startswith("/dev/")]
-    with os.fdopen(reader, "rb") as answers:
-        with os.fdopen(writer, "wb") as pipe:
+    pid = None
+    with os.fdopen(writer, "wb") as pipe, suppress(ForkUnsafe, OSError):
+        if (pid := fork(shared)) == 0:
             try:
-                pid = fork(shared)
-            except (ForkUnsafe, OSError):
-                return None
-            if pid == 0:
-                try:
-                    signal_on_parent_death(signal.SIGKILL)
-                    pipe.write(pickle.dumps(work()))
-                    pipe.flush()
-                    os._exit(0)
-                finally:
-                    os._exit(1)
-        answer = answers.read()
-    return None if _reap(pid) else pickle.loads(answer)
+                signal_on_parent_death(signal.SIGKILL)
+                pipe.write(pickle.dumps(work()))
+                pipe.flush()
+                os._exit(0)
+            finally:
+                os._exit(1)
+
+    def result() -> T | None:
+        with os.fdopen(reader, "rb") as answers:
+            answer = answers.read()
+        return None if pid is None or _reap(pid) else pickle.loads(answer)
+
+    return result

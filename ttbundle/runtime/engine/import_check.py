@@ -19,7 +19,8 @@ from ttbundle.runtime.base.processes import openmp_entry
 from ttbundle.runtime.bundle import UNCOMPILED
 from ttbundle.runtime.bundle.plan import Adapter
 from ttbundle.runtime.engine.diagnosis import place_among
-from ttbundle.runtime.engine.serve import is_booted_version, parse, use_socket
+from ttbundle.runtime.engine.hooks import is_booted_version
+from ttbundle.runtime.engine.serve import parse, use_socket
 
 _SECONDS = 600
 

@@ -9,15 +9,15 @@ import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
-from threading import Event
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, GATE, LISTENER, PLAIN
-from ttbundle.runtime.engine.fork import gc_paused, open_descriptors, run_in_fork
+from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, GATE, LISTENER, PLAIN, hooks
+from ttbundle.runtime.engine.fork import open_descriptors
+from ttbundle.runtime.engine.hooks import is_booted_version
 from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
 from ttbundle.runtime.engine.prefork import prefork_engine
 
@@ -33,21 +33,15 @@ def main() -> None:
     if os.environ.get(PLAIN):
         _serve_plain(listener, gate)
         return
-    served = Event()
-    atexit.register(_exit_early, served)  # As the first to be registered, it runs last.
-    _serve_with_hooks(listener, gate)
-    served.set()
-
-
-def _exit_early(served: Event) -> None:
-    """Spare an API server that has ended well the seconds of unloading torch, since it has no device.
-
-    The engine's process never gets this far, and exits in full: that is when it closes the chips.
-    """
-    if served.is_set():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+    api_server, last_step = os.getpid(), ExitStack()
+    atexit.register(last_step.close)  # As the first to be registered, it runs last.
+    try:
+        _serve_with_hooks(listener, gate)
+    except SystemExit as ending:
+        if os.getpid() != api_server and isinstance(ending.code, int):  # This is the early fork.
+            last_step.callback(hooks.exit_engine, ending.code)
+        raise
+    last_step.callback(hooks.exit_api_server)
 
 
 def _wait_at(gate: int) -> None:
@@ -61,17 +55,18 @@ def _wait_at(gate: int) -> None:
 
 def _serve_with_hooks(listener: socket.socket | None, gate: int) -> None:
     inherited = open_descriptors()
-    with gc_paused():
-        booted = is_booted_version()
+    with hooks.quick_imports():
+        if booted := is_booted_version():
+            from vllm.entrypoints.cli import serve
+            from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+
+            hooks.inspect_models_in_a_fork()
+            hooks.copy_tokenizer_meanwhile()
+            hooks.skip_last_collection()
     if not booted:
         say(f"The start-up hooks are off: they are known to fit only vLLM {' and '.join(BOOTED_VERSIONS)}.")
         _serve_plain(listener, gate)
         return
-    with gc_paused():
-        from vllm.entrypoints.cli import serve
-        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
-
-        _inspect_models_in_a_fork()
     cli_env_setup()
     prefork_engine(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
     _wait_at(gate)
@@ -93,11 +88,6 @@ def _serve_plain(listener: socket.socket | None, gate: int) -> None:
         use_socket(listener)
     sys.argv[:1] = ["vllm", "serve"]
     vllm()
-
-
-def is_booted_version() -> bool:
-    """Return whether the installed vLLM is one of BOOTED_VERSIONS."""
-    return getattr(import_module("vllm"), "__version__", "").partition("+")[0] in BOOTED_VERSIONS
 
 
 def parse(argv: Sequence[str]) -> Namespace:
@@ -126,12 +116,3 @@ def use_socket(listener: socket.socket | None) -> None:
             f"Set packages.vllm to {' or '.join(BOOTED_VERSIONS)}, or run what ./run.sh --print shows.",
         )
     vars(opener)["create_server_socket"] = lambda *_, **__: listener
-
-
-def _inspect_models_in_a_fork() -> None:
-    """vLLM inspects a model class that is new to it in a new interpreter, which imports everything again."""
-    # The API server, the engine and that inspection all need the loader, which brings in the registry.
-    import_module("vllm.model_executor.model_loader")
-    registry = vars(import_module("vllm.model_executor.models.registry"))
-    in_new_interpreter = registry["_run_in_subprocess"]
-    registry["_run_in_subprocess"] = lambda work: run_in_fork(work) or in_new_interpreter(work)
