@@ -250,7 +250,7 @@ class _Transfer:
     def __init__(self, scratch: Path, progress: Callable[[int], object]) -> None:
         self._scratch, self._progress, self._digest = scratch, progress, hashlib.sha256()
         self._reader: BinaryIO | None = None
-        self._counts = {"": 0}
+        self._counts: dict[str, int] = {}
         """The bytes that each progress bar has told of. Xet has two, for those received and those written."""
         self._over = False
 
@@ -261,8 +261,10 @@ class _Transfer:
         call = partial(_library().hf_hub_download, ref.repo, file.path, revision=ref.revision, **options)
         try:
             _watched(call, arrived=self._follow)
-            # More bytes than the file has mean a fresh start, which overwrote what had been hashed.
-            if self._follow() <= file.size and self._digest.hexdigest() == file.sha256:
+            self._follow()
+            # More bytes written than the file has mean a fresh start, which overwrote what had been hashed.
+            written = min(self._counts.values(), default=0)
+            if written <= file.size and self._digest.hexdigest() == file.sha256:
                 return file.sha256
             return file.check(self._scratch / file.path)
         finally:
@@ -276,7 +278,7 @@ class _Transfer:
             with suppress(FileNotFoundError):
                 self._reader = path.open("rb", buffering=0)
         while True:
-            self._progress(count := max(self._counts.values()))
+            self._progress(count := max(self._counts.values(), default=0))
             if not (self._reader and (chunk := self._reader.read(4 << 20))):
                 return count
             start_flush(self._reader.fileno())
