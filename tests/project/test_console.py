@@ -137,3 +137,11 @@ def test_a_table_fits_the_terminal_and_shows_control_characters_escaped():
         "  " + " ".join(["word"] * 15),
         "  " + " ".join(["word"] * 5),
     ]
+
+
+def test_a_mistake_on_the_command_line_names_its_cause_and_a_next_step(scene):
+    (scene / "a.toml").touch()
+    missing, spec = scene.ttbundle("status"), scene.ttbundle("exec", "a.toml")
+    assert (missing.returncode, spec.returncode) == (2, 2)
+    assert missing.stderr == "error: Missing argument 'BUNDLE'.\nSee `ttbundle status --help`.\n"
+    assert spec.stderr.endswith("not a bundle\nName the folder that `ttbundle build a.toml` makes.\n")

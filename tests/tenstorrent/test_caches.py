@@ -8,7 +8,7 @@ import pytest
 from support.cards import put
 from support.plans import prepare_launch
 
-from ttbundle.operate.caches import caches_of
+from ttbundle.operate.maintain import caches_of
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle import open_bundle

@@ -9,7 +9,7 @@ from support.cards import Cards, put
 from support.plans import prepare_launch
 
 from ttbundle.cli.maintain import doctor
-from ttbundle.operate.doctor import examine_bundle, examine_host
+from ttbundle.operate.maintain import examine_bundle, examine_host
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.engine.diagnosis import diagnose
 from ttbundle.runtime.launch.options import Options

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import click
@@ -12,14 +14,74 @@ import click
 from ttbundle.cli.common import (
     bundle_argument,
     cli,
+    echo_json,
     json_option,
+    mesh_option,
     port_option,
     show,
     spec_argument,
+    target_option,
     wheel_option,
 )
 from ttbundle.cli.help import Command
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.console import print_table, report
+from ttbundle.runtime.base.errors import BadUsage, Failure
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@cli.command("list")
+@click.option("--supported", is_flag=True, help="List Tenstorrent's supported models instead, by mesh.")
+@json_option
+def list_catalog(supported: bool, as_json: bool) -> None:
+    """List the specs that ship with ttbundle."""
+    from ttbundle.recipe.check import catalog_summaries, supported_models
+
+    found = supported_models(os.environ) if supported else catalog_summaries()
+    if as_json:
+        echo_json(found)
+    elif supported:
+        cells = itemgetter("model", "status", "checked_on", "note")
+        rows = [(each["mesh"] + "*" * each["fits_host"], *cells(each)) for each in found]
+        print_table([("MESH", "MODEL", "STATUS", "TT-METAL", "NOTE"), *rows])
+        if any(each["fits_host"] for each in found):
+            report("* fits this host's cards")
+    else:
+        rows = [
+            (each["name"], each["hardware"], each["license"] or "", each["description"]) for each in found
+        ]
+        print_table([("NAME", "RUNS ON", "LICENCE", "MODEL"), *rows])
+
+
+@cli.command()
+@click.argument("source", metavar="MODEL")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="The spec. [default: <name>.toml]")
+@click.option("--name", help="The bundle's name. [default: the model's]")
+@target_option
+@mesh_option
+@json_option
+def init(source: str, output: Path | None, name: str | None, as_json: bool, **choice: str | None) -> None:
+    """Draft a spec from a model on the Hub or in a folder."""
+    from ttbundle.spec.draft import Choice, init_spec
+
+    path = init_spec(source, output, name, Choice(**choice), os.environ)
+    show(as_json, {"spec": path}, f"Wrote {path}. Next: ttbundle serve {quote(str(path))}")
+
+
+@cli.command()
+@spec_argument
+@json_option
+def check(spec: str, as_json: bool) -> int:
+    """Report all that is wrong with SPEC. Needs no network."""
+    from ttbundle.recipe.check import summary, verdict
+
+    if as_json:
+        echo_json(result := verdict(spec))
+        return 0 if result["ok"] else BadUsage.exit_code
+    result = summary(spec)
+    report(f"{result['name']} is valid: {result['weights']} on {result['hardware']}")
+    report(f"profiles: {', '.join(result['profiles'])}")
+    return 0
 
 
 @cli.command()
@@ -99,19 +161,12 @@ class _Smoke(Command):
     "--min-agreement",
     type=click.FloatRange(0, 1, min_open=True),
     default=0.9,
-    show_default=True,
-    help="The fraction of those tokens that must agree.",
+    metavar="N",
+    help="The fraction of those tokens that must agree. [default: 0.9]",
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="For the results. [default: .run/smoke]",
-)
-@click.option("--watch-port", type=click.IntRange(0, 65535), help="Serve a page that follows the run.")
-@click.option(
-    "--watch-host", default="127.0.0.1", metavar="ADDRESS", help="Beyond loopback, set VLLM_API_KEY."
-)
+@click.option("-o", "--output", type=_FOLDER, help="The folder for the results. [default: .run/smoke]")
+@click.option("--watch-port", type=click.IntRange(0, 65535), metavar="N", help="Show the run on a web page.")
+@click.option("--watch-host", default="127.0.0.1", metavar="HOST", help="Beyond loopback, set VLLM_API_KEY.")
 @click.option("--no-auth", is_flag=True, help="Show that page to anyone who can reach it.")
 @json_option
 def smoke(as_json: bool, **request: Any) -> int:
@@ -124,3 +179,12 @@ def smoke(as_json: bool, **request: Any) -> int:
     lines = (verdict, results.figures_line(journal.run), f"The results are in {journal.folder}")
     show(as_json, results.as_json(journal.run), "\n".join(filter(None, lines)))
     return code
+
+
+@cli.command()
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors."""
+    from ttbundle.spec.schema import json_schema
+
+    echo_json(json_schema())

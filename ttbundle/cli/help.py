@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ class Command(click.Command):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         _verbose_option(self)
+
+    def get_help(self, ctx: click.Context) -> str:
+        """Return the help, less the ranges of numbers. They are clutter here, and an error has them."""
+        return re.sub(r"\s+\[[\d<=>]*x[\d<=>]+\]", "", super().get_help(ctx))
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the example."""

@@ -38,7 +38,7 @@ class _WithTargetOptions(Command):
 @json_option
 def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target: str | bool | None) -> int:
     """Check that this host can serve BUNDLE, or any bundle, and say what fixes it if not."""
-    from ttbundle.operate.doctor import examine_bundle, examine_host
+    from ttbundle.operate.maintain import examine_bundle, examine_host
     from ttbundle.runtime.bundle import open_bundle
     from ttbundle.runtime.launch.options import Options, profile_in
 
@@ -72,7 +72,7 @@ def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target
 @json_option
 def caches(bundle: Bundle, prune: bool, as_json: bool) -> None:
     """Show the tensor and kernel caches of BUNDLE, with their sizes."""
-    from ttbundle.operate.caches import caches_of
+    from ttbundle.operate.maintain import caches_of
 
     found, lines = caches_of(bundle, os.environ, prune=prune), []
     for each in found:
@@ -102,7 +102,13 @@ def info(as_json: bool) -> None:
 
 
 @cache.command()
-@click.option("--days", type=click.FloatRange(0), default=30, help="Keep what was used since. [default: 30]")
+@click.option(
+    "--days",
+    type=click.FloatRange(0),
+    default=30,
+    metavar="N",
+    help="Keep what was used in the last N days. [default: 30]",
+)
 @click.option("--all", "everything", is_flag=True, help="Keep nothing.")
 @json_option
 def prune(days: float, everything: bool, as_json: bool) -> None:

@@ -106,7 +106,8 @@ def chat(word: str, prompt: str | None, port: int | None, **options: Any) -> Non
         prompt = sys.stdin.buffer.read().decode(errors="replace").rstrip("\n")
     if prompt is not None and not prompt.strip():
         raise click.UsageError("The prompt is empty. Give one, or use a terminal for a conversation.")
-    conversation = Conversation(connect(word, port, os.environ).client, **options)
+    _, _, client = connect(word, port, os.environ)
+    conversation = Conversation(client, **options)
     if prompt:
         conversation.answer(prompt)
     else:
@@ -121,17 +122,15 @@ def chat(word: str, prompt: str | None, port: int | None, **options: Any) -> Non
 @click.option("--requests", type=_COUNT, metavar="N", help="For each run. [default: 4 a user, at least 8]")
 @port_option
 @json_option
-def bench(word: str, port: int | None, as_json: bool, **request: Any) -> None:
+def bench(word: str, as_json: bool, **request: Any) -> None:
     """Measure a server under load, with one user and with a full batch. It starts one if need be."""
-    from ttbundle.operate.bench import bench
-    from ttbundle.operate.serve import connect
+    from ttbundle.operate.bench import bench, print_results
 
-    results = bench(connect(word, port, os.environ), os.environ, **request)
+    results = bench(word, os.environ, **request)
     if as_json:
-        echo_json([result._asdict() for result in results])
+        echo_json(results)
     else:
-        for result in results:
-            result.show()
+        print_results(results)
 
 
 @cli.command()

@@ -13,12 +13,13 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
-from ttbundle.operate.serve import Connected
+from ttbundle.operate.serve import connect
 from ttbundle.runtime.base.console import print_table, report, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.engine import tasks
 from ttbundle.runtime.engine.client import Client
 from ttbundle.runtime.launch.environment import base_env
@@ -41,53 +42,24 @@ _BACKENDS = {
 }
 """vLLM's names for each task's client, and for its kind of input."""
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error", "TORCH_LOGS": "-all"}
-
-
-class Result(NamedTuple):
-    """The figures of one load. Those about generated tokens are None for a model that generates none."""
-
-    users: int
-    input_tokens: int | None
-    output_tokens: int | None
-    requests: int
-    requests_per_second: float
-    latency_ms: Mapping[str, float]
-    first_token_ms: Mapping[str, float] | None = None
-    tokens_per_second_per_user: Mapping[str, float] | None = None
-    tokens_per_second: float | None = None
-    target: Mapping[str, float | None] | None = None
-
-    def show(self) -> None:
-        """Print the figures as a table."""
-        load = [f"{self.users} user{'s' * (self.users > 1)}", f"{self.requests} requests"]
-        load += [
-            f"{n} tokens {way}" for way, n in (("in", self.input_tokens), ("out", self.output_tokens)) if n
-        ]
-        rows = [["", *map(str.upper, self.latency_ms), "TARGET" * bool(self.target)]]
-        for title, field in (
-            ("time to first token, ms", "first_token_ms"),
-            ("tokens/s per user", "tokens_per_second_per_user"),
-            ("whole request, ms", "latency_ms"),
-        ):
-            if spread := getattr(self, field):
-                values = (*spread.values(), (self.target or {}).get(field))
-                rows.append([title, *(f"{value:.1f}" if value else "" for value in values)])
-        report(", ".join(load))
-        print_table(rows)
-        tokens = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
-        report(f"In all: {self.requests_per_second:.2f} requests/s{tokens}\n")
+_ROWS = {
+    "first_token_ms": "time to first token, ms",
+    "tokens_per_second_per_user": "tokens/s per user",
+    "latency_ms": "whole request, ms",
+}
 
 
 def bench(
-    server: Connected,
+    word: str,
     environ: Mapping[str, str],
+    port: int | None,
     users: Sequence[int],
     input_tokens: int | None,
     output_tokens: int | None,
     requests: int | None,
-) -> list[Result]:
+) -> list[Table]:
     """Measure a server at each number of users: by default one, a full batch, and any that has a target."""
-    bundle, status, client = server
+    bundle, status, client = connect(word, port, environ)
     launch = launch_of(bundle, environ, Options(profile=status.profile))
     if not bundle.installed:
         hint = "Run ./install.sh, or set VENV as for the server."
@@ -117,6 +89,23 @@ def bench(
     return [_result(client.task, load, figures, targets.get(load)) for load, figures in found]
 
 
+def print_results(results: Sequence[Table]) -> None:
+    """Print a table for each load."""
+    for result in results:
+        target = result["target"] or {}
+        rows = [["", *map(str.upper, result["latency_ms"]), "TARGET" * bool(target)]]
+        for name, title in _ROWS.items():
+            if result[name]:
+                values = (*result[name].values(), target.get(name))
+                rows.append([title, *(f"{value:.1f}" if value else "" for value in values)])
+        load = [f"{result['users']} user{'s' * (result['users'] > 1)}", f"{result['requests']} requests"]
+        load += [f"{count} tokens {way}" for way in ("in", "out") if (count := result[f"{way}put_tokens"])]
+        report(", ".join(load))
+        print_table(rows)
+        tokens = f", {rate:.1f} tokens/s" if (rate := result["tokens_per_second"]) else ""
+        report(f"In all: {result['requests_per_second']:.2f} requests/s{tokens}\n")
+
+
 def _arguments(client: Client, launch: Launch, load: Load, requests: int) -> list[str]:
     backend, dataset = _BACKENDS[client.task.name]
     options = {
@@ -139,27 +128,26 @@ def _arguments(client: Client, launch: Launch, load: Load, requests: int) -> lis
     return [*(f"{flag}={value}" for flag, value in options.items()), "--insecure", "--save-detailed", *trust]
 
 
-def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: Speed | None) -> Result:
+def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: Speed | None) -> Table:
     def spread(metric: str) -> dict[str, float]:
         return {name: figures[f"{name}_{metric}_ms"] for name in ("mean", "p50", "p90", "p99")}
 
-    result = Result(
-        users=load.users,
-        input_tokens=None if task is tasks.TRANSCRIPTION else load.input_tokens,
-        output_tokens=None,
-        requests=int(figures["completed"]),
-        requests_per_second=figures["request_throughput"],
-        latency_ms=spread("e2el"),
-    )
+    result: Table = {
+        "users": load.users,
+        "input_tokens": None if task is tasks.TRANSCRIPTION else load.input_tokens,
+        "requests": int(figures["completed"]),
+        "requests_per_second": figures["request_throughput"],
+        "latency_ms": spread("e2el"),
+    }
     if not task.generates:
-        return result
-    return result._replace(
-        output_tokens=load.output_tokens,
-        first_token_ms=spread("ttft"),
-        tokens_per_second_per_user={name: 1000 / each for name, each in spread("tpot").items() if each},
-        tokens_per_second=figures["output_throughput"],
-        target=target and target._asdict(),
-    )
+        return dict.fromkeys(("output_tokens", "tokens_per_second", "target", *_ROWS)) | result
+    return result | {
+        "output_tokens": load.output_tokens,
+        "tokens_per_second": figures["output_throughput"],
+        "target": target and target._asdict(),
+        "first_token_ms": spread("ttft"),
+        "tokens_per_second_per_user": {name: 1000 / each for name, each in spread("tpot").items() if each},
+    }
 
 
 def _run_in_bundle(commands: Sequence[Sequence[str]]) -> list[dict[str, float]]:

@@ -171,6 +171,11 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, st
 def select(word: str) -> Path:
     """Make a BUNDLE argument the bundle of this process, with its state, and return its folder."""
     folder, environ = locate(word, os.environ)
+    if folder.is_file():
+        point_hints_at(spec=word)
+        raise BadUsage(
+            f"{word} is a file, and not a bundle", "Name the folder that `ttbundle build SPEC` makes."
+        )
     os.environ.update({} if environ is os.environ else environ)
     point_hints_at(bundle=folder)
     return folder

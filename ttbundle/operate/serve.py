@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ttbundle.operate.names import locate, remember, select
 from ttbundle.runtime import control
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, is_bundle, open_bundle, state_of
@@ -36,14 +36,6 @@ class Source(NamedTuple):
     wheels: Sequence[str] = ()
     target: str | None = None
     mesh: str | None = None
-
-
-class Connected(NamedTuple):
-    """A bundle's server that is ready."""
-
-    bundle: Bundle
-    status: Status
-    client: Client
 
 
 def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
@@ -71,6 +63,8 @@ def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, re
 def run_command(word: str, args: Sequence[str]) -> None:
     """Rebuild as for a start, and become the command that ends `args`. Return only if they ask for help."""
     options = parse_options(["--exec", *args], os.environ)
+    if options.verbose:
+        os.environ[VERBOSE] = "1"
     if options.action != "help":
         if is_bundle(folder := select(word)):
             _bundle_from(Source(word), folder, os.environ)
@@ -78,7 +72,7 @@ def run_command(word: str, args: Sequence[str]) -> None:
         execute(open_bundle(folder, os.environ), control.with_own_python(os.environ), options)
 
 
-def connect(word: str, port: int | None, environ: Mapping[str, str]) -> Connected:
+def connect(word: str, port: int | None, environ: Mapping[str, str]) -> tuple[Bundle, Status, Client]:
     """Wait for the server of a bundle, a spec or a model. If it has none, start one, and leave it running."""
     from ttbundle.runtime.engine.client import Client
     from ttbundle.runtime.engine.tasks import TASKS
@@ -101,7 +95,7 @@ def connect(word: str, port: int | None, environ: Mapping[str, str]) -> Connecte
     client = Client(status.url, key if status.needs_key else "", model=status.model, log=status.log)
     task = TASKS.get(status.task or "") or client.find_task(None)
     # The start may have installed the bundle, and pinned its lock.
-    return Connected(open_bundle(folder, environ), status, replace(client, task=task))
+    return open_bundle(folder, environ), status, replace(client, task=task)
 
 
 def _bundle_from(source: Source, folder: Path, environ: Mapping[str, str], *, serves: bool = True) -> Path:

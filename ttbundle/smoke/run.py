@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -46,13 +46,6 @@ class Request(NamedTuple):
     watch_host: str
     no_auth: bool
     serve_args: Sequence[str]
-
-
-class _Reference(NamedTuple):
-    name: str
-    continuations: Sequence[agreement.Continuation]
-    addresses: set[object]
-    """Where its server listens, unless that has been stopped again."""
 
 
 class _Interrupted(BaseException):
@@ -108,14 +101,12 @@ def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> Non
     journal.update(bundle=bundle.plan.name)
     entries = checks.entries_of(bundle.plan)
     _check_usage(request, bundle, environ)
-    if (
-        entries
-        and request.against is None
-        and all(checks.why_skipped(each, request.tier) for each in entries)
-    ):
+    against = request.against
+    all_skipped = entries and all(checks.why_skipped(entry, request.tier) for entry in entries)
+    if all_skipped and against is None:
         raise Failure(f"nothing ran: no test is in the {request.tier} tier", "Add one, or give --tier full.")
     subject = _subject(request, bundle, environ, journal)
-    reference = _reference(request, bundle, environ, journal)
+    compare = None if against is None else _comparison(against, request, bundle, environ, journal)
     with subject as server:
         _describe(server, journal)
         if not entries and server.task.generates:
@@ -131,8 +122,8 @@ def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> Non
             journal.test(SPEED, checks.measure_speed, server)
         elif not entries:
             journal.test(server.task.name, checks.check_task, server)
-        if reference:
-            journal.test(AGAINST, _compare, reference, server, request.min_agreement)
+        if compare:
+            journal.test(AGAINST, compare, server)
         if server.status:
             _require_still_ready(bundle, server.status)
     if all(result.state == SKIPPED or result.name == SPEED for result in journal.run.results):
@@ -173,30 +164,28 @@ def _subject(
     return nullcontext(servers.identify(bundle, server, profile_in(environ), environ, journal))
 
 
-def _reference(
-    request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
-) -> _Reference | None:
-    """Take the reference's tokens first and stop its server, as the two may need the same chips."""
-    if request.against is None:
-        return None
+def _comparison(
+    name: str, request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
+) -> Callable[[Server], Result]:
+    """Return the test against a reference, whose server is stopped by then, as it may need the same chips."""
     try:
-        with servers.reference_server(request.against, bundle, request.serve_args, environ, journal) as other:
+        with servers.reference_server(name, bundle, request.serve_args, environ, journal) as other:
             if not other.task.generates:
                 raise BadUsage(f"a model for {other.task.name} has no tokens to compare", "Drop --against.")
-            name = request.against if other.status else f"{other.model} at {other.url}"
+            name = name if other.status else f"{other.model} at {other.url}"
             journal.enter(f"taking greedy tokens from {name}")
-            continuations = agreement.continue_on(other, agreement.PROMPTS, agreement.TOKENS)
+            reference = agreement.continue_on(other, agreement.PROMPTS, agreement.TOKENS)
     except Failure as failure:
         raise Failure(f"the reference failed: {failure.message}", failure.hint, failure.exit_code) from None
     journal.log = None
-    return _Reference(name, continuations, set() if other.started_here else other.addresses())
 
+    def compare(server: Server) -> Result:
+        if not other.started_here and other.addresses() & server.addresses():
+            raise _ITSELF
+        generate = partial(agreement.continue_on, server)
+        return agreement.compare(reference, generate, request.min_agreement, name)
 
-def _compare(reference: _Reference, server: Server, least: float) -> Result:
-    if reference.addresses & server.addresses():
-        raise _ITSELF
-    generate = partial(agreement.continue_on, server)
-    return agreement.compare(reference.continuations, generate, least, reference.name)
+    return compare
 
 
 def _describe(server: Server, journal: Journal) -> None:

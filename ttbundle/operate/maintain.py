@@ -1,12 +1,13 @@
-"""Whether this host can serve a bundle, and if not, what fixes it."""
+"""`doctor` and `caches`: whether this host can serve a bundle, and what the bundle keeps on it."""
 
 from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ttbundle.runtime import control
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import free_space
@@ -14,11 +15,11 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.launch.layout import lay_out
 from ttbundle.runtime.launch.options import Options
-from ttbundle.runtime.launch.plan import launch_of, preview
+from ttbundle.runtime.launch.plan import launch_of, preview, without_overrides
 from ttbundle.runtime.packages.install import require_platform
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.targets.devices import host_root
-from ttbundle.runtime.targets.interface import Finding
+from ttbundle.runtime.targets.interface import Finding, StoredCache
 from ttbundle.spec.catalog import CATALOG
 
 _SERVER_BYTES = 2 * 10**9
@@ -44,13 +45,12 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], options: Options)
     launch, target = launch_of(bundle, environ, options), target_for(bundle.plan.kind)
     fetched, model_dir = launch.weights.fetched, launch.weights.model_dir
     weights = sum(shard.stat().st_size for shard in model_dir.glob("*.safetensors")) if fetched else 0
+    room = (bundle.state, _STATE_BYTES) if bundle.installed else (bundle.root, target.stack.installed_bytes)
     later = "not yet; ./run.sh does that first"
     findings = [
         _platform(bundle.lock),
         _memory(host_root(environ), weights),
-        _disk(bundle.state, _STATE_BYTES)
-        if bundle.installed
-        else _disk(bundle.root, target.stack.installed_bytes),
+        _disk(*room),
         Finding("installed", str(bundle.venv) if bundle.installed else f"{later}, and no device was opened"),
         Finding("weights", f"{size(weights)} in {model_dir}" if fetched else later),
         *target.check(launch),
@@ -68,9 +68,8 @@ def _platform(lock: Lock) -> Finding:
         require_platform(lock)
     except Failure as failure:
         return Finding.failed("platform", failure)
-    return Finding(
-        "platform", f"{platform.system()} on {platform.machine()}, {' '.join(platform.libc_ver())}"
-    )
+    libc = " ".join(platform.libc_ver())
+    return Finding("platform", f"{platform.system()} on {platform.machine()}, {libc}")
 
 
 def _memory(root: Path, weights: int) -> Finding:
@@ -90,3 +89,18 @@ def _disk(folder: Path, needed: int) -> Finding:
         hint = "Free some with `ttbundle cache prune` or `ttbundle caches BUNDLE --prune`."
         return Finding.failed("disk", Failure(message, hint))
     return Finding("disk", f"{size(free)} free at {folder}")
+
+
+def caches_of(bundle: Bundle, environ: Mapping[str, str], *, prune: bool) -> Sequence[StoredCache]:
+    """List the caches of a bundle, and with `prune` remove those that nothing uses, and earlier versions."""
+    if prune and not bundle.installed:
+        raise Failure(
+            "which caches the profiles use depends on the installed code, and the install is not current",
+            "Run ./install.sh, then prune.",
+        )
+    if prune:
+        control.forget_previous(bundle)
+    # An override that happens to be exported must not make the spec's own caches look unused.
+    plain = without_overrides(bundle, environ)
+    launches = [launch_of(bundle, plain, Options(profile=name)) for name in bundle.plan.profiles]
+    return target_for(bundle.plan.kind).list_caches(launches, prune=prune)
