@@ -31,7 +31,7 @@ def maze(path):
     [
         ("model/model.safetensors.index.json", huge, [CHECK, INIT, SERVE]),
         (f"model/{SHARD}", huge, [CHECK, INIT, SERVE]),
-        ("model/maze", maze, [BUILD]),
+        ("model/maze", maze, [CHECK, BUILD]),
         ("adapter/mine.py", huge, [CHECK, BUILD, SERVE]),
         ("adapter/maze", maze, [CHECK]),
         ("source/big.py", huge, [(*BUILD, "--wheel", "source")]),

@@ -117,10 +117,15 @@ def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
             say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
         return Staged({})
     source = Path(spec.weights.path)
+    return staging.enter_context(stage_local(source, weights_files(spec, source), target))
+
+
+def weights_files(spec: Spec, source: Path) -> list[str]:
+    """List the files to take from a spec's local weights, and refuse a model that could not be served."""
     names = local_files(source)
     if not spec.weights.config_from:
         require_config(names, source)
-    return staging.enter_context(stage_local(source, names, target))
+    return names
 
 
 def _require_writable(folder: Path) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ttbundle.recipe.build import weights_files
 from ttbundle.recipe.local_wheels import check_source
 from ttbundle.recipe.locking import request_of
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tables import dotted
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.targets import TARGETS, target_for
-from ttbundle.runtime.weights.checks import require_within_limits
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import LoadedSpec, load_spec
 from ttbundle.spec.paths import local_paths
@@ -44,7 +44,7 @@ def _source_problems(loaded: LoadedSpec) -> Iterator[Problem]:
     for key, text in local_paths(loaded.spec.written(), Path("/")):
         try:
             if key[0] == "weights":
-                require_within_limits(Path(text))
+                weights_files(loaded.spec, Path(text))
             elif key[0] == "packages":
                 check_source(str(key[-1]), Path(text), request_of(loaded.spec))
         except (Failure, OSError) as error:
