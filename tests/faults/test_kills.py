@@ -294,3 +294,19 @@ def test_a_restart_on_a_full_disk_leaves_the_old_version_serving_and_the_next_su
         assert (
             "refused" not in result.stdout or "disk is full" in result.stderr or "Free some" in result.stderr
         )
+
+
+def test_the_old_version_returns_though_the_new_one_has_filled_the_disk(scene):
+    scene.cards("p150a")
+    fill = "os.system('cat /dev/zero > filler') / 0 if 'FILL' in os.environ else 1"
+    root = scene.tt_bundle(fill)
+    if not can_mount(root):
+        pytest.skip("this user cannot mount a tmpfs in a namespace of its own")
+    script = """
+        set -e; run=$1/run.sh; trap '"$run" --stop' EXIT
+        "$run" --detach --port 0
+        sed -i 's/"STAND_IN_MODEL"/"FILL": "1", &/' "$1/.ttbundle/plan.json"
+        "$run" --restart || "$run" --status
+    """
+    result = succeeds(on_small_disk(root, 32 << 20, ["sh", "-c", script, "sh", root], scene.env))
+    assert "The old version is serving" in result.stderr

@@ -18,24 +18,28 @@ from support.scene import COMMIT, SHARD
 from support.small import put
 from support.stand_in import about, eventually
 
-from ttbundle.runtime.base.processes import descendants, is_running
+from ttbundle.runtime.base.processes import children, descendants, is_running
 from ttbundle.runtime.base.programs import start
-from ttbundle.runtime.supervise.status import read_incoming, read_status
+from ttbundle.runtime.supervise.status import is_alive, read_incoming, read_status
 
 ROOM = {"spare chips": ("p150a", "p150a"), "no spare chips": ("p150a",)}
 either_way = pytest.mark.parametrize("cards", ROOM.values(), ids=ROOM)
 
 
 def ask(port, key="", **body):
+    """Return the status of a streamed request, and whether the whole stream came."""
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {key}"})
+        text = json.dumps({"stream": True, **body})
+        connection.request("POST", "/v1/completions", text, {"Authorization": f"Bearer {key}"})
         response = connection.getresponse()
-        return response.status, b"Paris" in response.read()
+        events = response.read().decode().split("\n\n")
+        words = [json.loads(each[6:])["choices"][0]["text"] for each in events if each.startswith("data: {")]
+        return response.status, "".join(words) == "Paris" and events[-2:] == ["data: [DONE]", ""]
 
 
 @contextmanager
 def steady_requests(port):
-    """Keep requests under way throughout the block, and require a whole answer to each."""
+    """Keep streams under way throughout the block, and require all of each."""
     outcomes, done = [], threading.Event()
 
     def client(seconds):
@@ -137,6 +141,50 @@ def test_with_spare_chips_and_no_spare_memory_the_old_version_ends_first(scene):
     assert "no room for both" in scene.must("logs", "tt").stdout
 
 
+def test_a_start_that_waits_for_the_chips_does_not_get_them_during_a_restart(scene):
+    port = serving(scene, ROOM["no spare chips"])
+    shutil.copytree(scene / "tt", scene / "other", symlinks=True, ignore=shutil.ignore_patterns(".run"))
+    other = free_port()
+    succeeds(scene.run_sh("other", "--detach", "--no-wait", "--port", other, "--wait", "600"))
+    eventually(lambda: read_status(scene / "other", other).state == "waiting for chips")
+    rebuild(scene, "1 / 0")  # The chips then pass to the new version, and back to the old.
+    scene.run_sh("tt", "--restart")
+    assert (read_status(scene / "tt", port).state, version_on(port)) == ("ready", "1")
+    assert read_status(scene / "other", other).state == "waiting for chips"
+    scene.must("stop", "tt")
+    eventually(lambda: read_status(scene / "other", other).state == "ready")
+
+
+def test_a_rollback_outlasts_a_crash_until_a_restart_or_a_change(scene):
+    def start_again():
+        status = read_status(scene / "tt", port)
+        os.kill(status.pid, signal.SIGKILL)
+        eventually(lambda: not is_alive(Path(status.log).parent))
+        return succeeds(scene.run_sh("tt", "--detach", "--port", port)).stderr, version_on(port)
+
+    port = serving(scene, ROOM["spare chips"])
+    rebuild(scene, 2)
+    scene.must("restart", "tt")
+    scene.must("rollback", "tt")
+    for _ in range(2):
+        said, version = start_again()
+        assert ("that a rollback returned to" in said, version) == (True, "1")
+    shown = scene.must("status", "tt").stdout
+    assert "It was rolled back" in shown and "restart is due" not in shown
+    scene.must("restart", "tt")
+    assert (version_on(port), "rolled back" in scene.must("status", "tt").stdout) == ("2", False)
+    scene.must("rollback", "tt")
+    put(Path(read_status(scene / "tt", port).snapshot, "vllm_models/tt/version.py"), "V = 9\n")
+    said, version = start_again()
+    assert ("Serving the version that was rolled back" in said, version) == (True, "2")
+    rebuild(scene, 3)
+    scene.must("restart", "tt")
+    scene.must("rollback", "tt")
+    rebuild(scene, 4)
+    assert "restart is due" in scene.must("status", "tt").stdout
+    assert start_again()[1] == "4"
+
+
 def test_a_restart_keeps_the_arguments_and_the_key_and_applies_the_new_settings(scene):
     scene.cpu_bundle("a", more="[serve]\nmax_model_len = 1024\n")
     started = scene.run_sh(
@@ -228,11 +276,11 @@ def test_new_weights_go_beside_the_old_which_stay_until_the_next_update_or_a_pru
     assert (first / SHARD).read_bytes() == tiny_model()[SHARD]
     scene.must("rollback", "a")
     assert (served(), len(scene.hub.downloads)) == (second, downloads)
-    eventually(lambda: len(children_of(read_status(scene / "a", port).pid)) == 1)
+    eventually(lambda: len(children(read_status(scene / "a", port).pid)) == 1)
     third = update(3)
     assert {*(scene / "a").glob("model-dir*")} == {second, third}
     assert len(scene.holding("a/.saved", b"my own notes")) == 1
-    eventually(lambda: len(children_of(read_status(scene / "a", port).pid)) == 1)
+    eventually(lambda: len(children(read_status(scene / "a", port).pid)) == 1)
     scene.must("caches", "a", "--prune")
     assert [*(scene / "a").glob("model-dir*")] == [third]
     assert "no earlier version" in scene.ttbundle("rollback", "a").stderr
@@ -254,15 +302,9 @@ def test_a_restart_takes_up_the_weights_that_an_archive_brought(scene):
     assert (ask(port), len(scene.hub.downloads)) == ((200, True), downloads)
 
 
-def children_of(pid):
-    below = descendants(pid)
-    return {*below}.difference(*map(descendants, below))
-
-
-def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
-    scene.cards("p150a", "p150a")
-    put(scene / "adapter/version.py", "V = 1 / 0\n")
-    scene.tt_bundle('__import__("version").V')
+@contextmanager
+def reloading(scene):
+    """Run `serve --reload`. Yield its port, and a function that makes an edit and waits for these words."""
     scene.started.add("tt")
     port, output = free_port(), scene / "output"
     command = [sys.executable, "-m", "ttbundle", "serve", "tt.toml", "--reload", "--port", str(port)]
@@ -273,8 +315,20 @@ def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
         eventually(lambda: output.read_text().count(outcome) > count, 60)
 
     with output.open("w") as file, start(command, env=scene.env, cwd=scene.folder, stderr=file) as reload:
-        eventually(lambda: "Waiting for an edit" in output.read_text(), 60)
-        assert f'File "{scene / "adapter/version.py"}", line 1' in output.read_text()
+        yield port, edit
+        processes = descendants(reload.pid)
+        reload.send_signal(signal.SIGINT)
+        assert reload.wait(60) == 128 + signal.SIGINT
+    assert not any(map(is_running, processes))
+
+
+def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
+    scene.cards("p150a", "p150a")
+    put(scene / "adapter/version.py", "V = 1 / 0\n")
+    scene.tt_bundle('__import__("version").V')
+    with reloading(scene) as (port, edit):
+        eventually(lambda: "Waiting for an edit" in (scene / "output").read_text(), 60)
+        assert f'File "{scene / "adapter/version.py"}", line 1' in (scene / "output").read_text()
         edit("adapter/version.py", "V = 1\n", "is ready at")
         spec = (scene / "tt.toml").read_text()
         with steady_requests(port):
@@ -284,7 +338,31 @@ def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
             assert version_on(port) == "1"
             edit("adapter/added.py", "V = 2\n", "Restarted in")
             assert version_on(port) == "2"
-        processes = descendants(reload.pid)
-        reload.send_signal(signal.SIGINT)
-        assert reload.wait(60) == 128 + signal.SIGINT
-    assert not any(map(is_running, processes))
+
+
+@either_way
+def test_reload_imports_vllm_ahead_and_again_if_more_than_the_adapter_changed(scene, cards):
+    def importers():
+        return [*map(int, (scene / "imports").read_text().split())]
+
+    def reuses_imports(name, text, before=lambda: None):
+        serving = about(port)["server"]
+        standby = eventually(lambda: (last := importers()[-1]) != serving and is_running(last) and last)
+        before()
+        edit(name, text, "Restarted in")
+        eventually(lambda: len(children(read_status(scene / "tt", port).pid)) == 2)
+        return about(port)["server"] == standby
+
+    scene.cards(*cards)
+    put(scene / "adapter/version.py", "V = 1\n")
+    scene.tt_bundle('__import__("version").V')
+    vllm = next((scene / "tt/venv").rglob("vllm.py"))
+    vllm.write_text(f"{vllm.read_text()}\nprint(os.getpid(), file=open({str(scene / 'imports')!r}, 'a'))\n")
+    with reloading(scene) as (port, edit):
+        eventually(lambda: "is ready at" in (scene / "output").read_text(), 60)
+        assert reuses_imports("adapter/version.py", "V = 2\n")
+        assert version_on(port) == "2"  # The last version's tensors would say 1.
+        assert not reuses_imports("adapter/version.py", "V = 3\n", vllm.touch)
+        assert not reuses_imports("tt.toml", (scene / "tt.toml").read_text() + 'MORE = "1"\n')
+        assert (version_on(port), about(port)["env"]["MORE"]) == ("3", "1")
+        assert "Checking that" not in (scene / "output").read_text()

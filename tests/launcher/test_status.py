@@ -14,7 +14,7 @@ from ttbundle.runtime.supervise.status import Record, Status, all_statuses, read
 
 
 def recorded(state, port, phase, **more):
-    record = Record(state, Status(phase, "tiny", "default", "127.0.0.1", port, "", False, 0, 0))
+    record = Record.claim(state, Status(phase, "tiny", "default", "127.0.0.1", port, "", False, 0, 0))
     record.update(phase, **more)
     return record
 

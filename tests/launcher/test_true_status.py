@@ -1,25 +1,32 @@
 """The status is true, and a stop stops."""
 
+import fcntl
 import os
+import shutil
 import signal
 import socket
+import stat
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 from threading import Timer
 
 import pytest
+from support.scene import COMMIT
 from support.scripted import Script, handler
 from support.stand_in import about, eventually
 
 from ttbundle.runtime import control
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.locks import is_in_use, not_in_use
 from ttbundle.runtime.base.processes import is_running
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.engine.exposure import Exposure
 from ttbundle.runtime.engine.readiness import wait_for_first_answer
+from ttbundle.runtime.supervise import snapshot
 
 
 def test_two_bundles_that_share_a_state_see_only_their_own_servers(scene):
@@ -123,6 +130,62 @@ def test_a_stop_refuses_new_requests_and_lets_those_under_way_finish_for_as_long
     assert process.wait() == 0
     # vLLM would kill an engine that still had a request, which it does at once with data parallelism.
     assert "closing gently" in host.output
+
+
+def test_a_shutdown_timeout_lets_a_request_outlast_the_usual_ten_seconds(host):
+    process, _ = host.serve("--shutdown-timeout", "300")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(host.ask, seconds=11.5)
+        eventually(lambda: about(host.port)["requests"])
+        assert host.run("--stop").returncode == 0
+    assert (answer.result(), process.wait()) == (200, 0)
+
+
+def test_a_data_parallel_stop_waits_for_the_requests_of_every_api_server(host):
+    process, first = host.serve("--data-parallel-size", "2")
+    with ThreadPoolExecutor() as pool:
+        os.kill(first["server"], signal.SIGSTOP)  # The other one then accepts the connections.
+        answer = pool.submit(host.ask, seconds=3)
+        eventually(lambda: about(host.port)["requests"])
+        os.kill(first["server"], signal.SIGCONT)
+        process.terminate()
+    assert (answer.result(), process.wait()) == (200, 0)
+    assert host.output.count("closing gently") == 2
+
+
+def test_a_stop_during_loading_lets_the_engine_close_its_chips(host):
+    process = host.spawn("--env", "STAND_IN=slow-engine")
+    eventually(lambda: "the engine has its chips open" in host.output)
+    assert host.run("--stop").returncode == 0
+    assert (process.wait(), "the engine has closed its chips" in host.output) == (143, True)
+
+
+def test_a_stop_that_arrives_inside_a_finalizer_is_not_lost(host, tmp_path):
+    host.bundle = shutil.copytree(host.bundle, tmp_path / "bundle", symlinks=True)
+    with (host.bundle / ".ttbundle/ttbundle/runtime/launch/layout.py").open("a") as module:
+        module.write(
+            "import weakref\ndef seed_caches(_): weakref.finalize({*()}, os.kill, os.getpid(), 15)\n"
+        )
+    assert (host.spawn().wait(30), host.status().state) == (143, "stopped")
+
+
+def test_a_server_on_another_host_of_a_network_disk_is_seen_and_its_files_are_kept(scene, monkeypatch):
+    def flock_as_on_nfs(descriptor, operation, flock=fcntl.flock):
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):  # The lock on a folder stays on its own host.
+            flock(descriptor, operation)
+
+    root = scene.cpu_bundle("a", f'repo = "org/model"\nrevision = "{COMMIT}"')
+    port, _ = scene.serve("a")
+    monkeypatch.setattr(fcntl, "flock", flock_as_on_nfs)
+    status = control.find(open_bundle(root, {}))
+    assert (status.state, status.port) == ("ready", port)
+    for folder in map(Path, (status.venv, *status.weights)):
+        assert is_in_use(folder)
+        with pytest.raises(Failure, match="a server is running"):
+            not_in_use(folder)
+    assert snapshot._claim_folder(root / ".run") != Path(status.snapshot)
+    scene.must("stop", "a")
+    assert not is_in_use(Path(status.venv))
 
 
 def test_a_stop_ends_a_launcher_that_is_suspended_and_was_started_deaf_to_signals(host):

@@ -84,11 +84,17 @@ def test_a_traceback_names_the_bundles_file_and_not_its_copy(scene):
 
 def test_an_edit_inside_a_snapshot_is_saved_when_the_next_start_replaces_it(scene):
     root = scene.cpu_bundle("a")
+    (root / "vllm_models").mkdir(exist_ok=True)
+    (root / "vllm_models/checkout").symlink_to(scene / "a-model")
     port, _ = scene.serve("a")
     put(Path(read_status(root, port).snapshot, "notes.txt"), "mine")
+    put(Path(read_status(root, port).snapshot, ".ttbundle/main.py"), "edited")
+    (link := Path(read_status(root, port).snapshot, "vllm_models/checkout")).unlink()
+    put(link, "in place of a link")
     scene.must("stop", "a")
     scene.serve("a")
-    assert [path.name for path in (root / ".saved").rglob("*") if path.is_file()] == ["notes.txt"]
+    saved = {path.read_text() for path in (root / ".saved").rglob("*") if path.is_file()}
+    assert saved == {"mine", "edited", "in place of a link"}
 
 
 def test_a_start_copies_the_code_again_only_if_either_side_was_touched(scene):

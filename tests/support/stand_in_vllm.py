@@ -73,6 +73,13 @@ def setup_server(args, reuse_port):
 def engine(pipe):
     if MODE == "stubborn":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if MODE == "slow-engine":
+        try:
+            print("the engine has its chips open")
+            time.sleep(600)
+        finally:
+            time.sleep(1)
+            print("the engine has closed its chips")
     stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
     shared = Path(f"/dev/shm/psm_stand_in_{os.getpid()}")
     shared.write_bytes(b"x")
@@ -105,6 +112,7 @@ class ServeSubcommand:
             *("host", "served-model-name", "shutdown-timeout", "disable-access-log-for-endpoints"),
             *("allowed-origins", "max-model-len", "max-num-seqs", "middleware", "additional-config"),
             *("block-size", "dtype", "max-num-batched-tokens", "chat-template", "tensor-parallel-size"),
+            "data-parallel-size",
         ):
             parser.add_argument(f"--{flag}")
 
@@ -113,6 +121,17 @@ class ServeSubcommand:
 
     def cmd(self, args):
         listener = setup_server(args, reuse_port=False)
+        if not args.data_parallel_size:
+            self.api_server(args, listener)
+            return
+        context, count = multiprocessing.get_context("spawn"), int(args.data_parallel_size)
+        servers = [context.Process(target=self.api_server, args=(args, listener)) for _ in range(count)]
+        signal.signal(signal.SIGTERM, lambda *_: [each.terminate() for each in servers])
+        for step in (context.Process.start, context.Process.join):
+            for each in servers:
+                step(each)
+
+    def api_server(self, args, listener):
         print("loading with key", os.environ.get("VLLM_API_KEY"))
         if Path(os.environ.get("STAND_IN_BROKEN_IF", "/nowhere")).exists():
             sys.exit("RuntimeError: broken")
@@ -190,6 +209,9 @@ def _handler(about, client):
             if request.get("stream") and "messages" in request:
                 self.stream(request["messages"])
                 return
+            if request.get("stream"):
+                self.stream_completion(request.get("seconds", 0))
+                return
             done_at = time.monotonic() + request.get("seconds", 0)
             client.requests += 1
             step = threading.Thread(target=client.step, args=(request.get("compilers", 0),), daemon=True)
@@ -201,6 +223,18 @@ def _handler(about, client):
             client.requests -= 1
             choice = {"text": "Paris", "message": {"role": "assistant", "content": "Paris"}}
             self.answer(500 if MODE == "mute" else 200, {"choices": [choice]})
+
+        def stream_completion(self, seconds):
+            """Send "Paris" a letter at a time, each from a step of the engine."""
+            self.send_response(200)
+            self.end_headers()
+            client.requests += 1
+            for letter in "Paris":
+                time.sleep(seconds / 5)
+                client.step()
+                self.wfile.write(f"data: {json.dumps({'choices': [{'text': letter}]})}\n\n".encode())
+            client.requests -= 1
+            self.wfile.write(b"data: [DONE]\n\n")
 
         def stream(self, messages):
             """Repeat the whole conversation, a turn at a time. The turn "die" cuts the answer off."""

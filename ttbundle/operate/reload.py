@@ -22,7 +22,7 @@ from ttbundle.runtime.supervise.origin import origin_of
 from ttbundle.runtime.supervise.status import FAILED, Status
 from ttbundle.spec.load import LoadedSpec, load_spec
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 
 
 def serve_with_reload(folder: Path, args: Sequence[str], environ: Mapping[str, str]) -> int:

@@ -7,29 +7,26 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure, shell_code
-from ttbundle.runtime.base.processes import ProcessTree, descendants, identity, is_running, lock_owners, send
+from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
+from ttbundle.runtime.base.processes import (
+    ProcessTree,
+    children,
+    descendants,
+    identity,
+    is_running,
+    lock_owners,
+    send,
+)
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.supervise import logs, watchdog
-from ttbundle.runtime.supervise.status import (
-    READY,
-    RESTARTING,
-    UNRESPONSIVE,
-    Status,
-    all_statuses,
-    folder_of,
-    is_alive,
-    read_incoming,
-    read_restart,
-    read_status,
-)
+from ttbundle.runtime.supervise import status as record
+from ttbundle.runtime.supervise.status import READY, Status, is_alive
 
-RESTARTABLE = (READY, UNRESPONSIVE, RESTARTING)
+RESTARTABLE = (READY, record.UNRESPONSIVE, record.RESTARTING)
 _POLL_SECONDS = 0.05
 _BRIEF_SECONDS = 5
 """Enough for a launcher that is not stuck to record itself, or to clear up."""
@@ -57,7 +54,9 @@ def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> St
 def servers(bundle: Bundle, port: int | None = None) -> list[Status]:
     """Return this bundle's servers, running or ended, on `port` or on any. Others may share its state."""
     return [
-        each for each in all_statuses(bundle.state) if port in (None, each.port) and _serves(each, bundle)
+        each
+        for each in record.all_statuses(bundle.state)
+        if port in (None, each.port) and _serves(each, bundle)
     ]
 
 
@@ -96,10 +95,8 @@ def wait_until_ready(bundle: Bundle, port: int, watch: Callable[[Status], None] 
         if status.state == READY:
             return status
         # Until its last process is gone, a new start would find the port taken.
-        if not status.running and not is_alive(folder_of(bundle.state, port)):
-            raise Failure(
-                status.detail or "it was stopped before it was ready", status.hint, status.exit_code
-            )
+        if not status.running and not is_alive(status.folder):
+            raise status.failure
         time.sleep(_POLL_SECONDS)
 
 
@@ -120,6 +117,8 @@ def restart(
     Return once that serves, and call `watch` with its status meanwhile. If it does not come up, raise the
     cause once the old version serves again. The server carries on whatever becomes of the caller.
     """
+    from ttbundle.runtime.supervise.leftovers import remove_leftovers
+
     status = find(bundle, port)
     if not status.running:
         raise Failure(f"nothing is running on port {status.port}", "Start it with ./run.sh.")
@@ -132,42 +131,35 @@ def restart(
         )
     _ask(bundle, status, watchdog.ROLLBACK if back else watchdog.RESTART, watch)
     after = find(bundle, status.port)
-    _remove_leftovers(bundle, {*status.weights} - {*after.weights})
+    remove_leftovers(bundle, {*status.weights} - {*after.weights})
     return after
-
-
-def _remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
-    from ttbundle.runtime.supervise.leftovers import remove_leftovers
-
-    try:
-        remove_leftovers(bundle, replaced)
-    except (Failure, OSError) as error:
-        say(f"What earlier versions have left could not all be removed: {as_failure(error).message}")
 
 
 def forget_previous(bundle: Bundle) -> None:
     """Remove the versions that a rollback of a bundle's servers would return to."""
+    from ttbundle.runtime.supervise.leftovers import remove_leftovers
+
     for status in servers(bundle):
-        if status.state == READY and read_restart(folder_of(bundle.state, status.port)):
+        if status.state == READY and record.read_restart(status.folder):
             _ask(bundle, status, watchdog.FORGET, lambda _: None)
-    _remove_leftovers(bundle, ())
+    remove_leftovers(bundle, ())
 
 
 def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status], None]) -> None:
     """Make a request of the outer launcher, which takes them in turn, and wait for the outcome."""
-    folder, asked = folder_of(bundle.state, status.port), time.time()
+    folder, asked = status.folder, time.time()
     if not _signal(status, request):
         raise _out_of_reach(status)
     busy_at = time.monotonic()
     while True:
-        alive, last = is_alive(folder), read_restart(folder)
+        alive, last = is_alive(folder), record.read_restart(folder)
         if last and last.done and last.began >= asked:
             break
         if not alive:
             raise Failure("the server ended meanwhile", f"See {status.log}")
         if last and not last.done:
             busy_at = time.monotonic()
-            if (incoming := read_incoming(folder)) and incoming.running and incoming.state != READY:
+            if (incoming := record.read_incoming(folder)) and incoming.running and incoming.state != READY:
                 watch(incoming)
         elif time.monotonic() - busy_at > 2 * _BRIEF_SECONDS:
             raise Failure("the server has recorded no outcome", f"Free some space if {folder} has none.")
@@ -183,23 +175,22 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
     Its launcher is asked to do that. If the launcher is stuck, all is killed from here.
     """
     status = find(bundle, port)
-    folder = folder_of(bundle.state, status.port)
 
     def latest() -> Status:
-        return read_status(bundle.state, status.port) or status
+        return record.read_status(bundle.state, status.port) or status
 
     def ended() -> bool:
         # Something may have started another server on its port since.
-        return not is_alive(folder) or latest().started_at != status.started_at
+        return not is_alive(status.folder) or latest().started_at != status.started_at
 
     _within(_BRIEF_SECONDS, lambda: ended() or bool(latest().process))
     if not ended():
-        launcher = _ask_to_stop(latest(), force) | set(lock_owners(folder))
+        launcher = _ask_to_stop(latest(), force) | set(lock_owners(status.folder))
         if launcher and not force:
             patience = status.stop_seconds + watchdog.BRIEF_GRACE
             _within(patience, lambda: ended() or not descendants(*launcher))
         if not _within(_BRIEF_SECONDS, ended):
-            _kill(status, lock_owners(folder) or [*_ask_to_stop(latest(), True)])
+            _kill(status, lock_owners(status.folder) or [*_ask_to_stop(latest(), True)])
     return latest()
 
 
@@ -221,8 +212,9 @@ def _signal(status: Status, number: int) -> set[int]:
     if not status.process or identity(status.pid) != status.process:
         return set()
     try:
+        # Ctrl-Z may have suspended it. A launcher that is stopping pauses vLLM on purpose, and resumes it.
+        send([status.pid, *children(status.pid)], signal.SIGCONT)
         send([status.pid], number)
-        send([status.pid, *descendants(status.pid)], signal.SIGCONT)  # Ctrl-Z may have suspended it.
     except PermissionError:
         raise Failure(
             f"the server on port {status.port} is another user's",

@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL
@@ -27,7 +27,7 @@ from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.supervise.display import phase_of
-from ttbundle.runtime.supervise.snapshot import is_outdated
+from ttbundle.runtime.supervise.snapshot import version_in
 from ttbundle.runtime.supervise.status import RUN, STOPPING, Status
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
@@ -201,10 +201,9 @@ def _started(
 
 def _is_outdated(status: Status, bundle: Bundle) -> bool:
     """Tell whether a server runs other code, settings or packages than its bundle now has."""
-    with suppress(OSError):
-        if status.snapshot:
-            return is_outdated(Path(status.snapshot), bundle.root)
-    # Its snapshot is another user's, or its launcher is too old to keep one.
+    if status.version:
+        return status.version != version_in(bundle.root)
+    # Its launcher is too old to say.
     files = (
         name for name in read_recipe_files(bundle.root) if name == PLAN or name.startswith("vllm_models/")
     )

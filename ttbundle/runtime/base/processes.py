@@ -64,6 +64,16 @@ def descendants(*roots: int) -> list[int]:
     return [pid for pid in found if pid not in roots]
 
 
+def children(parent: int) -> list[int]:
+    """Return the processes right below `parent`."""
+    return [pid for pid in descendants(parent) if _stat(pid)[1:2] == [b"%d" % parent]]
+
+
+def ignores(pid: int, number: int) -> bool:
+    """Whether a process has turned this signal off."""
+    return any(int(mask) >> number - 1 & 1 for mask in _stat(pid)[30:31])
+
+
 def is_running(pid: int) -> bool:
     """Whether a process exists and is no zombie."""
     return _stat(pid)[:1] not in ([], [b"Z"])

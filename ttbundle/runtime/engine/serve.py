@@ -9,14 +9,15 @@ import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib import import_module
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import signal_on_parent_death
-from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, GATE, LISTENER, PLAIN, hooks
+from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, LISTENER, PLAIN, hooks
 from ttbundle.runtime.engine.fork import open_descriptors
+from ttbundle.runtime.engine.gate import Gate
 from ttbundle.runtime.engine.hooks import is_booted_version
 from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
 from ttbundle.runtime.engine.prefork import prefork_engine
@@ -29,7 +30,7 @@ def main() -> None:
         signal_on_parent_death(signal.SIGTERM)
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
-    gate = int(os.environ.pop(GATE, 0))
+    gate = Gate()
     if os.environ.get(PLAIN):
         _serve_plain(listener, gate)
         return
@@ -44,16 +45,7 @@ def main() -> None:
     last_step.callback(hooks.exit_api_server)
 
 
-def _wait_at(gate: int) -> None:
-    if gate:
-        with socket.socket(fileno=gate) as launcher:
-            with suppress(BrokenPipeError):  # The launcher may have opened the gate and left.
-                launcher.send(b".")
-            if not launcher.recv(1):
-                sys.exit(1)
-
-
-def _serve_with_hooks(listener: socket.socket | None, gate: int) -> None:
+def _serve_with_hooks(listener: socket.socket | None, gate: Gate) -> None:
     inherited = open_descriptors()
     with hooks.quick_imports():
         if booted := is_booted_version():
@@ -68,8 +60,10 @@ def _serve_with_hooks(listener: socket.socket | None, gate: int) -> None:
         _serve_plain(listener, gate)
         return
     cli_env_setup()
-    prefork_engine(os.environ.get(ENGINE_MODULES, "").split(","), inherited, listener)
-    _wait_at(gate)
+    modules = os.environ.get(ENGINE_MODULES, "").split(",")
+    gate.stand_by(modules)
+    prefork_engine(modules, inherited, listener)
+    gate.wait_before_engine()
     args = parse(sys.argv[1:])
     if configure_logging := getattr(import_module("vllm.logger"), "configure_logging_from_args", None):
         configure_logging(args)
@@ -79,10 +73,11 @@ def _serve_with_hooks(listener: socket.socket | None, gate: int) -> None:
     serve.ServeSubcommand().cmd(args)
 
 
-def _serve_plain(listener: socket.socket | None, gate: int) -> None:
+def _serve_plain(listener: socket.socket | None, gate: Gate) -> None:
     from vllm.entrypoints.cli.main import main as vllm
 
-    _wait_at(gate)
+    gate.stand_by()
+    gate.wait()
     parse(sys.argv[1:])
     if listener:
         use_socket(listener)

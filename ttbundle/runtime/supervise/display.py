@@ -16,36 +16,24 @@ from ttbundle.runtime.base.progress import Phase, Progress, published_in
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.tasks import CHAT, TASKS
 from ttbundle.runtime.supervise import logs
-from ttbundle.runtime.supervise.snapshot import is_outdated
-from ttbundle.runtime.supervise.status import (
-    FAILED,
-    FETCHING,
-    INSTALLING,
-    LOADING,
-    READY,
-    RESTARTING,
-    STARTING,
-    STOPPED,
-    STOPPING,
-    UNRESPONSIVE,
-    WAITING,
-    Status,
-    is_alive,
-    read_incoming,
-    read_restart,
-)
+from ttbundle.runtime.supervise import status as record
+from ttbundle.runtime.supervise.snapshot import version_in
+from ttbundle.runtime.supervise.status import BOOTING, FAILED, FETCHING, READY, Status
 
-_COLOURS = {READY: "green", FAILED: "red", UNRESPONSIVE: "red", STOPPED: "dim"} | dict.fromkeys(
-    (STARTING, INSTALLING, FETCHING, WAITING, LOADING, RESTARTING, STOPPING), "yellow"
-)
+_COLOURS = dict.fromkeys((*BOOTING, record.STOPPING), "yellow") | {READY: "green", record.STOPPED: "dim"}
+_COLOURS |= dict.fromkeys((FAILED, record.UNRESPONSIVE), "red")
 _ENDED = 3
 """How many of the servers that have ended the table shows."""
+_RESTART_DUE = "The bundle has changed since it started, so a restart is due."
+_ROLLED_BACK = (
+    "It was rolled back, and the folder still holds the other version. "
+    "Later starts stay on this one too, until a restart or a change of the bundle."
+)
 
 
 def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     """Print a bundle's servers, and return 0 if one is running and all that are running are ready."""
-    servers = control.servers(bundle, port)
-    found = [each._replace(restart_due=_restart_is_due(each, bundle)) for each in servers]
+    found = [_compared(each, bundle) for each in control.servers(bundle, port)]
     if as_json:
         objects = [{**each._asdict(), "phase": str(_published(each) or "")} for each in found]
         print(json.dumps(objects, indent=2))
@@ -61,7 +49,7 @@ def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
 def show_log(bundle: Bundle, port: int | None, *, follow: bool) -> int:
     """Print a server's log, and with `follow` go on until the server ends."""
     path = Path(control.find(bundle, port).log)
-    for data in logs.stream(path, lambda: follow and is_alive(path.parent)):
+    for data in logs.stream(path, lambda: follow and record.is_alive(path.parent)):
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
     return 0
@@ -87,8 +75,9 @@ def restart_server(bundle: Bundle, port: int | None, *, back: bool, as_json: boo
         raise
     for note in status.notes:
         say(note)
-    if back and _restart_is_due(status, bundle):
-        say(f"{bundle.root} still holds the other version, which the next start or restart would serve.")
+    status = _compared(status, bundle)
+    if back and (status.rolled_back_from or status.restart_due):
+        say(_ROLLED_BACK if status.rolled_back_from else _RESTART_DUE)
     done = "is back on its previous version" if back else "has restarted"
     _print(status, as_json, f"{status.model} {done}, and is ready at {status.url}/v1")
     return 0
@@ -137,11 +126,16 @@ def _print(status: Status, as_json: bool, text: str) -> None:
         report(text)
 
 
-def _restart_is_due(status: Status, bundle: Bundle) -> bool:
-    try:
-        return bool(status.running and status.snapshot) and is_outdated(Path(status.snapshot), bundle.root)
-    except (OSError, Failure):
-        return False  # The snapshot is another user's, or a rebuild is under way.
+def _compared(status: Status, bundle: Bundle) -> Status:
+    """Say whether the folder holds a newer version, or still the one that a rollback has left."""
+    with suppress(OSError, Failure):  # A rebuild may be under way.
+        if (
+            status.running
+            and status.version
+            and (built := version_in(bundle.root)) != status.rolled_back_from
+        ):
+            return status._replace(restart_due=status.version != built, rolled_back_from="")
+    return status
 
 
 def phase_of(status: Status) -> Phase:
@@ -151,8 +145,7 @@ def phase_of(status: Status) -> Phase:
 
 
 def _published(status: Status) -> Phase | None:
-    booting = status.running and status.state not in (READY, UNRESPONSIVE, STOPPING)
-    return published_in(Path(status.log).parent) if booting else None
+    return published_in(status.folder) if status.state in BOOTING else None
 
 
 def welcome(status: Status) -> str:
@@ -173,10 +166,9 @@ def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]])
 def news_of(status: Status) -> list[str]:
     """Return what a server's state leaves unsaid: its phase, what it waits for, or why it failed."""
     news = [str(each) for each in (status.detail, _published(status)) if each]
-    folder = Path(status.log).parent
     with suppress(OSError, Failure):
-        restart = status.state == READY and read_restart(folder)
-        if restart and not restart.done and (incoming := read_incoming(folder)):
+        restart = status.state == READY and record.read_restart(status.folder)
+        if restart and not restart.done and (incoming := record.read_incoming(status.folder)):
             news.append(f"A restart is under way. {phase_of(incoming)}")
     return news
 
@@ -198,8 +190,7 @@ def _notes(status: Status, latest: Status) -> list[str]:
             f"{status.restarts} restart{'s' * (status.restarts > 1)}" * bool(status.restarts),
         ]
         notes.append(", ".join(filter(None, facts)))
-    if status.restart_due:
-        notes.append("The bundle has changed since it started, so a restart is due.")
+        notes += [_RESTART_DUE] * status.restart_due + [_ROLLED_BACK] * bool(status.rolled_back_from)
     if status.state == FAILED and status is latest:
         notes += [line for line in status.hint.splitlines() if status.log not in line]
         notes.append(f"Its log: ./run.sh --logs --port {status.port}")

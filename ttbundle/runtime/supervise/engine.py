@@ -7,22 +7,32 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
 
 from ttbundle.runtime.base.errors import Failure, shell_code
-from ttbundle.runtime.base.processes import ProcessTree, descendants, finished_work, send
-from ttbundle.runtime.engine import BOOT_SECONDS, GATE, LISTENER, SHUTDOWN_SECONDS, pulse
+from ttbundle.runtime.base.processes import (
+    ProcessTree,
+    children,
+    descendants,
+    finished_work,
+    ignores,
+    is_running,
+    send,
+)
+from ttbundle.runtime.engine import BOOT_SECONDS, LISTENER, SHUTDOWN_SECONDS, pulse
+from ttbundle.runtime.engine.command import arguments_in
 from ttbundle.runtime.engine.exposure import Exposure
+from ttbundle.runtime.engine.gate import Keeper
 from ttbundle.runtime.launch.plan import LaunchPlan
 from ttbundle.runtime.supervise import watchdog
 from ttbundle.runtime.supervise.logs import Output, plain
 
 _ABORT_SECONDS = 2
 """How long vLLM gets to abort the requests whose connections were closed."""
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 2
 """How often the shared memory of a loading engine is noted, in case it dies."""
 _NEVER = float("inf")
 
@@ -39,9 +49,10 @@ class Engine:
         output: Output,
         tree: ProcessTree,
         *,
-        gated: bool = False,
+        standby: bool = False,
     ) -> None:
-        """Start vLLM. If it is `gated`, it goes no further than its imports until `proceed` is called."""
+        """Start vLLM, which opens no device until `proceed` is called. A `standby` only does its imports."""
+        self.plan = plan
         self._exposure, self._known, self._output, self._tree = exposure, known_failures, output, tree
         self.answered = False
         """Whether it has answered a real request."""
@@ -58,28 +69,41 @@ class Engine:
         self._trouble: Callable[[], Failure] | None = None
         self._started = self._stepped = time.monotonic()
         self._hang_up_at = self._kill_at = _NEVER
-        self._terminated = self._rest_terminated = False
+        self._terminated: set[int] = set()
+        self._interrupted: list[int] = []
         self._finished_work = 0
         reader, writer = os.pipe()
-        self._gate, gate = socket.socketpair()
-        with gate:
-            self._pid = _spawn(plan, {LISTENER: listener} | ({GATE: gate} if gated else {}), writer)
+        self._gate = Keeper(standby=standby)
+        with self._gate.theirs:
+            variables = self._gate.variables | {LISTENER: str(listener.fileno())}
+            self._pid = _spawn(plan, variables, (listener, self._gate.theirs), writer)
         os.close(writer)
         Thread(target=self._pump, args=(reader,), daemon=True).start()
-        if not gated:
-            self.proceed()
 
-    def wait_for_imports(self) -> None:
-        """Return once a gated engine has done its imports, and raise the cause if it dies of them."""
-        if not self._gate.recv(1):
+    def adopt(self, plan: LaunchPlan, late_variables: Mapping[str, str]) -> bool:
+        """Have a waiting engine follow this plan, and return False if it has gone too far with another."""
+        before, self.plan = self.plan, plan
+        if not self._gate.standby:
+            return (plan.argv, plan.env) == (before.argv, before.env)
+        changes = {
+            name: plan.env[name] for name in late_variables if plan.env.get(name) != before.env.get(name)
+        }
+        # The first argument is the path of the weights. The plugin reads the others while it is imported.
+        arguments = arguments_in(plan.argv)
+        fits = plan.env == {**before.env, **changes} and arguments[1:] == arguments_in(before.argv)[1:]
+        return fits and self._gate.instruct(arguments, changes, late_variables)
+
+    def wait_at_gate(self) -> None:
+        """Return once it can go no further without its devices, and raise the cause if it dies before."""
+        if not self._gate.wait():
             self.code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             self._output_ended.wait(0.5)
             raise self._diagnose()
 
     def proceed(self) -> None:
         """Let it load, and watch it. From now on it reaps every child of this process."""
-        with self._gate, suppress(OSError):
-            self._gate.send(b".")
+        self._gate.open()
+        self._started = time.monotonic()
         for work in (self._reap, self._probe):
             Thread(target=work, daemon=True).start()
 
@@ -96,10 +120,6 @@ class Engine:
     def processes(self) -> list[int]:
         """List its processes, and note their shared memory for the clean-up."""
         return self._tree.look()
-
-    def last_lines(self) -> list[str]:
-        """Return the end of its output, from its first answer on if it gave one."""
-        return plain(b"".join(self._recent.copy())).splitlines()
 
     def step(self) -> None:
         """Act on what has happened since the last call."""
@@ -130,6 +150,8 @@ class Engine:
         if not self.ending:
             self.guards.order(order)
             send(self._tree.look(), signal.SIGCONT)
+            if not self.guards.present and self.code is None:
+                self._interrupt_loading()
         self._hang_up_at = min(self._hang_up_at, now + drain)
         self._kill_at = min(self._kill_at, now + drain + grace)
         self._continue_ending()
@@ -141,19 +163,32 @@ class Engine:
         self.guards.close()
         self._gate.close()
 
+    def _interrupt_loading(self) -> None:
+        """End a loading engine by an exception, so that it closes its devices. SIGTERM would kill it.
+
+        The API server is paused meanwhile, or it would kill an engine that takes over 5 s.
+        """
+        send([self._pid], signal.SIGSTOP)
+        self._interrupted = [pid for pid in children(self._pid) if not ignores(pid, signal.SIGINT)]
+        send(self._interrupted, signal.SIGINT)
+
+    def _terminate(self, pids: Iterable[int]) -> None:
+        new = set(pids) - self._terminated
+        self._terminated |= new
+        send(new, signal.SIGTERM)
+        send(new, signal.SIGCONT)
+
     def _continue_ending(self) -> None:
         now = time.monotonic()
         if now >= self._kill_at:
             send(self._tree.look(), signal.SIGKILL)
+        elif any(map(is_running, self._interrupted)):
+            return
         elif self.code is not None:
-            if not self._rest_terminated:
-                send(self._tree.look(), signal.SIGTERM)
-            self._rest_terminated = True
+            self._terminate(descendants())
         elif self.guards.drained or now >= self._hang_up_at + _ABORT_SECONDS:
             # An engine that still has a request when vLLM's own time is up gets killed with its devices open.
-            if not self._terminated:
-                send([self._pid], signal.SIGTERM)
-            self._terminated = True
+            self._terminate([self._pid])
         elif now >= self._hang_up_at:
             self.guards.order(pulse.HANG_UP)
 
@@ -169,7 +204,7 @@ class Engine:
     def _diagnose(self) -> Failure:
         from ttbundle.runtime.engine.diagnosis import diagnose
 
-        cause = diagnose(self.last_lines(), self.code, self._known)
+        cause = diagnose(plain(b"".join(self._recent.copy())).splitlines(), self.code, self._known)
         return Failure(cause.message, cause.hint, shell_code(self.code or 1))
 
     def _pump(self, reader: int) -> None:
@@ -210,17 +245,20 @@ class Engine:
         self._trouble = self._diagnose
 
 
-def _spawn(plan: LaunchPlan, sockets: Mapping[str, socket.socket], output: int) -> int:
+def _spawn(
+    plan: LaunchPlan, variables: Mapping[str, str], sockets: Iterable[socket.socket], output: int
+) -> int:
     os.chdir(plan.cwd)
-    for each in sockets.values():
+    for each in sockets:
         each.set_inheritable(True)
     return os.posix_spawn(
         plan.argv[0],
         list(plan.argv),
-        {**plan.env, **{name: str(each.fileno()) for name, each in sockets.items()}},
+        {**plan.env, **variables},
         file_actions=[
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_DUP2, output, 1),
             (os.POSIX_SPAWN_DUP2, output, 2),
         ],
+        setsigmask=(),
     )

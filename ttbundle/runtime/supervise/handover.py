@@ -9,16 +9,14 @@ from __future__ import annotations
 import json
 import os
 import re
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.processes import descendants, is_running, send
+from ttbundle.runtime.base.processes import descendants
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.supervise import watchdog
 
 FORMAT = 1
 _MEMORY_MARGIN = 1.25
@@ -30,16 +28,15 @@ class Handover(NamedTuple):
     root: str
     words: Sequence[str]
     """The server's own command line."""
-    generation: int
-    """How many inner launchers came before this one."""
     listener: int
     log: int
     """These two are inherited descriptors."""
-    others: Sequence[int]
-    """The inner launchers that still run."""
-    snapshot: str = ""
-    venv: str = ""
-    """These two name an earlier version to go back to. Without them, it serves what the bundle now holds."""
+    generation: int = 0
+    """How many inner launchers came before this one."""
+    earlier: Sequence[str] = ()
+    """The snapshot, venv and `rolled_back_from` of a version to go back to, in place of the bundle's."""
+    standby: bool = False
+    """Whether to import vLLM, and then wait for a restart."""
 
     def to_word(self) -> str:
         """Write it as one argument."""
@@ -53,21 +50,14 @@ class Handover(NamedTuple):
             raise Failure("another version of ttbundle started this server", "Stop it, and start it again.")
         return cls(**fields)
 
-    def has_memory(self, weights: Sequence[Path], host: Path) -> bool:
-        """Guess whether there is memory for another server like those that run, and for these weights."""
-        stored = sum(entry.stat().st_size for folder in weights for _, entry in walk(folder)) // 1024
-        used = sum(_kilobytes(Path(f"/proc/{pid}/status"), "VmRSS") for pid in self._processes())
-        available = _kilobytes(host / "proc/meminfo", "MemAvailable") or float("inf")
-        return max(used, stored) * _MEMORY_MARGIN <= min(available, *_cgroup_room())
 
-    def make_room(self) -> None:
-        """Have the other versions finish their requests and end, and wait for that."""
-        send([os.getppid()], watchdog.NEEDS_ROOM)
-        while any(map(is_running, self.others)):
-            time.sleep(0.02)
-
-    def _processes(self) -> list[int]:
-        return descendants(*self.others) if self.others else []
+def has_memory(weights: Sequence[Path], host: Path) -> bool:
+    """Guess whether there is memory for another version like those that run, and for these weights."""
+    stored = sum(entry.stat().st_size for folder in weights for _, entry in walk(folder)) // 1024
+    others = set(descendants(os.getppid())).difference(descendants())
+    used = sum(_kilobytes(Path(f"/proc/{pid}/status"), "VmRSS") for pid in others)
+    available = _kilobytes(host / "proc/meminfo", "MemAvailable") or float("inf")
+    return max(used, stored) * _MEMORY_MARGIN <= min(available, *_cgroup_room())
 
 
 def _kilobytes(file: Path, field: str) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import Failure, as_failure
 from ttbundle.runtime.base.locks import is_in_use, not_in_use
 from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.staging import clear_staging, discard
@@ -20,8 +21,14 @@ _REPLACED = "replaced"
 
 def remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
     """Remove what neither the bundle, a server nor a rollback needs. `replaced` are folders of weights."""
+    try:
+        _remove(open_bundle(bundle.root, {STATE_DIR: str(bundle.state)}), replaced)  # It may have changed.
+    except (Failure, OSError) as error:
+        say(f"What earlier versions have left could not all be removed: {as_failure(error).message}")
+
+
+def _remove(bundle: Bundle, replaced: Collection[str]) -> None:
     root = bundle.root
-    bundle = open_bundle(root, {STATE_DIR: str(bundle.state)})  # It may have changed meanwhile.
     for venv in side_environments(root):
         if venv != bundle.venv and not is_in_use(venv):
             remove_environment(venv)

@@ -74,7 +74,7 @@ class Output:
         Thread(target=self._write, daemon=True).start()
 
     def say(self, line: str) -> None:
-        """Say one of the launcher's own lines. Each marks the end of a boot."""
+        """Say one of the launcher's own lines. It takes the place of any phase that is shown."""
         self._progress.withdraw()
         self._log.write(f"{line}\n".encode(errors="replace"))
         self._show(partial(say, line))
@@ -134,7 +134,7 @@ def _echo(data: bytes) -> None:
 
 
 def plain(data: bytes) -> str:
-    """Text that is safe to show on a terminal or a page."""
+    """Return text that is safe to show on a terminal or a page."""
     return re.sub(_CONTROL, "", data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n"))
 
 

@@ -4,64 +4,101 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from ttbundle import runtime
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, digest_of, sha256_file
-from ttbundle.runtime.base.locks import keep_in_use, locked, try_lock
-from ttbundle.runtime.base.ownership import not_ours, save_aside
-from ttbundle.runtime.base.tree import make_parents, walk
+from ttbundle.runtime.base.locks import locked, try_lock
+from ttbundle.runtime.base.ownership import is_bytecode, not_ours, remove_files, save_aside
+from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.supervise.status import RUN
 
 _LIST, _FORMAT = "snapshot.json", 1
-_LAUNCHER = ".ttbundle"
-_FOLDERS = (f"{_LAUNCHER}/ttbundle", "vllm_models")
+_LAUNCHER, _ADAPTERS = ".ttbundle", "vllm_models"
 
 
-@contextmanager
-def unchanging(bundle: Bundle) -> Iterator[None]:
-    """Keep rebuilds off the bundle. If one has come since this process started, start it afresh."""
-    with locked(
-        bundle.root, f"Waiting for a process that is changing {bundle.root}", shared=True, folder=True
-    ):
-        if Path(runtime.__file__).parent.stat().st_ino != runtime.IMPORTED_FROM:
-            os.execv(sys.executable, sys.orig_argv)
-        yield
+def unchanging(root: Path) -> AbstractContextManager[object]:
+    """Keep rebuilds off a bundle."""
+    return locked(root, f"Waiting for a process that is changing {root}", shared=True, folder=True)
 
 
 def take_snapshot(bundle: Bundle) -> Bundle:
     """Copy an `unchanging` bundle's code into the state, and import from that copy from now on."""
-    folder, originals = _claim_folder(bundle.state / RUN), _stamp(bundle.root, _names(bundle.root))
-    last = {}
-    with suppress(FileNotFoundError, Failure):
-        last = read_versioned(folder / _LIST, _FORMAT, "")
+    folder = _claim_folder(bundle.state / RUN)
     # Most starts find the last one's copy, with neither side touched since.
-    if last.get("stamps") != [originals, _stamp_of_copy(folder)]:
-        _empty(folder, bundle.state, last.get("files", {}))
-        files = _copy(bundle.root, folder)
-        _write_list(folder, files, stamps=[originals, _stamp_of_copy(folder)])
+    if _read(folder).get("stamps") != [_stamp(bundle.root, _names(bundle.root)), _stamp_of_copy(folder)]:
+        _copy(bundle.root, folder, bundle.state)
     _import_from(str(bundle.root / _LAUNCHER), str(folder / _LAUNCHER))
     return replace(bundle, snapshot=folder)
 
 
-def _copy(root: Path, folder: Path) -> dict[str, str]:
-    _write_list(folder, files := _hashes(root))
-    make_parents(folder, list(files))
-    for name, sha256 in files.items():
-        if sha256:
-            copy_hashed(root / name, folder / name, (root / name).stat().st_mode & 0o777)
-        else:
-            (folder / name).symlink_to(os.path.realpath(root / name))
-    return files
+def take_adapter_again(bundle: Bundle) -> bool:
+    """Update the snapshot of an `unchanging` bundle, or return False if more than the adapter differs."""
+    changes = _digests(bundle.root).items() ^ _read(bundle.code)["files"].items()
+    changed = {name for name, _ in changes if not is_bytecode(name)}
+    # The plugin reads the metadata while it is imported.
+    if any(not name.startswith(f"{_ADAPTERS}/") or name.endswith("/vllm_metadata.json") for name in changed):
+        return False
+    _copy(bundle.root, bundle.code, bundle.state)
+    return True
+
+
+def take_lock_again(bundle: Bundle) -> None:
+    """Bring the snapshot's lock up to date, since an install may have pinned it."""
+    write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
+    _write(bundle.code, _read(bundle.code)["files"] | {LOCK: _digest(bundle.code / LOCK)})
+
+
+def reopen(root: Path, state: Path, snapshot: Path, venv: Path) -> Bundle:
+    """Open the version of a bundle that an earlier snapshot holds, whatever the bundle has become since."""
+    return Bundle(root, state, venv, read_plan(snapshot / PLAN), read_lock(snapshot / LOCK), snapshot)
+
+
+def keep_snapshot(folder: Path) -> int:
+    """Keep other starts from reusing a snapshot, until the returned descriptor is closed."""
+    descriptor = _open_lock(folder)
+    try_lock(descriptor, shared=True, wait=True)
+    return descriptor
+
+
+def version_in(folder: Path) -> str:
+    """Return a digest of the code, the settings and the packages of a bundle's root, or of a snapshot."""
+    return _version(_digests(folder))
+
+
+def version_of(bundle: Bundle) -> str:
+    """Return the `version_in` a bundle's snapshot, as it was taken."""
+    return _version(_read(bundle.code)["files"])
+
+
+def _version(files: Mapping[str, str]) -> str:
+    return digest_of(sorted(pair for pair in files.items() if not is_bytecode(pair[0])))[:16]
+
+
+def _names(root: Path) -> list[str]:
+    folders = (f"{_LAUNCHER}/ttbundle", _ADAPTERS)
+    code = (name for folder in folders for name, _ in walk(root / folder, f"{folder}/"))
+    return [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
+
+
+def _digests(root: Path) -> dict[str, str]:
+    return {name: _digest(root / name) for name in _names(root)}
+
+
+def _digest(path: Path) -> str:
+    """Identify a file by its content and whether it runs, and a link to a checkout by where it leads."""
+    if not path.is_file():
+        return os.path.realpath(path)
+    return sha256_file(path) + "x" * bool(path.stat().st_mode & 0o100)
 
 
 def _stamp(folder: Path, names: Iterable[str]) -> str:
@@ -79,57 +116,40 @@ def _stamp_of_copy(folder: Path) -> str:
     return _stamp(folder, (name for name, _ in walk(folder) if name != _LIST))
 
 
-def reopen(root: Path, state: Path, snapshot: Path, venv: Path) -> Bundle:
-    """Open the version of a bundle that an earlier snapshot holds, whatever the bundle has become since."""
-    keep_in_use(snapshot)
-    return Bundle(root, state, venv, read_plan(snapshot / PLAN), read_lock(snapshot / LOCK), snapshot)
+def _read(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, Failure):
+        return read_versioned(folder / _LIST, _FORMAT, "")
+    return {"files": {}}
 
 
-def take_lock_again(bundle: Bundle) -> None:
-    """Bring the snapshot's lock up to date, since an install may have pinned it."""
-    write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
-    _write_list(bundle.code, _read_list(bundle.code) | {LOCK: sha256_file(bundle.code / LOCK)})
+def _write(folder: Path, files: Mapping[str, str], stamps: Iterable[str] = ()) -> None:
+    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files, "stamps": [*stamps]}))
 
 
-def is_outdated(snapshot: Path, root: Path) -> bool:
-    """Whether a start from `root` would now run other code, settings or packages than this snapshot has."""
-    return listed_files(snapshot) != _without_bytecode(_hashes(root))
+def _copy(root: Path, folder: Path, state: Path) -> None:
+    """Make `folder` hold just the bundle's code. What someone has added or edited in it is saved first."""
+    originals, files, listed = _stamp(root, _names(root)), _digests(root), _read(folder)["files"]
+    present = {name: _digest(folder / name) for name, _ in walk(folder) if name != _LIST}
+    stale = [name for name in present if present[name] != files.get(name)]
+    save_aside(folder, not_ours(folder, [name for name in stale if present[name] != listed.get(name)]), state)
+    remove_files(folder, stale)
+    _write(folder, files)
+    for name in files:
+        source, target = root / name, folder / name
+        if name in present and os.path.lexists(target):
+            continue
+        remove_tree(target)  # An empty folder may have its name.
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_file():
+            copy_hashed(source, target, source.stat().st_mode & 0o777)
+        else:
+            target.symlink_to(os.path.realpath(source))
+    _write(folder, files, [originals, _stamp_of_copy(folder)])
 
 
-def listed_files(snapshot: Path) -> dict[str, str]:
-    """Return the sha256 of each file that makes a snapshot the version that it is."""
-    return _without_bytecode(_read_list(snapshot))
-
-
-def _without_bytecode(files: Mapping[str, str]) -> dict[str, str]:
-    return {name: sha256 for name, sha256 in files.items() if "/__pycache__/" not in name}
-
-
-def _hashes(root: Path) -> dict[str, str]:
-    """The sha256 of each file to copy. What is no file, such as a link to a checkout, has none."""
-    return {name: sha256_file(root / name) if (root / name).is_file() else "" for name in _names(root)}
-
-
-def _names(root: Path) -> list[str]:
-    code = (name for folder in _FOLDERS for name, _ in walk(root / folder, f"{folder}/"))
-    return [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
-
-
-def _read_list(folder: Path) -> dict[str, str]:
-    return dict(read_versioned(folder / _LIST, _FORMAT, "")["files"])
-
-
-def _write_list(folder: Path, files: Mapping[str, str], **more: object) -> None:
-    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files, **more}))
-
-
-def _empty(folder: Path, state: Path, listed: Mapping[str, str]) -> None:
-    """Remove an earlier snapshot, and save aside whatever someone has added or edited in it."""
-    names = [name for name, _ in walk(folder) if name != _LIST and listed.get(name) != ""]
-    save_aside(folder, not_ours(folder, names, listed), state)
-    for entry in folder.iterdir():
-        if entry.name != _LIST:
-            remove_tree(entry)
+def _open_lock(folder: Path) -> int:
+    # NFS shows other hosts the lock on a file, and not the lock on a folder.
+    return os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def _claim_folder(parent: Path) -> Path:
@@ -139,12 +159,11 @@ def _claim_folder(parent: Path) -> Path:
     """
     for number in count():
         folder = parent / f"code-{os.getuid()}-{number}"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-        if try_lock(descriptor):
+        if try_lock(descriptor := _open_lock(folder)):
             break
         os.close(descriptor)
-    try_lock(descriptor, shared=True, wait=True)  # The outer launcher may keep it too, for a rollback.
+    try_lock(descriptor, shared=True, wait=True)  # The outer launcher keeps it too.
+    folder.mkdir(mode=0o700, exist_ok=True)
     return folder
 
 

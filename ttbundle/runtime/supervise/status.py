@@ -1,7 +1,8 @@
 """Each server's record in the state: `.run/<port>/status.json`, beside its log.
 
-A server has the lock on that folder for as long as its launcher lives. The kernel frees the lock whatever
-happens, so a record is believed only while the folder is locked.
+A server has the locks on that folder and on a file in it for as long as its launcher lives. The kernel frees
+them whatever happens, so a record is believed only while one is held. NFS shows only the file's lock to other
+hosts, and the launcher of 0.1.0 takes only the folder's.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ttbundle.runtime.base.errors import Failure, shell_code
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.base.progress import PHASE
@@ -23,9 +24,12 @@ FORMAT = 2
 RUN = ".run"
 LOG = "server.log"
 _STATUS = "status.json"
+_LOCK = "lock"
 INCOMING = "incoming.json"
 """The status of the version that is coming up, until it takes over."""
 RESTART = "restart.json"
+SPARE = "spare"
+"""Keeps some of the disk during a restart, so that the old version can return if the new one fills it."""
 _RESTART_FORMAT = 1
 _REMEMBERED = 10
 
@@ -40,6 +44,7 @@ RESTARTING = "restarting"
 STOPPING = "stopping"
 FAILED = "failed"
 STOPPED = "stopped"
+BOOTING = (STARTING, INSTALLING, FETCHING, WAITING, LOADING, RESTARTING)
 
 
 class Status(NamedTuple):
@@ -81,6 +86,22 @@ class Status(NamedTuple):
     venv: str = ""
     weights: Sequence[str] = ()
     """The environment and the folders of weights that it serves from, once it loads."""
+    device_locks: Sequence[str] = ()
+    """The folders by which it has locked its devices."""
+    version: str = ""
+    """A digest of its code, its settings and its packages."""
+    rolled_back_from: str = ""
+    """The `version` that a rollback to this one has left."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder with its record and its log."""
+        return Path(self.log).parent
+
+    @property
+    def failure(self) -> Failure:
+        """Why it has ended, for someone who expected it to get ready."""
+        return Failure(self.detail or "it was stopped before it was ready", self.hint, self.exit_code)
 
     @property
     def running(self) -> bool:
@@ -116,24 +137,14 @@ def read_incoming(folder: Path) -> Status | None:
     return None
 
 
-def incoming_failure(folder: Path, code: int) -> Failure:
-    """Return why the incoming version's launcher has ended with this code."""
-    if (status := read_incoming(folder)) and status.state == FAILED:
-        return Failure(status.detail, status.hint, status.exit_code)
-    return Failure(
-        f"the incoming version's launcher ended with status {shell_code(code)}",
-        f"See {folder / LOG}. Free some space if its disk has none.",
-    )
-
-
 def folder_of(state: Path, port: int) -> Path:
     """Return the folder with the record and the log of the server on this port."""
     return state / RUN / str(port)
 
 
 def is_alive(folder: Path) -> bool:
-    """Whether the launcher that writes to this record's folder still lives."""
-    return is_locked(folder, shared=True)
+    """Whether the launcher that writes to this record's folder still lives, on any host."""
+    return any(path.exists() and is_locked(path, shared=True) for path in (folder, folder / _LOCK))
 
 
 def _read(folder: Path, file: str = _STATUS) -> Status:
@@ -189,34 +200,51 @@ def forget_old(state: Path) -> None:
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
         for folder in ended[:-_REMEMBERED]:
-            for name in (_STATUS, INCOMING, RESTART, PHASE, LOG, f"{LOG}.1", f"previous-{LOG}"):
+            for name in (_STATUS, _LOCK, INCOMING, RESTART, SPARE, PHASE, LOG, f"{LOG}.1", f"previous-{LOG}"):
                 (folder / name).unlink(missing_ok=True)
             with suppress(OSError):  # What else lies there is the user's.
                 folder.rmdir()
 
 
 class Record:
-    """The writing side of a status. Its lock passes to the processes forked from this one."""
+    """The writing side of a status."""
 
-    file: str | None = _STATUS
-    """None once another version has the record."""
+    def __init__(self, folder: Path, status: Status, locks: Sequence[int] = ()) -> None:
+        self.folder, self.status, self._locks = folder, status, locks
+        self.is_incoming = False
+        """Whether it is of a version that is coming up beside the one that has the server's own record."""
+        self.paused = False
+        """Whether to write nothing, as its version stands by or has been replaced."""
 
-    def __init__(self, state: Path, status: Status) -> None:
-        self.folder = folder_of(state, status.port)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.status = status._replace(log=str(self.folder / LOG))
-        self._lock = os.open(self.folder, os.O_RDONLY)
-        if not try_lock(self._lock, shared=True):
+    @classmethod
+    def claim(cls, state: Path, status: Status) -> Record:
+        """Lock the record of a new server. The locks pass to the processes forked from this one."""
+        folder = folder_of(state, status.port)
+        folder.mkdir(parents=True, exist_ok=True)
+        locks = [os.open(folder, os.O_RDONLY), os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)]
+        if not all(try_lock(each, shared=True) for each in locks):
             raise port_taken(status.port)
-        # What a crash left must be gone before the lock could vouch for it.
+        # What a crash left must be gone before the locks could vouch for it.
         for name in (_STATUS, RESTART):
-            (self.folder / name).unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
         deadline = time.monotonic() + 1
-        while not try_lock(self._lock):
-            # A reader has it for an instant.
+        while not all(map(try_lock, locks)):
+            # A reader has one for an instant.
             if time.monotonic() > deadline:
                 raise port_taken(status.port)
             time.sleep(0.005)
+        return cls(folder, status._replace(log=str(folder / LOG)), locks)
+
+    @classmethod
+    def inherit(cls, folder: Path, *, incoming: bool) -> Record:
+        """Go on with the record that an outer launcher has locked, or begin an `incoming` one from it."""
+        record = cls(folder, _read(folder))
+        if incoming:
+            record.is_incoming = True
+            record.status = record.status._replace(
+                started_at=time.time(), seconds_to_ready=None, restarts=0, notes=(), rolled_back_from=""
+            )
+        return record
 
     def update(self, state: str, **changes: Any) -> None:
         """Record a new state, and with it any other changes."""
@@ -226,8 +254,8 @@ class Record:
         stored = {"format": FORMAT, **self.status._asdict()}
         if self.status.bundle == str(self.folder.parents[1]):
             stored["bundle"] = "."
-        if self.file:
-            write_atomic(self.folder / self.file, json_bytes(stored))
+        if not self.paused:
+            write_atomic(self.folder / (INCOMING if self.is_incoming else _STATUS), json_bytes(stored))
 
     def try_update(self, state: str, **changes: Any) -> None:
         """Update the record if the disk has room, since a full disk must not end a server or a clean-up."""
@@ -242,27 +270,13 @@ class Record:
         """Take over what a forked process has recorded."""
         self.status = _read(self.folder)
 
-    def release(self) -> None:
-        """Give up this process's share in the lock."""
-        os.close(self._lock)
-
-
-class Incoming(Record):
-    """The record of a version that is coming up in a running server, whose outer launcher has the lock."""
-
-    file: str | None = INCOMING
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._server = folder, _read(folder)
-        self.status = self._server._replace(
-            started_at=time.time(), seconds_to_ready=None, restarts=0, notes=()
-        )
-
     def take_over(self) -> None:
-        """Become the server's own record."""
-        self.file = _STATUS
-        try:
-            self.update(READY, started_at=self._server.started_at)
-        except OSError:
-            self.file = INCOMING
-            raise
+        """Make an incoming version's record the server's own."""
+        Record(self.folder, self.status).update(READY, started_at=_read(self.folder).started_at)
+        self.is_incoming = False
+        self.reload()
+
+    def release(self) -> None:
+        """Close this process's descriptors of the locks."""
+        for each in self._locks:
+            os.close(each)

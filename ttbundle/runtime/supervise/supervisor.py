@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
@@ -19,6 +19,7 @@ from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.display import welcome
 from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Output
+from ttbundle.runtime.targets.interface import Claim
 
 _DRAIN_SECONDS = 10
 _RETIRE_SECONDS = 600
@@ -33,7 +34,7 @@ _STABLE_SECONDS = 600
 
 
 def stop_seconds(vllm_args: Sequence[str]) -> int:
-    """How long a stop may take before all is killed: the time for requests, and then the time for vLLM."""
+    """Return how long a stop may take before all is killed: the time for requests, and then that for vLLM."""
     given = last_value(vllm_args, "--shutdown-timeout") or str(_DRAIN_SECONDS)
     return int(convert("--shutdown-timeout", given, within(0, 10**9), "a whole number")) + SHUTDOWN_SECONDS
 
@@ -41,28 +42,27 @@ def stop_seconds(vllm_args: Sequence[str]) -> int:
 class Supervisor:
     """Runs engines until it is stopped or gives up. The socket and the devices stay the launcher's."""
 
-    def __init__(self, options: Options, record: status.Record, output: Output, step_seconds: int) -> None:
+    def __init__(
+        self, options: Options, record: status.Record, output: Output, claim: Claim, signals: SimpleQueue[int]
+    ) -> None:
         self._options, self._record, self._output = options, record, output
-        self._step_seconds = step_seconds
-        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._claim, self._signals = claim, signals
         self._stopped_by: int | None = None
         self._ready_at: float | None = None
         """When the present engine got ready."""
         self._failed_boots = 0
         self._pause = 1
-        self.listener: socket.socket | None = None
-        """The server's socket, if each engine is to get it only once it has answered on a private one."""
 
-    def run(self, start_engine: Callable[[], Engine], confirm: Callable[[Collection[int]], None]) -> int:
+    def run(self, start_engine: Callable[[], Engine], listener: socket.socket | None) -> int:
         """Return the exit code if it was asked to stop, and raise the cause if it ended otherwise.
 
-        `confirm` gets the process ids of each engine that has answered, and may refuse it with a Failure.
+        `listener` is the server's socket, if each engine is to get it once it has answered on a private one.
         """
-        watchdog.on_stop(self._signals.put)
+        self._listener = listener
         while True:
             self._ready_at = None
             with closing(start_engine()) as engine:
-                failure = self._watch(engine, confirm)
+                failure = self._watch(engine)
             if failure:
                 raise failure
             self._back_off(engine)
@@ -71,33 +71,33 @@ class Supervisor:
             if self._stopped_by:
                 return 128 + self._stopped_by
 
-    def _watch(self, engine: Engine, confirm: Callable[[Collection[int]], None]) -> Failure | None:
+    def _watch(self, engine: Engine) -> Failure | None:
         """Follow an engine until it is gone, and return its failure if that ends the server."""
         while not engine.ending:
             self._take_signal(engine, 0.2 if self._ready_at else 0.02)
             engine.step()
             if not engine.ending:
-                self._follow(engine, confirm)
+                self._follow(engine)
         failure = engine.failure and self._on_failure(engine.failure)
         while not engine.gone:
             self._take_signal(engine, 0.02)
             engine.step()
         return failure
 
-    def _follow(self, engine: Engine, confirm: Callable[[Collection[int]], None]) -> None:
+    def _follow(self, engine: Engine) -> None:
         if self._ready_at:
             self._check_progress(engine)
         elif not engine.answered:
             self._output.progress()
         else:
             try:
-                confirm(engine.processes())
+                self._claim.confirm(engine.processes())
             except Failure as failure:
                 engine.fail(failure)
             else:
                 self._on_ready(engine.task)
-                if self.listener:
-                    engine.guards.hand_over(self.listener)
+                if self._listener:
+                    engine.guards.hand_over(self._listener)
 
     def _on_ready(self, task: str | None) -> None:
         self._ready_at, self._failed_boots = time.monotonic(), 0
@@ -106,9 +106,10 @@ class Supervisor:
             return
         seconds = round(time.time() - self._record.status.started_at, 2)
         self._record.update(status.READY, seconds_to_ready=seconds, task=task)
-        if isinstance(self._record, status.Incoming):
+        if took_over := self._record.is_incoming:
             self._record.take_over()
-            send([os.getppid()], watchdog.TOOK_OVER)
+        send([os.getppid()], watchdog.TOOK_OVER)
+        if took_over:
             self._output.say(f"Restarted in {seconds:.1f} s.")
             return
         self._output.say(welcome(self._record.status))
@@ -116,8 +117,8 @@ class Supervisor:
             _notify_systemd(path)
 
     def _check_progress(self, engine: Engine) -> None:
-        timeout = self._options.hang_seconds(self._step_seconds) or float("inf")
-        limit = max(_SHORTEST_STALL, min(self._step_seconds, timeout / 2))
+        timeout = self._options.hang_seconds(self._claim.step_seconds) or float("inf")
+        limit = max(_SHORTEST_STALL, min(self._claim.step_seconds, timeout / 2))
         stalled, state = engine.stalled >= limit, self._record.status.state
         engine.guards.order(pulse.UNHEALTHY if stalled else pulse.SERVE)
         cause = f"the engine has had work and made no progress for {engine.stalled:.0f} s"
@@ -162,14 +163,14 @@ class Supervisor:
         if number == watchdog.AT_ONCE or number == self._stopped_by == signal.SIGINT:
             drain, grace = 0, 0
         elif number == watchdog.ORPHANED:
-            drain, grace = 0, watchdog.BRIEF_GRACE
+            drain = 0
         if number == watchdog.RETIRE:
-            self._record.file = None
+            self._record.paused = True
             moving = self._record.status.state == status.READY
             engine.end(max(drain, _RETIRE_SECONDS) if moving else 0, grace, pulse.RETIRE)
         else:
             engine.end(drain, grace)
-        if not self._stopped_by and self._record.status.running and self._record.file:
+        if not self._stopped_by and self._record.status.running and not self._record.paused:
             again = " Ctrl-C again kills it at once." if number == signal.SIGINT else ""
             self._change(status.STOPPING, f"Stopping.{again}")
         self._stopped_by = self._stopped_by or number

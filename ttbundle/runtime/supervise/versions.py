@@ -10,59 +10,67 @@ import shutil  # noqa: F401 - an update may replace the Python that this runs on
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from ttbundle.runtime.base.errors import Failure, as_failure
-from ttbundle.runtime.base.locks import locked
+from ttbundle.runtime.base.errors import Failure, as_failure, shell_code
+from ttbundle.runtime.base.locks import keep_in_use, mark
 from ttbundle.runtime.base.processes import ProcessTree, adopt_orphans, descendants, is_running, send
+from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.handover import Handover
-from ttbundle.runtime.supervise.snapshot import listed_files
-from ttbundle.runtime.supervise.status import Record, Restart
+from ttbundle.runtime.supervise.snapshot import keep_snapshot
+from ttbundle.runtime.supervise.status import Record, Restart, Status
 
 _MAIN = ".ttbundle/main.py"
 _TAKES_OVER = ".ttbundle/ttbundle/runtime/supervise/handover.py"
+_SPARE_BYTES = 1 << 20
 
 
 class _Version(NamedTuple):
     """A version that has served. While `locks` is open, nothing replaces its code, packages or weights."""
 
-    snapshot: str
-    venv: str
+    status: Status
     locks: ExitStack
 
 
 class Versions:
-    """Runs inner launchers until none is left. One serves, one may be coming up, and others may be ending."""
+    """Runs inner launchers until none is left. One serves, one may be coming up, and others may be ending.
+
+    Under `serve --reload` one more stands by, with vLLM imported, to be the next that comes up.
+    """
 
     def __init__(self, handover: Handover, record: Record, remove_scratch: Callable[[int], None]) -> None:
         self._handover, self._record, self._remove_scratch = handover, record, remove_scratch
         self._inner: dict[int, tuple[int, ProcessTree]] = {}
         """Each one's generation and processes, by pid."""
-        self._serving = self._incoming = self._code = 0
-        self._stopping = False
+        self._serving = self._incoming = self._standby = self._code = 0
+        self._stopping = self._needs_room = False
         self._requests: list[int] = []
         self._restart = Restart(0, done=True)
-        self._outgoing: _Version | None = None
+        self._current: _Version | None = None
         self._previous: _Version | None = None
+        self._devices = ExitStack()
+        self._spare = record.folder / status.SPARE
 
-    def run(self, first: Callable[[], int], tree: ProcessTree) -> int:
-        """Run `first` in an inner launcher, and return the last one's exit code, or minus its fatal signal.
+    def run(self, first: Callable[[], int] | Status) -> int:
+        """Start with this work or this earlier version, and return the last inner launcher's exit code.
 
-        Call it with the signals blocked. `first` unblocks them once it has set its handlers.
+        That is minus the signal if one killed it. Call this with the signals blocked.
         """
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignored it, no child could be awaited.
         adopt_orphans()
         awaited = watchdog.awaited_signals()
-        self._serving = self._fork(first)
+        self._serving = self._launch(first) if isinstance(first, Status) else self._fork(first)
         while self._inner:
             self._take(signal.sigwaitinfo(awaited))
-            while self._requests and self._serving and self._restart.done and not self._stopping:
-                self._begin(self._requests.pop(0))
-        tree.end(watchdog.BRIEF_GRACE)
+            if self._needs_room and self._inner.keys() <= {self._incoming, self._standby}:
+                self._needs_room = False
+                send(self._inner.keys() & {self._incoming}, watchdog.PROCEED)
+            while self._requests and self._current and self._serving and self._restart.done:
+                self._begin(self._requests.pop(0), self._current)
         return self._code
 
     def _fork(self, work: Callable[[], int]) -> int:
@@ -71,60 +79,12 @@ class Versions:
         self._handover = self._handover._replace(generation=self._handover.generation + 1)
         return pid
 
-    def _take(self, sent: signal.struct_siginfo) -> None:
-        number = sent.si_signo
-        if number == signal.SIGCHLD:
-            self._reap()
-        elif number in watchdog.STOP_SIGNALS:
-            self._stopping = True
-            send(self._inner, number)
-        elif number not in (watchdog.NEEDS_ROOM, watchdog.TOOK_OVER):
-            self._requests.append(number)
-        elif sent.si_pid == self._incoming and not self._stopping:
-            send(self._inner.keys() & {self._serving}, watchdog.RETIRE)
-            if number == watchdog.TOOK_OVER:
-                self._on_takeover()
-            else:
-                self._serving = 0
-                self._record_gap()
-
-    def _begin(self, request: int) -> None:
-        self._restart = Restart(time.time())
-        root = self._handover.root
-        try:
-            if request == watchdog.FORGET:
-                self._keep(None)
-                return self._end_restart()
-            self._restart.write(self._record.folder)
-            if request == watchdog.ROLLBACK and not self._previous:
-                raise Failure(
-                    "this server has no earlier version to go back to",
-                    "It keeps the one that its last restart replaced, until a prune or a stop.",
-                )
-            if request == watchdog.RESTART and not Path(root, _TAKES_OVER).exists():
-                raise Failure(
-                    f"{root} now has a launcher that cannot take over from a running one",
-                    "Build it again with this ttbundle, or stop the server and start it.",
-                )
-            self._outgoing = self._keep_serving_version()
-            self._bring_up(self._previous if request == watchdog.ROLLBACK else None)
-        except (Failure, OSError) as error:
-            self._note(as_failure(error))
-            self._end_restart()
-
-    def _keep_serving_version(self) -> _Version:
-        self._record.reload()
-        now = self._record.status
-        with ExitStack() as locks:
-            for folder in (now.snapshot, now.venv, *now.weights):
-                locks.enter_context(locked(Path(folder), shared=True, folder=True))
-            return _Version(now.snapshot, now.venv, locks.pop_all())
-
-    def _bring_up(self, earlier: _Version | None) -> None:
-        handover = self._handover._replace(others=[*self._inner])
+    def _launch(self, earlier: Status | None = None, *, standby: bool = False) -> int:
+        """Start an inner launcher with the code of an `earlier` version, or else of the bundle."""
+        handover = self._handover._replace(standby=standby)
         python, code = sys.executable, handover.root
         if earlier:
-            handover = handover._replace(snapshot=earlier.snapshot, venv=earlier.venv)
+            handover = handover._replace(earlier=[earlier.snapshot, earlier.venv, earlier.rolled_back_from])
             python, code = f"{earlier.venv}/bin/python", earlier.snapshot
 
         def take_over() -> NoReturn:
@@ -132,29 +92,91 @@ class Versions:
                 os.set_inheritable(descriptor, True)
             os.execv(python, [python, "-I", "-S", "-B", f"{code}/{_MAIN}", "take-over", handover.to_word()])
 
-        (self._record.folder / status.INCOMING).unlink(missing_ok=True)
-        self._incoming = self._fork(take_over)
+        return self._fork(take_over)
 
-    def _on_takeover(self) -> None:
-        self._serving, self._incoming = self._incoming, 0
-        self._inner[self._serving][1].look()
+    def _take(self, sent: signal.struct_siginfo) -> None:
+        number = sent.si_signo
+        if number == signal.SIGCHLD:
+            self._reap()
+        elif number in watchdog.STOP_SIGNALS:
+            self._stopping = True
+            self._requests.clear()
+            send(self._inner, number)
+        elif self._stopping:
+            return
+        elif number == watchdog.TOOK_OVER and sent.si_pid in (self._incoming, self._serving):
+            self._on_takeover(sent.si_pid)
+        elif number == watchdog.NEEDS_ROOM and sent.si_pid == self._incoming:
+            send(self._inner.keys() & {self._serving}, watchdog.RETIRE)
+            self._serving, self._needs_room = 0, True
+            self._record_gap()
+        elif number in (watchdog.RESTART, watchdog.ROLLBACK, watchdog.FORGET):
+            self._requests.append(number)
+
+    def _begin(self, request: int, current: _Version) -> None:
+        self._restart = Restart(time.time())
+        try:
+            if request == watchdog.FORGET:
+                self._keep(None)
+                return self._end_restart()
+            self._restart.write(self._record.folder)
+            self._spare.write_bytes(os.urandom(_SPARE_BYTES))
+            if request == watchdog.ROLLBACK and self._previous:
+                return self._bring_up(self._previous.status._replace(rolled_back_from=current.status.version))
+            if request == watchdog.ROLLBACK:
+                raise Failure(
+                    "this server has no earlier version to go back to",
+                    "It keeps the one that its last restart replaced, until a prune or a stop.",
+                )
+            if not Path(self._handover.root, _TAKES_OVER).exists():
+                raise Failure(
+                    f"{self._handover.root} now has a launcher that cannot take over from a running one",
+                    "Build it again with this ttbundle, or stop the server and start it.",
+                )
+            self._bring_up(None)
+        except (Failure, OSError) as error:
+            self._note(as_failure(error))
+            self._end_restart()
+
+    def _bring_up(self, earlier: Status | None) -> None:
+        (self._record.folder / status.INCOMING).unlink(missing_ok=True)
+        if self._standby and not earlier:
+            self._incoming = self._standby
+            send([self._standby], watchdog.PROCEED)
+        else:
+            self._incoming = self._launch(earlier)
+
+    def _on_takeover(self, pid: int) -> None:
+        send(self._inner.keys() & {self._serving} - {pid}, watchdog.RETIRE)
+        self._serving, self._incoming = pid, 0
+        self._standby = 0 if pid == self._standby else self._standby
+        self._inner[pid][1].look()
         with suppress(OSError, Failure):
             self._record.reload()
-        # A restart that changed nothing must not cost the version before it.
-        if self._outgoing and not self._restart.error and self._differs(self._outgoing):
-            self._keep(self._outgoing)
-            self._outgoing = None
-        self._end_restart()
-
-    def _differs(self, version: _Version) -> bool:
-        with suppress(OSError, Failure):
-            return listed_files(Path(version.snapshot)) != listed_files(Path(self._record.status.snapshot))
-        return True
+        now, outgoing = self._record.status, self._current
+        self._current = _Version(now, ExitStack())
+        self._devices.close()
+        with suppress(OSError):
+            _close_with(self._devices, [mark(Path(folder), os.getpid()) for folder in now.device_locks])
+            _close_with(self._current.locks, [keep_snapshot(Path(now.snapshot))])
+            for folder in (now.venv, *now.weights):
+                _close_with(self._current.locks, keep_in_use(Path(folder)))
+        if outgoing and outgoing.status.version != now.version:
+            self._keep(outgoing)
+        elif outgoing:
+            outgoing.locks.close()  # A restart that changed nothing must not cost the version before it.
+        if outgoing:
+            self._end_restart()
+        self._stand_by()
 
     def _keep(self, version: _Version | None) -> None:
         if self._previous:
             self._previous.locks.close()
         self._previous = version
+
+    def _stand_by(self) -> None:
+        if ADAPTER_SOURCE in os.environ and self._serving and not self._standby:
+            self._standby = self._launch(standby=True)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -168,29 +190,40 @@ class Versions:
             self._end_strays()
         tree.clear_up()
         self._remove_scratch(generation)
+        if stood_by := pid == self._standby:
+            self._standby = 0
         if pid == self._serving:
             self._serving, self._code = 0, code
             if self._incoming:
                 self._record_gap()
-        elif pid == self._incoming:
-            self._incoming = 0
-            if not self._stopping:
+        elif pid == self._incoming and not self._stopping:
+            self._incoming, self._needs_room = 0, False
+            if stood_by and not status.read_incoming(self._record.folder):
+                self._bring_up(None)  # Its imports did not fit what the bundle now holds.
+            else:
                 self._on_failed_takeover(code)
         if not (self._serving or self._incoming or self._stopping):
             send(self._inner, signal.SIGTERM)
 
     def _on_failed_takeover(self, code: int) -> None:
-        failure = status.incoming_failure(self._record.folder, code)
+        failure = Failure(
+            f"the incoming version's launcher ended with status {shell_code(code)}",
+            f"See {self._record.status.log}. Free some space if its disk has none.",
+        )
+        if (incoming := status.read_incoming(self._record.folder)) and incoming.state == status.FAILED:
+            failure = incoming.failure
         if returning := bool(self._restart.error):
             self._record.fail(failure)
             self._code = failure.exit_code
             self._restart = self._restart._replace(hint=f"The old version did not return: {failure}")
         else:
             self._note(failure)
-        if self._serving or returning:
-            self._end_restart()
+        if self._current and not self._serving and not returning:
+            self._spare.unlink(missing_ok=True)
+            self._bring_up(self._current.status)
         else:
-            self._bring_up(self._outgoing)
+            self._end_restart()
+            self._stand_by()
 
     def _end_strays(self) -> None:
         """End what a killed inner launcher has left behind, and nothing of the others."""
@@ -209,10 +242,14 @@ class Versions:
         self._restart = self._restart._replace(error=failure.message, hint=failure.hint)
 
     def _end_restart(self) -> None:
-        if self._outgoing:
-            self._outgoing.locks.close()
-        self._outgoing, self._restart = None, self._restart._replace(done=True)
+        self._restart = self._restart._replace(done=True)
+        self._spare.unlink(missing_ok=True)
         try:
             self._restart.write(self._record.folder)
         except OSError:  # The disk is full, and whoever waits must not wait for ever.
             (self._record.folder / status.RESTART).unlink(missing_ok=True)
+
+
+def _close_with(stack: ExitStack, descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        stack.callback(os.close, descriptor)

@@ -1,4 +1,4 @@
-"""The launcher's processes watch each other, so that killing the outer or the serving one, ends all the rest.
+"""The launcher's processes watch each other, so that killing the outer or the serving one ends all the rest.
 
 The outer one is the process that was started, and passes signals on. An inner one serves one version, in a
 session of its own, where a terminal's Ctrl-C cannot reach the engine before it has closed the chips.
@@ -23,9 +23,11 @@ BRIEF_GRACE = 5
 RESTART, ROLLBACK, FORGET = range(40, 43)
 """Real-time signals by which a command asks the outer process. FORGET lets go of the previous version."""
 NEEDS_ROOM, TOOK_OVER = range(43, 45)
-"""What an incoming inner process tells the outer one."""
+"""What an inner process tells the outer one."""
 RETIRE = 45
 """Tells an inner process to leave new connections and the record to the next one, and then to end."""
+PROCEED = 46
+"""Tells an inner process that waits, as a standby or for room, to go on. It stays blocked until then."""
 _ALL = (*STOP_SIGNALS, signal.SIGCHLD, *range(RESTART, RETIRE))
 
 
@@ -42,7 +44,7 @@ def on_stop(handler: Callable[[int], None]) -> None:
 
 def block_signals() -> None:
     """Make a request to stop wait until there is someone to act on it."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*_ALL, RETIRE))
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*_ALL, RETIRE, PROCEED))
 
 
 def unblock_signals() -> None:

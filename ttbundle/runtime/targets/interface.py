@@ -224,6 +224,11 @@ class Target:
     """The caller's variables that grant devices."""
     cache_overrides: Sequence[str] = ()
     """The caller's variables that move its caches."""
+    late_variables: Mapping[str, str] = {}
+    """The variables that follow the adapter's code, and that a standby can take after its imports.
+
+    If an import reads one, its value here is the `module:function` that applies the variable's JSON anew.
+    """
     notable_variables: Sequence[str] = ()
     """The prefixes of variables that look as if they would count. A start says that it ignores them."""
     installed_folders: Sequence[str] = ()

@@ -121,6 +121,9 @@ class Tenstorrent(Target):
     setting_overrides = ("MESH_DEVICE",)
     device_overrides = GRANTS
     cache_overrides = CACHE_PATHS
+    late_variables = dict.fromkeys(
+        ("TT_CACHE_PATH", "TT_CACHE_HOME", "HF_MODEL", "MODEL_WEIGHTS_DIR", "DFLASH_WEIGHTS"), ""
+    ) | {"TTNN_CONFIG_OVERRIDES": "ttnn:load_config_from_dictionary"}
     notable_variables = ("TT_", "TTNN_", "MESH_DEVICE", "ARCH_NAME")
     installed_folders = ("sfpi",)
 

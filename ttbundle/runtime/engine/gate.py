@@ -1,0 +1,119 @@
+"""Where vLLM's process waits for its launcher, so that it can be started before it is needed.
+
+A standby stops after its imports, and is then told its final arguments and variables. Any process stops again
+before it starts its engine, as that is what opens the devices. Both ends of that exchange are here.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+_GATE = "TTBUNDLE_GATE"
+_STANDBY = "TTBUNDLE_STANDBY"
+_LONGEST_MESSAGE = 1 << 20
+
+
+class Keeper:
+    """The launcher's end. The process gets `variables`, and inherits `theirs`."""
+
+    def __init__(self, *, standby: bool) -> None:
+        self._socket, self.theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.standby = standby
+        self.variables = {_GATE: str(self.theirs.fileno())} | ({_STANDBY: "1"} if standby else {})
+
+    def instruct(
+        self, arguments: Sequence[str], changes: Mapping[str, str], readers: Mapping[str, str]
+    ) -> bool:
+        """Send a standby on, and return whether it takes that up. `readers` is a plan's `late_variables`."""
+        self.standby = False
+        self._send(json.dumps([arguments, changes, readers]).encode())
+        return self.wait()
+
+    def wait(self) -> bool:
+        """Wait for the process to reach its next stop, and return False if it ends first."""
+        with suppress(ConnectionError):
+            return bool(self._socket.recv(1))
+        return False
+
+    def open(self) -> None:
+        """Let the process start its engine, now or whenever it gets that far."""
+        self._send(b".")
+
+    def close(self) -> None:
+        """Close the socket."""
+        self._socket.close()
+
+    def _send(self, message: bytes) -> None:
+        with suppress(ConnectionError):  # It has ended, which the launcher sees in other ways.
+            self._socket.send(message)
+
+
+class Gate:
+    """vLLM's end. With no launcher, as in the command that `--print` shows, it stops nothing."""
+
+    def __init__(self) -> None:
+        descriptor = os.environ.pop(_GATE, None)
+        self._socket = socket.socket(fileno=int(descriptor)) if descriptor else None
+        if self._socket:
+            self._socket.set_inheritable(False)
+        self._standby, self._began = bool(os.environ.pop(_STANDBY, None)), time.time()
+
+    def stand_by(self, modules: Iterable[str] = ()) -> None:
+        """In a standby, import these modules too, and wait for the final arguments and variables."""
+        if not (self._socket and self._standby):
+            return
+        for module in filter(None, modules):
+            with suppress(Exception):  # If the engine needs it, the engine will report the error.
+                importlib.import_module(module)
+        message = self._socket.recv(_LONGEST_MESSAGE)
+        if not message or self._imports_are_outdated():
+            os._exit(0)
+        sys.argv[1:], changes, readers = json.loads(message)
+        os.environ.update(changes)
+        for name, value in changes.items():
+            module, _, function = readers[name].partition(":")
+            if module in sys.modules:
+                getattr(sys.modules[module], function)(json.loads(value))
+        importlib.invalidate_caches()  # The adapter may have new files.
+        self._socket.send(b".")
+
+    def wait(self) -> None:
+        """Wait until the devices are this server's."""
+        if self._socket:
+            # It stays open, as the early fork could not be handed another descriptor with its number.
+            self._socket.send(b".")
+            if not self._socket.recv(1, socket.MSG_PEEK):
+                sys.exit(1)
+
+    def wait_before_engine(self) -> None:
+        """Delay the `wait` until vLLM starts a process. It has read the config and tokenizer by then."""
+        from multiprocessing.process import BaseProcess
+
+        start, pid = BaseProcess.start, os.getpid()
+
+        def wait_and_start(process: Any) -> None:
+            BaseProcess.start = start  # type: ignore[method-assign]
+            if os.getpid() == pid:
+                self.wait()
+            start(process)
+
+        BaseProcess.start = wait_and_start  # type: ignore[method-assign, assignment]
+
+    def _imports_are_outdated(self) -> bool:
+        """Whether a module has been edited, or a package added or removed, since this process began."""
+        # getattr would make a lazy module load itself.
+        files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+        folders = [folder for folder in sys.path if folder.endswith("site-packages")]
+        for path in (*files, *folders):
+            with suppress(OSError):
+                if isinstance(path, str) and self._began <= os.stat(path).st_mtime <= time.time():  # noqa: PTH116
+                    return True
+        return False
