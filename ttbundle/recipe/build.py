@@ -14,7 +14,7 @@ from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.packages.store import Store
@@ -75,6 +75,11 @@ def build(
         updated = writer.update(recipe, folder, weights.swaps)
         if not loaded.bundle:
             note_origin(store, folder, loaded.lineage, recipe, watched)
+    launcher_changed = any(name.startswith(".ttbundle/ttbundle/") for name in updated.written)
+    if launcher_changed and (bundle := open_bundle(folder, {})).installed:
+        from ttbundle.runtime.packages.install import compile_launcher  # Most builds need not import this.
+
+        compile_launcher(bundle)
     if notice := licence_notice(plan):
         say(notice)
     locking.say_unpinned(lock)

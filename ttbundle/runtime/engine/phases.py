@@ -51,9 +51,7 @@ class Boot:
     """One engine's boot. The latest sign or growth says which phase it is in."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self._signs = {
-            re.compile(sign.encode()): doing for sign, doing in {**_SIGNS, **evidence.signs}.items()
-        }
+        self._signs = {sign.encode(): doing for sign, doing in {**_SIGNS, **evidence.signs}.items()}
         self._meters = [(gauge, Meter()) for gauge in evidence.gauges]
         self._started = time.time()
         # Each of these two has the Unix time of its evidence.
@@ -63,7 +61,7 @@ class Boot:
 
     def read(self, text: bytes) -> None:
         """Take in some whole lines of the log."""
-        found = [(match, doing) for sign, doing in self._signs.items() for match in sign.finditer(text)]
+        found = [(match, doing) for sign, doing in self._signs.items() for match in re.finditer(sign, text)]
         if not found:
             return
         match, doing = max(found, key=lambda each: each[0].end())
