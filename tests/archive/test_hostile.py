@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import (
+from ttbundle.ship.archive import layout
+from ttbundle.ship.archive.layout import (
     FILE,
     FOLDER,
     LINK,
@@ -44,12 +44,14 @@ BUNDLE = [
 def start(rows, **head):
     head = {"format": 1, "name": "top", "digest": f"sha256:{X}", "entries": len(rows)} | head
     listing = "".join(json.dumps(row) + "\n" for row in (head, *rows)).encode()
-    first = tar.header("top", Member(FILE, MANIFEST, len(listing)))
-    return first + listing + tar.padding(len(listing)) + tar.header("top", Member(FOLDER, ""))
+    first = layout.header("top", Member(FILE, MANIFEST, len(listing)))
+    return first + listing + layout.padding(len(listing)) + layout.header("top", Member(FOLDER, ""))
 
 
 def body(entries):
-    return b"".join(tar.header("top", each) + b"x" * each.size + tar.padding(each.size) for each in entries)
+    return b"".join(
+        layout.header("top", each) + b"x" * each.size + layout.padding(each.size) for each in entries
+    )
 
 
 @pytest.fixture
@@ -107,15 +109,15 @@ def test_a_bad_entry_is_refused_before_anything_is_written(refusal, rows, cause)
         (start(BUNDLE, format=3), "Upgrade ttbundle"),
         (start(BUNDLE, name="../top"), "damaged"),
         (start(BUNDLE, entries=MAX_ENTRIES + 1), "at most 500,000"),
-        (tar.header("top", Member(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),
+        (layout.header("top", Member(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),
         (start([file("a")]), "holds no bundle"),
         (body(BUNDLE), "not an archive that"),
         (start(BUNDLE) + body([*BUNDLE[:-1], BUNDLE[-1]._replace(size=9)]), "not hold what it declared"),
         (start(BUNDLE) + body([*BUNDLE[:-1], file("../escaped")]), "not hold what it declared"),
         (start(BUNDLE) + body(BUNDLE).replace(b"x\0", b"y\0"), "does not have the hash"),
-        (start(BUNDLE) + body([*BUNDLE, file("more")]) + tar.END, "holds more"),
-        (start(BUNDLE) + body(BUNDLE) + tar.END + b"more", "holds more"),
-        (start(BUNDLE) + body(BUNDLE) + tar.END, "plan.json is damaged"),
+        (start(BUNDLE) + body([*BUNDLE, file("more")]) + layout.END, "holds more"),
+        (start(BUNDLE) + body(BUNDLE) + layout.END + b"more", "holds more"),
+        (start(BUNDLE) + body(BUNDLE) + layout.END, "plan.json is damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -129,9 +131,19 @@ def test_another_kind_of_file_is_refused(refusal, data):
 
 
 def test_an_archive_is_refused_wherever_it_is_cut(refusal):
-    data = zstandard.ZstdCompressor(write_checksum=True).compress(start(BUNDLE) + body(BUNDLE) + tar.END)
+    data = zstandard.ZstdCompressor(write_checksum=True).compress(start(BUNDLE) + body(BUNDLE) + layout.END)
     for length in range(1, len(data)):
         assert "cut short" in refusal(data[:length], bytes)
+
+
+@pytest.mark.parametrize("place", [0, layout.CHUNK, 2 * layout.CHUNK])
+def test_a_changed_byte_is_found_in_any_part_of_a_large_file(refusal, place):
+    content = b"x" * (2 * layout.CHUNK + 1)
+    large = Member(FILE, "large", len(content), hashlib.sha256(content).hexdigest())
+    data = bytearray(start([large, *BUNDLE]) + body([large, *BUNDLE]) + layout.END)
+    assert "plan.json is damaged" in refusal(data), "as it is, it passes every check of the archive"
+    data[data.index(content) + place] ^= 1
+    assert "'large' in the archive does not have the hash" in refusal(data)
 
 
 def paths(*parts):

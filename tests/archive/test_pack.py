@@ -20,8 +20,8 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.weights.folders import locate
 from ttbundle.runtime.weights.marker import Digests, read_marker
-from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import FILE, MANIFEST, Manifest, Member
+from ttbundle.ship.archive import layout
+from ttbundle.ship.archive.layout import FILE, MANIFEST, Manifest, Member
 from ttbundle.ship.archive.pack import write_archive
 from ttbundle.ship.archive.unpack import unpack
 from ttbundle.verify.outcome import verify
@@ -188,7 +188,7 @@ def test_a_file_that_changes_after_the_check_spoils_the_archive(tmp_path):
 
 
 def test_a_file_of_over_eight_gigabytes_has_its_size_in_its_header():
-    block = tar.header("top", Member(FILE, "big", 10**10))
+    block = layout.header("top", Member(FILE, "big", 10**10))
     assert tarfile.TarInfo.frombuf(block, "utf-8", "strict").size == 10**10
 
 
@@ -243,7 +243,7 @@ def test_a_large_shard_goes_through_a_pipe_in_constant_memory_and_is_not_read_ag
 @pytest.mark.parametrize("closed", ["*/*.safetensors", "weights"])
 def test_private_weights_stay_private_in_an_archive_and_out_of_it(local, packed, tmp_path, closed):
     def first_line(archive):
-        return json.loads(plain(archive)[tar.BLOCK :].partition(b"\n")[0])
+        return json.loads(plain(archive)[layout.BLOCK :].partition(b"\n")[0])
 
     archive = packed(local, weights=True)
     assert (archive.stat().st_mode, first_line(archive)["format"]) == (

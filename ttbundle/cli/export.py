@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from ttbundle.ship.export.service import Export
 
 
-_output = click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, readable=False), default="-", help="Default: stdout."
-)
+_FILE = click.Path(dir_okay=False, readable=False)
+_output = click.option("-o", "--output", type=_FILE, default="-", help="Default: stdout.")
 
 
 @cli.group()
@@ -84,7 +83,7 @@ def serving(make: Callable[..., Export]) -> Callable[..., Export]:
 )
 @click.option("--rootless", is_flag=True, help="For `systemctl --user`. The state is then the bundle itself.")
 def systemd(bundle: Bundle, args: list[str], user: str | None, state: Path | None, rootless: bool) -> Export:
-    """A hardened unit that serves BUNDLE where it lies."""
+    """Write a hardened unit that serves BUNDLE where it lies."""
     from ttbundle.ship.export.systemd import unit, user_unit
 
     if rootless and user:
@@ -98,7 +97,7 @@ def systemd(bundle: Bundle, args: list[str], user: str | None, state: Path | Non
     "--base", default="debian:12-slim", show_default=True, metavar="IMAGE", help="What to build on."
 )
 def container(bundle: Bundle, args: list[str], base: str) -> Export:
-    """A Containerfile, to build with the installed BUNDLE as its context."""
+    """Write a Containerfile, to build with the installed BUNDLE as its context."""
     from ttbundle.ship.export.container import containerfile
 
     return containerfile(bundle, args, base)
@@ -112,7 +111,7 @@ def container(bundle: Bundle, args: list[str], base: str) -> Export:
 @click.option("--memory", default="8Gi", show_default=True, metavar="SIZE", help="A request, not a limit.")
 @click.option("--hugepages/--no-hugepages", default=True, help="Nodes with the IOMMU on need none.")
 def kubernetes(bundle: Bundle, args: list[str], **pods: Any) -> Export:
-    """Replicas that claim their cards, and a Service."""
+    """Write replicas that claim their cards, and a Service."""
     from ttbundle.ship.export.kubernetes import Pods, manifests
 
     return manifests(bundle, args, Pods(**pods))
@@ -122,7 +121,7 @@ def kubernetes(bundle: Bundle, args: list[str], **pods: Any) -> Export:
 @click.argument("words", nargs=-1, required=True, metavar="BUNDLE... [-- RUN.SH ARGUMENTS]")
 @_output
 def llama_swap(words: tuple[str, ...], output: str) -> None:
-    """Several bundles behind one URL, each started on demand."""
+    """Put several bundles behind one URL, each started on demand."""
     from ttbundle.runtime.bundle import open_bundle
     from ttbundle.ship.export.llama_swap import configuration
 
@@ -136,7 +135,7 @@ def llama_swap(words: tuple[str, ...], output: str) -> None:
 @exporter
 @click.option("--ask-hub", is_flag=True, help="Read the licences that the spec leaves out from the Hub.")
 def sbom(bundle: Bundle, ask_hub: bool) -> Export:
-    """The packages, the weights and their licences, as CycloneDX JSON."""
+    """List the packages, the weights and their licences, as CycloneDX JSON."""
     from ttbundle.ship.export.sbom import sbom
 
     return sbom(bundle, ask_hub=ask_hub)

@@ -21,21 +21,13 @@ def licence_notice(plan: Plan) -> str | None:
     return None
 
 
-def hub_tags(plan: Plan) -> list[str]:
-    """Return the card's tags. tt-model finds bundles by them, and can pull only those with an adapter."""
-    for_tt_model = ["tt-model-cache", "thin"] if plan.adapter else []
-    hardware = target_for(plan.kind).describe(plan.profile(DEFAULT_PROFILE)).tags
-    return ["ttbundle", "vllm", *for_tt_model, *hardware]
-
-
 def model_card(plan: Plan, lock: Lock) -> str:
     """Return the card. Every text in it has passed the spec's patterns, so none can be read as markup."""
     weights = plan.weights
-    front = {
-        "license": weights.license,
-        "base_model": weights.hub and weights.hub.repo,
-        "tags": hub_tags(plan),
-    }
+    # tt-model finds bundles by these tags, and can pull only those with an adapter.
+    tags = ["ttbundle", "vllm", *(["tt-model-cache", "thin"] if plan.adapter else [])]
+    tags += target_for(plan.kind).describe(plan.profile(DEFAULT_PROFILE)).tags
+    front = {"license": weights.license, "base_model": weights.hub and weights.hub.repo, "tags": tags}
     facts = {
         "Weights": _link(weights.hub) if weights.hub else "in `weights/`",
         "Config from": weights.config_from and _link(weights.config_from),

@@ -19,7 +19,7 @@ ADAPTERS = "vllm_models"
 SCHEMA = "6"
 RESOURCES = ("max_model_len", "max_num_seqs", "block_size")
 CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasoning_parser"}
-"""The manifest's key -> the key under [serve]."""
+"""Each of these keys of the manifest stands for a key under [serve]."""
 
 
 def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:

@@ -21,17 +21,8 @@ from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.plan import without_overrides
-from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import (
-    FILE,
-    FOLDER,
-    MANIFEST,
-    WITH_CONTENT,
-    Manifest,
-    Member,
-    Refused,
-    checked,
-)
+from ttbundle.ship.archive import layout
+from ttbundle.ship.archive.layout import Manifest, Member, Refused
 from ttbundle.ship.archive.reader import reading
 from ttbundle.ship.archive.selection import select
 from ttbundle.verify.check import Findings, bundle_root, check
@@ -80,7 +71,7 @@ def pack(
         # What is packed is what the spec serves, whatever this shell happens to override.
         chosen = select(findings, bundle, without_overrides(bundle, environ), options)
         digest = findings.digest_with(chosen.edits)
-        manifest = Manifest(bundle.plan.name, digest, list(checked(chosen.in_order())))
+        manifest = Manifest(bundle.plan.name, digest, list(layout.checked(chosen.in_order())))
         written, sha256 = write_archive(manifest, chosen.sources, checked_at, target)
     if not is_standard_output(output) and output.is_file() and not manifest.is_private:
         os.umask(umask := os.umask(0o077))
@@ -91,16 +82,14 @@ def pack(
 
 
 def is_standard_output(output: Path | None) -> bool:
-    """Whether `-o` names the pipe rather than a file."""
+    """Tell whether `-o` names the pipe rather than a file."""
     return str(output) in ("-", "/dev/stdout")
 
 
 def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
     # A damaged cache refuses nothing: only its whole files are packed.
-    bundle, problems = (
-        findings.bundle,
-        [each for each in findings.problems if each.part not in findings.caches],
-    )
+    problems = [each for each in findings.problems if each.part not in findings.caches]
+    bundle = findings.bundle
     usable = bundle and bundle.installed and findings.reports["packages"].checked
     if problems and not (keep_edits and usable):
         lines = [f"  {each.file.kind}: {each.shown(findings.root)}" for each in problems[:_NAMED]]
@@ -174,16 +163,13 @@ def write_archive(
 
 
 def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> Iterator[bytes]:
-    top, listing = manifest.name, manifest.to_bytes()
-    yield tar.header(top, Member(FILE, MANIFEST, len(listing)))
-    yield listing
-    yield tar.padding(len(listing)) + tar.header(top, Member(FOLDER, ""))
+    yield manifest.to_bytes()
     for member in manifest.members:
-        yield tar.header(top, member)
-        if member.kind in WITH_CONTENT:
+        yield layout.header(manifest.name, member)
+        if member.kind in layout.WITH_CONTENT:
             yield from _content(member, sources[member.path], checked_at)
-            yield tar.padding(member.size)
-    yield tar.END
+            yield layout.padding(member.size)
+    yield layout.END
 
 
 def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
@@ -192,7 +178,7 @@ def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
     try:
         before, left = os.fstat(file), member.size
         digest = hashlib.sha256() if before.st_ctime_ns >= checked_at else None
-        while left and (chunk := os.read(file, min(left, tar.CHUNK))):
+        while left and (chunk := os.read(file, min(left, layout.CHUNK))):
             left -= len(chunk)
             if digest:
                 digest.update(chunk)

@@ -17,22 +17,8 @@ import zstandard
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.progress import BYTES, Progress
-from ttbundle.ship.archive import tar
-from ttbundle.ship.archive.manifest import (
-    FILE,
-    FOLDER,
-    LINK,
-    MANIFEST,
-    MAX_BYTES,
-    MAX_LINE,
-    SHARED,
-    WITH_CONTENT,
-    Manifest,
-    Member,
-    Refused,
-    encoded,
-    read_manifest,
-)
+from ttbundle.ship.archive import layout
+from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, SHARED, Manifest, Member, Refused, encoded
 
 # Bytes and `os` throughout: this runs for each of 70,000 files.
 # ruff: noqa: PTH102, PTH211
@@ -64,7 +50,7 @@ class _Sealed:
 def reading(source: BinaryIO) -> Iterator[tuple[Manifest, BinaryIO]]:
     """Read an archive's manifest, and yield it with the stream of all that follows."""
     sealed: Any = _Sealed(source)
-    frames: Any = zstandard.ZstdDecompressor().stream_reader(sealed, tar.CHUNK, read_across_frames=True)
+    frames: Any = zstandard.ZstdDecompressor().stream_reader(sealed, layout.CHUNK, read_across_frames=True)
     try:
         stream = io.BufferedReader(frames)
         yield _begin(stream), stream
@@ -79,17 +65,19 @@ def _read(stream: BinaryIO, count: int) -> bytes:
 
 
 def _begin(stream: BinaryIO) -> Manifest:
-    first = _read(stream, tar.BLOCK)
+    first = _read(stream, layout.BLOCK)
     try:
-        top, length = first.partition(b"/")[0].decode(), int(first[tar.SIZE], 8)
+        top, length = first.partition(b"/")[0].decode(), int(first[layout.SIZE], 8)
     except ValueError:
         raise Refused(*_FOREIGN) from None
-    if length < 0 or first != tar.header(top, Member(FILE, MANIFEST, length)):
+    if length < 0 or first != layout.header(top, Member(FILE, layout.MANIFEST, length)):
         raise Refused(*_FOREIGN)
-    if length > MAX_BYTES:
-        raise Refused(f"the archive's list of files is over {size(MAX_BYTES)}", "Pack it with fewer files.")
-    manifest = read_manifest(_lines(stream, length))
-    expected = tar.padding(length) + tar.header(top, Member(FOLDER, ""))
+    if length > layout.MAX_BYTES:
+        raise Refused(
+            f"the archive's list of files is over {size(layout.MAX_BYTES)}", "Pack it with fewer files."
+        )
+    manifest = layout.read_manifest(_lines(stream, length))
+    expected = layout.padding(length) + layout.header(top, Member(FOLDER, ""))
     if manifest.name != top or _read(stream, len(expected)) != expected:
         raise Refused(_BROKEN)
     return manifest
@@ -97,7 +85,7 @@ def _begin(stream: BinaryIO) -> Manifest:
 
 def _lines(stream: BinaryIO, length: int) -> Iterator[bytes]:
     while length:
-        if not (line := stream.readline(min(length, MAX_LINE))).endswith(b"\n"):
+        if not (line := stream.readline(min(length, layout.MAX_LINE))).endswith(b"\n"):
             raise Refused(_BROKEN)
         length -= len(line)
         yield line
@@ -111,7 +99,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
     root, tasks, done = bytes(folder) + b"/", deque[Future[None]](), 0
     digests: dict[str, Any] = {}
     with Progress() as progress, ThreadPoolExecutor(1) as checker, ThreadPoolExecutor(1) as writer:
-        for pieces, length in tar.batches(manifest):
+        for pieces, length in layout.batches(manifest):
             data = _read(stream, length)
             tasks += checker.submit(_check, pieces, data, digests), writer.submit(_write, pieces, data, root)
             while len(tasks) > _TASKS_AHEAD:
@@ -119,7 +107,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
             progress.count("Unpacking", done := done + length, manifest.size, BYTES)
         for task in tasks:
             task.result()
-    if stream.read(len(tar.END + _SEAL) + 1) != tar.END + _SEAL:
+    if stream.read(len(layout.END + _SEAL) + 1) != layout.END + _SEAL:
         raise Refused("the archive does not end where it declared: it is cut short, or holds more")
     # Links are last, so that nothing passes through one even on a disk that takes two spellings for one name.
     for member in manifest.members:
@@ -127,7 +115,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
             os.symlink(encoded(member.value), root + encoded(member.path))
 
 
-def _check(pieces: list[tar.Piece], data: bytes, digests: dict[str, Any]) -> None:
+def _check(pieces: list[layout.Piece], data: bytes, digests: dict[str, Any]) -> None:
     """Refuse a batch that is not as declared. `digests` carries a large file's hash on to the next batch."""
     view = memoryview(data)
     for (kind, path, whole, sha256), offset, before, start, end, after in pieces:
@@ -137,21 +125,21 @@ def _check(pieces: list[tar.Piece], data: bytes, digests: dict[str, Any]) -> Non
         digest.update(view[start:end])
         if offset + end - start < whole:
             digests[path] = digest
-        elif kind in WITH_CONTENT and digest.hexdigest() != sha256:
+        elif kind in layout.WITH_CONTENT and digest.hexdigest() != sha256:
             raise Refused(f"{path!r} in the archive does not have the hash that it declared")
 
 
-def _write(pieces: list[tar.Piece], data: bytes, root: bytes) -> None:
+def _write(pieces: list[layout.Piece], data: bytes, root: bytes) -> None:
     view = memoryview(data)
     for (kind, name, _, value), offset, _, start, end, _ in pieces:
         path = root + encoded(name)
         if kind == FOLDER:
             os.mkdir(path)
         elif kind == SHARED:  # It becomes a copy, or an edit to one shard would reach the other.
-            copy_hashed(os.fsdecode(root + encoded(value)), os.fsdecode(path), tar.MODES[kind])
+            copy_hashed(os.fsdecode(root + encoded(value)), os.fsdecode(path), layout.MODES[kind])
         elif kind != LINK:
             flags = os.O_APPEND if offset else os.O_CREAT | os.O_EXCL
-            file, left = os.open(path, os.O_WRONLY | flags, tar.MODES[kind]), view[start:end]
+            file, left = os.open(path, os.O_WRONLY | flags, layout.MODES[kind]), view[start:end]
             try:
                 while left:
                     left = left[os.write(file, left) :]

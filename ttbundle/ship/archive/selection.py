@@ -8,6 +8,7 @@ import stat
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from ttbundle.recipe.writer import PROGRAMS
@@ -20,16 +21,7 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.code import is_litter
 from ttbundle.runtime.bundle.parts import Listing
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
-from ttbundle.ship.archive.manifest import (
-    FILE,
-    FOLDER,
-    LINK,
-    PRIVATE,
-    PROGRAM,
-    SHARED,
-    Member,
-    is_shared_shard,
-)
+from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, PRIVATE, PROGRAM, SHARED, Member, is_shared_shard
 from ttbundle.verify.check import RECIPE, Findings, Problem
 
 _WEIGHTS = re.compile(r"(?:weights|(?:model-dir|drafter-dir|lora)[^/]*|\.tt_cache/[^/]+/tensors)/(.+)")
@@ -81,17 +73,16 @@ class Selection:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             sources = (self.sources[path] for path in unhashed)
             hashes = dict(zip(unhashed, pool.map(sha256_file, sources), strict=True))
-        folders, shards = {""}, dict[tuple[str, str, int], str]()
+        folders, shards = set[str](), dict[tuple[str, str, int], str]()
         # run.sh is last, so that what plain tar leaves of half an archive cannot be started.
         for path in sorted(self.members, key=lambda path: path == "run.sh"):
             member = self.members[path]
             if path in hashes:
                 member = member._replace(value=hashes[path])
-            if (parent := path.rpartition("/")[0]) not in folders:
-                for folder in (*map(str, list(Path(parent).parents)[-2::-1]), parent):
-                    if folder not in folders:
-                        folders.add(folder)
-                        yield Member(FOLDER, folder)
+            for folder in accumulate(path.split("/")[:-1], "{}/{}".format):
+                if folder not in folders:
+                    folders.add(folder)
+                    yield Member(FOLDER, folder)
             if member.kind == FILE and is_shared_shard(path):
                 # Plain tar makes a hard link of this, so it is only for shards that are linked already.
                 inode = Path(self.sources[path]).stat().st_ino
@@ -101,7 +92,7 @@ class Selection:
 
 
 def _is_private(path: str, source: str) -> bool:
-    """Whether a file is of weights that other users cannot read, by its own mode or by its folder's."""
+    """Tell whether a file is of weights that other users cannot read, by its own mode or by its folder's."""
     if not (match := _WEIGHTS.match(path)):
         return False
     folder = Path(source.removesuffix(match[1]))

@@ -26,7 +26,7 @@ from ttbundle.runtime.bundle.parts import Incoming, Part
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, is_inside
 from ttbundle.runtime.targets import target_for
-from ttbundle.ship.archive.manifest import Manifest, Refused
+from ttbundle.ship.archive.layout import Manifest, Refused
 from ttbundle.ship.archive.reader import extract, reading
 from ttbundle.verify.check import COMMON_PARTS
 from ttbundle.verify.recipe import strays
