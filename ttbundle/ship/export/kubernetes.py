@@ -105,8 +105,8 @@ def _server(service: Service, pods: Pods) -> Object:
     return {
         "name": "server",
         "image": container.checked_image(pods.image),
-        # The whole command, so that no argument of the image's own counts. $(NAME) would be a variable.
-        "command": [container.RUN_SH, *(_Text(word.replace("$", "$$")) for word in service.options.words)],
+        # It is the whole command, so that no argument of the image's own counts. $(NAME) would be a variable.
+        "command": [container.RUN_SH, *(word.replace("$", "$$") for word in service.options.words)],
         "env": [
             {"name": key, "valueFrom": {"secretKeyRef": {"name": service.name, "key": key, "optional": may}}}
             for key, may in optional.items()
@@ -172,19 +172,14 @@ def _notes(service: Service) -> list[str]:
     return notes
 
 
-class _Text(str):
-    """A string that is always written in quotes."""
-
-
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        """Write a string, in quotes if Kubernetes would take it for a number or a boolean: 1e3, y."""
-        quoted = isinstance(text, _Text) or re.fullmatch(r"[yYnN]|[0-9][0-9a-fA-FoO_.+-]*", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", str(text), '"' if quoted else None)
+        """Quote all but a plain word, since Kubernetes takes more for a number or a boolean: 1e3, y."""
+        is_plain = re.fullmatch(r"[A-Za-z/][\w./-]+", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(_Text, _Dumper.represent_text)

@@ -27,7 +27,7 @@ from ttbundle.runtime.targets.interface import DeployRequirements, TargetPlan
 START_TIMEOUT = 2 * BOOT_SECONDS
 """A first start fetches the weights before its cold boot."""
 _LONGEST_NAME = 52
-"""A StatefulSet's, which leaves room for its pods' labels."""
+"""A StatefulSet's name may be this long, which leaves room for its pods' labels."""
 
 
 class Export(NamedTuple):
@@ -44,25 +44,24 @@ class Service:
 
     bundle: Bundle
     name: str
-    """Fit for a unit, an image and a Kubernetes object."""
+    """It suits a unit, an image and a Kubernetes object."""
     model: str
     """The id that requests name."""
     options: Options
-    """run.sh's. Their `words` are its arguments."""
     exposure: Exposure
     needs_key: bool
     stop_timeout: int
-    """Longer than the launcher's own, which ends by clearing up after the engine."""
+    """It is longer than the launcher's own, which ends by clearing up after the engine."""
     needs: DeployRequirements | None
 
     @property
     def paths(self) -> list[Path]:
-        """The files of this host that the arguments name."""
+        """List the files of this host that the arguments name."""
         return [Path(word) for word in self.options.words if word.startswith("/") and os.path.lexists(word)]
 
     @property
     def not_installed(self) -> list[str]:
-        """A note for the user, if the bundle has yet to be installed."""
+        """Return a note for the user, if the bundle has yet to be installed."""
         return [] if self.bundle.installed else [f"Run {self.bundle.root / 'install.sh'} first."]
 
 
