@@ -12,7 +12,7 @@ from support.gpus import H100
 from support.small import put
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.targets.cuda.caches import relocate_kernels

@@ -13,7 +13,7 @@ from support.cards import Cards, put
 from support.plans import prepare_launch
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent, mock
 from ttbundle.runtime.targets.tenstorrent.cabling import linked_sets
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh

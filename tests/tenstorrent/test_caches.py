@@ -14,7 +14,7 @@ from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.parts import Report
-from ttbundle.runtime.launch.layout import lay_out, make_private
+from ttbundle.runtime.launch.host import lay_out, make_private
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent, tensors
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.targets.tenstorrent.stored_caches import Caches

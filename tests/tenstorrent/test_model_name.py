@@ -6,7 +6,7 @@ import pytest
 from support.cards import put
 from support.plans import prepare_launch
 
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import model_name, to_toml
 

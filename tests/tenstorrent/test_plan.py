@@ -11,7 +11,7 @@ from support.plans import prepare_launch
 from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.engine.arguments import last_value
-from ttbundle.runtime.launch.layout import lay_out, seed_caches
+from ttbundle.runtime.launch.host import lay_out, seed_caches
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
 

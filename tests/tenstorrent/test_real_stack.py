@@ -16,7 +16,7 @@ from support.plans import prepare_launch
 from support.stand_in import eventually, run_sh
 
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.targets.tenstorrent.chips import as_written
 from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
 

@@ -13,7 +13,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import free_space
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of, preview, without_overrides
 from ttbundle.runtime.packages.install import require_platform

@@ -80,7 +80,7 @@ def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> 
     from ttbundle.runtime.base.files import remove_tree
     from ttbundle.runtime.base.programs import run
     from ttbundle.runtime.engine import PLAIN
-    from ttbundle.runtime.launch.layout import lay_out
+    from ttbundle.runtime.launch.host import lay_out
 
     if not bundle.installed:
         raise BadUsage("vLLM is not installed yet, so it cannot list its arguments", "Run ./install.sh.")

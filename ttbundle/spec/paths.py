@@ -11,7 +11,7 @@ from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.tables import Key, Table, walk
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.engine.arguments import Option, split_options
-from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.weights.lora import local_adapter_files
 from ttbundle.spec.problems import Problem
 from ttbundle.spec.values import is_lora_path, is_remote

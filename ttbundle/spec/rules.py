@@ -16,7 +16,7 @@ from ttbundle.runtime.base.tables import Key, Table, at, split, walk, without
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.owned import owned_argument
-from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.targets import kinds_taking, target_for
 from ttbundle.runtime.weights.lora import MERGE
 from ttbundle.spec.problems import Problem, from_validation, near_miss

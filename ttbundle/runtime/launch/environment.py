@@ -10,6 +10,7 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.command import default_variables
 from ttbundle.runtime.engine.exposure import KEY
+from ttbundle.runtime.engine.owned import VARIABLES as ENGINE_VARIABLES
 from ttbundle.runtime.targets import TARGETS
 from ttbundle.runtime.targets.interface import Launch
 
@@ -27,6 +28,30 @@ _NOTABLE = (
     *(prefix for target in TARGETS.values() for prefix in target.notable_variables),
 )
 _QUIET = (KEY, "TT_MODEL_PRINT")
+_STATE = "set TTBUNDLE_STATE_DIR in the caller's environment to move what serving writes"
+_CALLER = "set it in the caller's environment"
+_OWNED: Mapping[str, str] = {
+    **dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"), _STATE),
+    **dict.fromkeys(_CACHES, _CALLER),
+    **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "log in on the host: a bundle holds no token"),
+    "PATH": "add the program's package under packages.requirements",
+    "PYTHONPATH": "set adapter.code, or add a wheel under packages.wheels",
+    "PYTHONHOME": "set packages.python",
+    "LD_PRELOAD": "set it in the caller's environment, and the launcher adds the target's libraries",
+    "LD_LIBRARY_PATH": "ship the library in a wheel under packages.wheels",
+    "MODEL_WEIGHTS_DIR": "set weights.repo or weights.path",
+    REVISION: "set weights.revision",
+    **ENGINE_VARIABLES,
+}
+"""What the launcher decides, and so a spec may not set. Each entry says what to do instead."""
+
+
+def owned_variable(name: str, kind: str | None = None) -> str | None:
+    """Say what to do instead, if the launcher sets this variable for that kind of target, or for any."""
+    if name.startswith("TTBUNDLE_"):
+        return _CALLER
+    tables = [target.owned_variables for target in TARGETS.values() if kind in (None, target.kind)]
+    return next((table[name] for table in (_OWNED, *tables) if name in table), None)
 
 
 def home_of(bundle: Bundle) -> Path:

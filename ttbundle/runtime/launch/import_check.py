@@ -24,7 +24,7 @@ from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
 from ttbundle.runtime.engine.import_check import Model, find_problems
 from ttbundle.runtime.launch.environment import private_dir
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, preview
 from ttbundle.runtime.packages.passes import has_passed, remember_pass

@@ -17,7 +17,6 @@ from ttbundle.runtime.engine.exposure import Exposure, exposure_in, with_key
 from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
 from ttbundle.runtime.launch.options import Options
-from ttbundle.runtime.launch.owned import owned_variable
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.weights import Located, locate, lora
@@ -78,7 +77,7 @@ def _check_options(bundle: Bundle, options: Options) -> None:
         if all(flag != option.flag for option in target_for(kind).options):
             raise BadUsage(f"{name} is a {kind} bundle, which does not take {flag}", "Leave that out.")
     for variable in options.env:
-        if advice := owned_variable(variable, kind):
+        if advice := environment.owned_variable(variable, kind):
             raise BadUsage(f"--env cannot set {variable}, which the launcher owns", f"Instead: {advice}.")
 
 

@@ -19,8 +19,7 @@ from ttbundle.runtime.bundle import Bundle, ensure_installed
 from ttbundle.runtime.engine import GUARD
 from ttbundle.runtime.engine.exposure import exposure_in
 from ttbundle.runtime.launch.environment import aliases
-from ttbundle.runtime.launch.host import pin, require_host, take_priority
-from ttbundle.runtime.launch.layout import lay_out
+from ttbundle.runtime.launch.host import lay_out, pin, require_host, take_priority
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan, launch_of, plan_launch
 from ttbundle.runtime.supervise.origin import refuse_edited_spec

@@ -21,8 +21,7 @@ from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.bundle import UNCHECKED, compiling_meanwhile, ensure_installed
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
-from ttbundle.runtime.launch.host import pin, require_host
-from ttbundle.runtime.launch.layout import lay_out, seed_caches
+from ttbundle.runtime.launch.host import lay_out, pin, require_host, seed_caches
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.packages.store import open_store

@@ -19,7 +19,7 @@ from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, Option, additional_config, split_options
 from ttbundle.runtime.engine.owned import owned_argument
-from ttbundle.runtime.launch.owned import owned_variable
+from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.targets import target_for
 from ttbundle.ship.tt_model.manifest import Manifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve
