@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ def whole_stack(model: Model) -> Iterator[Failure]:
     yield from _import(module, _MODEL)
     if module not in sys.modules:
         return
+    yield from _hidden_by(sys.modules[module])
     with step(
         f"{main_class} does not exist", "Check adapter.main_class, and the version of the model's code."
     ):
@@ -59,6 +61,16 @@ def whole_stack(model: Model) -> Iterator[Failure]:
         calls = [call for call in calls if not call.method.startswith("warmup")]
     for mismatch in mismatches(model_class, calls):
         yield Failure(f"{_MODEL} and the plugin disagree: {mismatch}", MODEL_AND_PLUGIN_HINT)
+
+
+def _hidden_by(loaded: ModuleType) -> Iterator[Failure]:
+    """Yield a failure if an installed module hides the adapter's own, where the plugin looks last."""
+    if (folder := os.environ.get("EXTRA_MODELS_DIR")) and loaded.__file__:
+        name, code = loaded.__name__.replace(".", "/"), Path(loaded.__file__).read_bytes()
+        own = [*Path(folder).glob(f"*/{name}.py"), *Path(folder).glob(f"*/{name}/__init__.py")]
+        if own and all(path.read_bytes() != code for path in own):
+            hint = "Give your module a name that no installed package has, also in adapter.main_class."
+            yield Failure(f"{loaded.__file__} would run in place of {own[0]}", hint)
 
 
 def _main_class(model: Model) -> str | None:
