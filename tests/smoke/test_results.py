@@ -60,8 +60,11 @@ def test_the_key_reaches_no_file_and_no_screen(site, serve, capfd):
 
 def test_a_command_that_prints_its_environment_leaks_no_token(site, serve):
     site.entries({"name": "env", "command": ["env"]})
-    assert site.smoke("--url", serve().url, HF_TOKEN="hf_s3cret_0123", USE_TOKEN="1") == 0
-    assert {"HF_TOKEN=********", "USE_TOKEN=1"} <= set(site.found["env"]["output"].splitlines())
+    secrets = {"HF_TOKEN": "hf_s3cret_0123", "DB_PASSWORD": "pw12"}
+    assert site.smoke("--url", serve().url, **secrets, USE_TOKEN="1", NO_KEY="True") == 0
+    assert {"HF_TOKEN=********", "DB_PASSWORD=********", "USE_TOKEN=1", "NO_KEY=True"} <= set(
+        site.found["env"]["output"].splitlines()
+    )
 
 
 def test_nothing_of_the_last_run_is_there_while_this_one_runs(site, serve):

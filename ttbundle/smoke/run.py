@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,7 +25,7 @@ from ttbundle.smoke.results import AGAINST, PASSED, SKIPPED, SPEED, Result
 from ttbundle.smoke.servers import Server, base_url
 from ttbundle.smoke.watch import watch_page
 
-_SHORTEST_SECRET = 8
+_SWITCH = r"(?i)\d{0,3}|true|false|yes|no|on|off|none"
 _ITSELF = BadUsage(
     "--against names the server under test, which would agree with itself",
     "Name another bundle or server, such as the same weights on the CPU.",
@@ -87,12 +88,12 @@ def _interruptible() -> Iterator[None]:
 
 
 def _secrets(environ: Mapping[str, str]) -> list[str]:
-    """List the values to mask, since a command may print its environment. A short one is only a switch."""
+    """List the values to mask, since a command may print its environment. A switch is no secret."""
     return [
         value.strip()
         for name, value in environ.items()
         if name in (KEY, servers.OTHER_KEY)
-        or (may_be_secret_variable(name, value) and len(value) >= _SHORTEST_SECRET)
+        or (may_be_secret_variable(name, value) and not re.fullmatch(_SWITCH, value.strip()))
     ]
 
 
