@@ -11,14 +11,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 from ttbundle.operate.serve import connect
 from ttbundle.runtime.base.console import print_table, report, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
+from ttbundle.runtime.base.progress import Progress
 from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.engine import tasks
 from ttbundle.runtime.engine.client import Client
@@ -66,7 +69,7 @@ def bench(
         raise Failure(f"{bundle.venv} has no vLLM for this lock", hint)
     listing = client.listing()
     context = listing.contexts.get(client.model) or sys.maxsize
-    given, made = (count or min(_TOKENS, context // 4) for count in (input_tokens, output_tokens))
+    given, made = (asked or min(_TOKENS, context // 4) for asked in (input_tokens, output_tokens))
     if (needed := given + made * client.task.generates) > context:
         raise BadUsage(
             f"{needed} tokens do not fit this server's context of {context}",
@@ -75,7 +78,7 @@ def bench(
     targets = target_for(bundle.plan.kind).published_speeds(launch, listing.mesh)
     published = (load.users for load in targets if load == Load(load.users, given, made))
     users = users or sorted({1, launch.profile.serve.get("max_num_seqs", _USERS), *published})
-    loads = [Load(count, given, made) for count in users]
+    loads = [Load(each, given, made) for each in users]
     commands = [_arguments(client, launch, load, requests or max(8, 4 * load.users)) for load in loads]
     for note in status.notes:  # A mock's figures must not pass for a card's.
         say(note)
@@ -99,7 +102,7 @@ def print_results(results: Sequence[Table]) -> None:
                 values = (*result[name].values(), target.get(name))
                 rows.append([title, *(f"{value:.1f}" if value else "" for value in values)])
         load = [f"{result['users']} user{'s' * (result['users'] > 1)}", f"{result['requests']} requests"]
-        load += [f"{count} tokens {way}" for way in ("in", "out") if (count := result[f"{way}put_tokens"])]
+        load += [f"{n} tokens {way}" for way in ("in", "out") if (n := result[f"{way}put_tokens"])]
         report(", ".join(load))
         print_table(rows)
         tokens = f", {rate:.1f} tokens/s" if (rate := result["tokens_per_second"]) else ""
@@ -153,15 +156,17 @@ def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: 
 def _run_in_bundle(commands: Sequence[Sequence[str]]) -> list[dict[str, float]]:
     """Run `vllm bench serve` with each list of arguments. This runs in the bundle's Python, where vLLM is."""
     say("Loading vLLM's benchmark")
-    serve: Any = import_module("vllm.benchmarks.serve")
-    parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
-    serve.add_cli_args(parser)
-    # The first request of a length may compile kernels.
-    warm_up = parser.parse_args([*commands[0], "--num-prompts=1", "--disable-tqdm"])
-    if warm_up.dataset_name == "custom_audio":
-        serve.get_samples = _speech  # vLLM's own readers of audio need pandas, which no bundle has.
-    _run(serve, warm_up)
-    return [_run(serve, parser.parse_args(list(command))) for command in commands]
+    with Progress() as progress:
+        serve: Any = import_module("vllm.benchmarks.serve")
+        parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
+        serve.add_cli_args(parser)
+        # The first request of a length may compile kernels.
+        warm_up, *runs = (parser.parse_args(list(command)) for command in (commands[0], *commands))
+        warm_up.num_prompts = warm_up.max_concurrency = 1
+        if warm_up.dataset_name == "custom_audio":
+            serve.get_samples = _speech  # vLLM's own readers of audio need pandas, which no bundle has.
+        _run(serve, warm_up, "Warming up", progress)
+        return [_run(serve, args, f"Measuring {args.max_concurrency} at once", progress) for args in runs]
 
 
 def _speech(args: Namespace, _tokenizer: object) -> list[object]:
@@ -170,10 +175,19 @@ def _speech(args: Namespace, _tokenizer: object) -> list[object]:
     return [sample("", 0, _SPEECH_TOKENS, audio, request_id=str(n)) for n in range(args.num_prompts)]
 
 
-def _run(serve: Any, args: Namespace) -> dict[str, float]:
+def _run(serve: Any, args: Namespace, doing: str, progress: Progress) -> dict[str, float]:
+    done = count()
+
+    def update(_: int) -> None:
+        progress.count(doing, next(done), args.num_prompts, "requests")
+
+    def bar(total: int) -> object:
+        update(0)
+        return SimpleNamespace(update=update, close=progress.erase)
+
+    serve.tqdm = bar  # Its own bars have no name, and stay on the screen.
     # A prompt that the server has seen would come from its prefix cache.
     args.seed = int.from_bytes(os.urandom(3), "big")
-    args.disable_tqdm |= not sys.stderr.isatty()
     try:
         with redirect_stdout(io.StringIO()):
             figures = asyncio.run(serve.main_async(args))
