@@ -17,13 +17,13 @@ from support.mirror import PYTHON, SITE, make_wheel
 from support.small import flip, put, saved_in
 
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.bundle import UNCOMPILED
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.packages.install import require_platform
 from ttbundle.runtime.packages.pin import update_lock
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.packages.vllm import as_wheel
 from ttbundle.spec.catalog import CATALOG
 
 TOOL = f"venv/{SITE}/tool/__init__.py"
@@ -54,7 +54,7 @@ def test_an_install_works_from_anywhere_and_then_does_nothing(build, env, mirror
     (tmp_path / "uv.toml").write_text("not toml")
     (tmp_path / "json.py").write_text("raise SystemExit('the caller\\'s file ran')")
     stray = {"PYTHONPATH": str(tmp_path), "PYTHONHOME": "/nowhere", "UV_OVERRIDE": "/nowhere", "CDPATH": "/"}
-    assert "Fetching 8 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
+    assert "Fetching 6 conda-forge packages" in succeeds(install(bundle, env | stray, cwd=tmp_path)).stderr
     assert tool_says(bundle) == "original"
     assert list((bundle / TOOL).parent.glob("__pycache__/__init__.*.pyc"))
     assert (bundle / "venv/include/Python.h").exists()
@@ -212,31 +212,21 @@ def test_the_tenstorrent_stack_builds_no_source_and_finishes_without_a_plugin(bu
     assert lock.find("vllm").requires == ("tool", "numpy")
     result = install(bundle, env)
     assert (bundle / f"venv/{SITE}/vllm-0.1+empty.dist-info").is_dir(), result.stderr
-    assert [path.name for path in (bundle / f"venv/{SITE}/vllm").glob("*.*")] == ["__init__.py"]
-    assert not (bundle / f"venv/{SITE}/vllm/third_party").exists()
+    assert lock.find("vllm").file == "vllm-0.1.tar.gz"
+    assert (bundle / "venv/bin/vllm").exists()
     assert "--wheel" in succeeds(result).stderr
 
 
-def test_a_released_lock_that_pins_the_sdist_installs_unchanged_from_the_wheel(build, env):
+def test_a_lock_may_pin_the_official_wheel_for_the_deviceless_vllm(build, env, mirror):
     bundle = build(**TENSTORRENT)
-    wheel, path = read_lock(bundle / "bundle.lock").find("vllm"), bundle / "bundle.lock"
-    released = path.read_text().replace(wheel.file, "vllm-0.1.tar.gz").replace(wheel.sha256, "5" * 64)
-    path.write_text(released)
-    assert "ttbundle lock --upgrade" in install(bundle, env).stderr
-
-    known = bundle / ".ttbundle/ttbundle/runtime/packages/vllm_sdists.txt"
-    known.write_text(f"{'5' * 64} {'6' * 64} {wheel.file}")
-    assert "not the file that was pinned" in install(bundle, env).stderr
-    known.write_text(f"{'5' * 64} {wheel.sha256} {wheel.file}")
+    sdist, path = read_lock(bundle / "bundle.lock").find("vllm"), bundle / "bundle.lock"
+    (wheel,) = mirror.root.glob("simple/vllm/*.whl")
+    path.write_text(
+        path.read_text().replace(sdist.file, wheel.name).replace(sdist.sha256, sha256_file(wheel))
+    )
     succeeds(install(bundle, env))
     assert (bundle / f"venv/{SITE}/vllm-0.1+empty.dist-info").is_dir()
-    assert path.read_text() == released
-
-
-@pytest.mark.parametrize("lock", sorted(CATALOG.glob("*.lock")), ids=lambda path: path.name)
-def test_the_catalogs_vllm_has_a_wheel_of_its_version(lock):
-    vllm = read_lock(lock).find("vllm")
-    assert re.fullmatch(rf"vllm\w*-{vllm.version}-.*\.whl", as_wheel(vllm).file)
+    assert [path.name for path in (bundle / f"venv/{SITE}/vllm").rglob("*.[ps][yo]")] == ["__init__.py"]
 
 
 def test_a_request_alone_gives_torch_from_the_index_and_a_whole_compiler(build, env, mirror, tmp_path):
@@ -282,6 +272,26 @@ def test_damage_that_keeps_a_files_size_and_time_is_not_carried_into_the_next_en
     succeeds(install(build(packages='requirements = ["other"]'), env))
     assert saved_in(bundle) == {TOOL: damaged}
     succeeds(ttbundle("verify", bundle, env=env))
+
+
+def test_an_edit_that_keeps_size_and_time_is_saved_though_the_file_has_another_link(build, env, tmp_path):
+    bundle = build("--install")
+    os.link(bundle / TOOL, tmp_path / "link")
+    times = (bundle / TOOL).stat()
+    edit_in_place(bundle / TOOL, "original", "modified")
+    os.utime(bundle / TOOL, ns=(times.st_atime_ns, times.st_mtime_ns))
+    succeeds(install(build("--wheel", make_wheel(tmp_path, "mine", "1.0")), env))
+    assert (list(saved_in(bundle)), tool_says(bundle)) == ([TOOL], "original")
+
+
+def test_a_first_start_borrows_its_downloads_and_the_store_then_takes_copies(build, env):
+    bundle = build()
+    succeeds(install(bundle, env, "--bytecode=later", "--no-check"))
+    assert (bundle / TOOL).stat().st_nlink == 2
+    succeeds(install(bundle, env, "--bytecode=only"))
+    edit_in_place(bundle / TOOL, "original", "modified")
+    assert "Fetching" not in succeeds(install(other := build(folder="other"), env)).stderr
+    assert tool_says(other) == "original"
 
 
 def test_a_file_written_into_the_environment_just_before_it_is_replaced_is_saved(build, env, mirror):

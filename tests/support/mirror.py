@@ -150,6 +150,18 @@ class Mirror:
             "vllm/third_party/deep_gemm/a.py": "",
         }
         self.add_wheel("vllm", "0.1", official, ["tool", "numpy", "numba", "torch==2.0", "nvidia-cudnn"])
+        sdist = {
+            "vllm/__init__.py": STAND_IN,
+            "vllm.egg-info/entry_points.txt": "[console_scripts]\nvllm = vllm:main\n",
+            "requirements/common.txt": "tool  # Why.\n\n# A note.\nnumpy\n",
+            "PKG-INFO": _metadata("vllm", "0.1", ["nvidia-cudnn"]),
+            "pyproject.toml": '[build-system]\nrequires = ["torch"]\nbuild-backend = "setuptools.build_meta"',
+            "setup.py": "raise SystemExit('it ran')",
+        }
+        _tar(
+            self.root / "simple/vllm/vllm-0.1.tar.gz", "w:gz", {f"vllm-0.1/{k}": v for k, v in sdist.items()}
+        )
+        self._index("vllm")
 
 
 class _Server(ThreadingHTTPServer):

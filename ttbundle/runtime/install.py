@@ -75,7 +75,7 @@ def install(
     """Bring a bundle's environment up to date, in `venv` or else in the bundle."""
     point_hints_at(bundle=root)
     store = open_store(environ)
-    bundle = install_packages(partial(_open, root, environ, venv), store)
+    bundle = install_packages(partial(_open, root, environ, venv), store, borrow=not compile_now)
     restart_if_python_was_replaced(bundle)
     compile_launcher(bundle)
     if compile_now:

@@ -48,13 +48,12 @@ def _listed(bundle: Bundle, record: Path) -> list[str]:
     ]
 
 
-def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapping[str, Tree]) -> set[str]:
-    """Link the additions into a new environment, and return their files.
+def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapping[str, Tree]) -> None:
+    """Link the additions into a new environment.
 
     The lock wins over one that clashes with it, but for a checkout that stands in for an unchanged package.
     """
     locked = {package.provides or package.name: package.sha256 for package in bundle.lock.packages}
-    carried: set[str] = set()
     for name, files in _additions(bundle, old).items():
         replaced: set[str] = set()
         if name in locked:
@@ -67,9 +66,7 @@ def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapp
         for file in {*files}:
             (staging / file).parent.mkdir(parents=True, exist_ok=True)
             os.link(bundle.venv / file, staging / file, follow_symlinks=False)
-        carried.update(files)
         say(f"Keeping {name}, which you installed by hand" + " in place of the lock's" * bool(replaced))
-    return carried
 
 
 def _is_editable(bundle: Bundle, files: list[str]) -> bool:

@@ -85,6 +85,15 @@ def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None
     """Compile the packages that have no bytecode, and record it. The store gets that of the `whole` ones."""
     trees, recorded = read_contents(bundle.venv), time.monotonic()
     with store.in_use() as scratch, workers() as pool:
+        copies = [
+            pool.submit(
+                store.unpacked(package, bundle.lock.request).unshare,
+                bundle.venv,
+                [name for name in trees[package.sha256].files if not is_bytecode(name)],
+                scratch,
+            )
+            for package in bundle.lock.packages
+        ]
         tasks = {
             package: [pool.submit(compile_sources, bundle, batch) for batch in batches(sources, 8_000_000)]
             for package in bundle.lock.packages
@@ -103,8 +112,9 @@ def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None
                 entry.commit(files.parent)
             # A server that is stopped early ends this process, and the next start goes on from the record.
             if count + 1 == len(tasks) or time.monotonic() - recorded > _RECORD_SECONDS:
-                flush_disk(
-                    bundle.venv
-                )  # Python does not survive bytecode that a power cut has left half written.
+                # Python does not survive bytecode that a power cut has left half written.
+                flush_disk(bundle.venv)
                 write_contents(bundle.venv, trees)
                 recorded = time.monotonic()
+        for task in copies:
+            task.result()

@@ -36,7 +36,9 @@ def solve_conda(sources: Sources) -> list[Package]:
                 name, str(record.version), "conda", file, sha256, record.license or "", provides
             )
             queue += depends
-    for package, folder in sources.conda([kept[name] for name in DISTRIBUTIONS if name in kept]).items():
+    sources.fetch_conda(distributions := [kept[name] for name in DISTRIBUTIONS if name in kept])
+    for package in distributions:
+        folder = sources.store.unpacked(package, sources.request).files
         (metadata,) = folder.glob(f"{sources.request.site_packages}/{package.provides}-*.dist-info/METADATA")
         requires = [text for text in requirements_in(metadata.read_bytes()) if "extra ==" not in text]
         kept[package.name] = replace(package, requires=tuple(requires))

@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
-from concurrent.futures import Executor
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Damaged
 from ttbundle.runtime.base.files import read_versioned, write_atomic
-from ttbundle.runtime.base.ownership import changed_at, is_bytecode
+from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.tree import Tree, differing, walk
-from ttbundle.runtime.base.workers import batches
+from ttbundle.runtime.base.workers import batches, workers
 
 FORMAT = 1
 CONTENTS = ".ttbundle/contents.json"
@@ -50,41 +49,45 @@ def read_contents(venv: Path) -> dict[str, Tree]:
         raise Damaged(f"{venv / CONTENTS} is damaged", _REMEDY) from None
 
 
-def changes_in(
-    venv: Path, trees: Mapping[str, Tree], pool: Executor, trusted: Collection[str] = ()
-) -> Changes:
-    """Hash the recorded files, but for those of `trusted` packages, and look for files that none lists."""
-    files = {name: file for tree in trees.values() for name, file in tree.files.items()}
-    links = {name: link for tree in trees.values() for name, link in tree.links.items()}
-    hashed = {name: file for key in trees if key not in trusted for name, file in trees[key].files.items()}
-    tasks = [pool.submit(differing, venv, batch) for batch in batches(hashed)]
+def merged(trees: Mapping[str, Tree]) -> Tree:
+    """Return the files and links of all these packages."""
+    return Tree(
+        {name: file for tree in trees.values() for name, file in tree.files.items()},
+        {name: link for tree in trees.values() for name, link in tree.links.items()},
+    )
+
+
+def changes_in(venv: Path, recorded: Tree, successor: Path | None = None) -> Changes:
+    """Compare an environment with its record. Files that are linked into its `successor` are passed over."""
     present = dict(walk(venv))
-    wrong = [name for task in tasks for name in task.result()]
-    wrong += [
-        name
-        for name, link in links.items()
-        if not (name in present and present[name].is_symlink() and os.readlink(present[name]) == link)  # noqa: PTH115
-    ]
-    unknown = present.keys() - files.keys() - links.keys()
+    linked = {name: entry.inode() for name, entry in walk(successor)} if successor else {}
+    suspects = {name for name, entry in present.items() if linked.get(name) != entry.inode()}
+    with workers() as pool:
+        hashed = {name: file for name, file in recorded.files.items() if name in suspects}
+        tasks = [pool.submit(differing, venv, batch) for batch in batches(hashed)]
+        changed = [name for task in tasks for name in task.result()]
+    changed += [name for name in suspects & recorded.links.keys() if not _leads(venv, name, recorded)]
+    unknown = suspects - recorded.files.keys() - recorded.links.keys()
     return Changes(
-        changed=[name for name in wrong if name in present],
-        missing=[name for name in wrong if name not in present],
+        changed=sorted(changed),
+        missing=[name for name in (*recorded.files, *recorded.links) if name not in present],
         extra=sorted(name for name in unknown if not _UNRECORDED.fullmatch(name)),
     )
 
 
+def _leads(venv: Path, name: str, tree: Tree) -> bool:
+    return (venv / name).is_symlink() and os.readlink(venv / name) == tree.links[name]  # noqa: PTH115
+
+
 def looks_untouched(venv: Path, tree: Tree, since_ns: int) -> bool:
-    """Whether a package's files are as recorded. Only those that were written or copied since are read."""
+    """Return whether a package's files are as recorded. Only those written or linked since are read."""
     doubtful = {}
-    try:
-        for name, file in tree.files.items():
+    for name, file in tree.files.items():
+        try:
             status = os.lstat(f"{venv}/{name}")
-            if (status.st_size, bool(status.st_mode & 0o100)) != (file.size, file.executable):
-                return False
-            if changed_at(status) > since_ns and not is_bytecode(name):  # That may be compiled later.
-                doubtful[name] = file
-        if differing(venv, doubtful):
+        except OSError:
             return False
-        return all(os.readlink(f"{venv}/{name}") == link for name, link in tree.links.items())  # noqa: PTH115
-    except OSError:
-        return False
+        # No program can set a ctime back. That of bytecode moves whenever another bundle links it.
+        if status.st_size != file.size or (status.st_ctime_ns >= since_ns and not is_bytecode(name)):
+            doubtful[name] = file
+    return not differing(venv, doubtful) and all(_leads(venv, name, tree) for name in tree.links)

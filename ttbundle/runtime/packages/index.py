@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.bundle.lockfile import Package
-from ttbundle.runtime.packages import tools, vllm
-from ttbundle.runtime.packages.layout import add_to_store, wheel_moves
+from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages.layout import add_to_store
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 from ttbundle.runtime.packages.sources import Sources
 from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
@@ -22,14 +22,12 @@ from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
 def pin_vllm(sources: Sources) -> Package:
     """Pin vLLM alone, with what it needs on this target."""
     request = sources.request
-    (package,) = _compile(sources, {"": [request.vllm]}, (), "--no-deps")
-    info = sources.unpack([package], sources.scratch)[package]
-    requires = requirements_in((info / "METADATA").read_bytes())
-    if request.vllm_from_sdist:
-        requires = vllm.deviceless_requirements(requires)
-    package = replace(package, provides=provided_by(package.name), requires=tuple(requires))
-    # It is a large download, which the install should not repeat.
-    add_to_store(sources.store, package, request, wheel_moves(info, package, request), sources.scratch)
+    (package,) = _compile(sources, {"": [request.vllm]}, (), alone=True)
+    root = sources.unpack([package], sources.scratch)[package]
+    (metadata,) = root.glob(f"{request.site_packages}/*.dist-info/METADATA")
+    requires = tuple(requirements_in(metadata.read_bytes()))
+    package = replace(package, provides=provided_by(package.name), requires=requires)
+    add_to_store(sources.store, package, request, root)  # The install need not download it again.
     return package
 
 
@@ -70,24 +68,24 @@ def _is_cuda(package: Package) -> bool:
 
 
 def _compile(
-    sources: Sources, inputs: dict[str, Sequence[str]], preferred: Sequence[Package], *options: str
+    sources: Sources, inputs: dict[str, Sequence[str]], preferred: Sequence[Package], *, alone: bool = False
 ) -> list[Package]:
+    """Have uv pin `inputs`, which are the lines of a file for each option. vLLM is pinned `alone`."""
     import tomli
 
-    folder, arguments = sources.folder(), list(options)
+    folder, arguments = sources.folder(), ["--no-deps"] * alone
     for flag, lines in inputs.items():
         if lines:
             (folder / f"input{flag}.txt").write_text("\n".join(lines), encoding="utf-8")
             arguments += filter(None, [flag, str(folder / f"input{flag}.txt")])
+    sdist = alone and sources.request.vllm_from_sdist
     output = folder / "pylock.toml"
     rows = (
         f"[[packages]]\nname = {json.dumps(p.name)}\nversion = {json.dumps(p.version)}\n" for p in preferred
     )
     output.write_text(f'lock-version = "1.0"\ncreated-by = "ttbundle"\n{"".join(rows) or "packages = []"}')
     try:
-        tools.uv_pip(
-            sources.store, "compile", *arguments, *sources.platform, "--quiet", "--refresh", "-o", str(output)
-        )
+        sources.uv_pip("compile", *arguments, "--refresh", "-o", str(output), vllm_from_sdist=sdist)
     except tools.ToolFailed as failure:
         raise BadUsage(
             f"the packages cannot be resolved:\n{failure.message}",
@@ -98,8 +96,10 @@ def _compile(
     for row in tomli.loads(output.read_text(encoding="utf-8"))["packages"]:
         if "archive" in row:  # One of our stubs.
             continue
-        hashes = {_file_name(wheel): wheel["hashes"].get("sha256") for wheel in row["wheels"]}
-        file = next(iter(hashes.keys() & known.keys()), None) or best_wheel(list(hashes), sources.request)
+        files = [row["sdist"]] if sdist else row["wheels"]
+        hashes = {_file_name(each): each["hashes"].get("sha256") for each in files}
+        chosen = [name for name in hashes if sdist or name in known]
+        file = chosen[0] if chosen else best_wheel(list(hashes), sources.request)
         if file not in known and not hashes[file]:
             raise Failure(f"the index gives no sha256 for {file}", "Download it, and supply it with --wheel.")
         packages.append(known.get(file) or Package(row["name"], row["version"], "index", file, hashes[file]))

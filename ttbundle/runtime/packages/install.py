@@ -8,29 +8,26 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.files import (
-    flush_disk,
     json_bytes,
     read_versioned,
     remove_tree,
-    swap_in,
     write_atomic,
 )
 from ttbundle.runtime.base.locks import locked, not_in_use
 from ttbundle.runtime.base.ownership import (
-    SCRATCH,
     is_bytecode,
     not_ours,
     save_aside,
-    save_latecomers,
     source_of,
 )
+from ttbundle.runtime.base.staging import clear_staging, commit, discard, staged, staging_of
 from ttbundle.runtime.base.tree import Tree, walk
-from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import (
     LOCK,
     SIDE_ENVIRONMENTS,
@@ -46,9 +43,9 @@ from ttbundle.runtime.packages import bytecode, pin
 from ttbundle.runtime.packages.additions import carry_over
 from ttbundle.runtime.packages.assemble import assemble
 from ttbundle.runtime.packages.contents import (
-    CONTENTS,
     changes_in,
     looks_untouched,
+    merged,
     read_contents,
     write_contents,
 )
@@ -57,8 +54,11 @@ from ttbundle.runtime.packages.store import Store, open_store
 _WAITING = "Waiting for another install of this bundle"
 
 
-def install_packages(reopen: Callable[[], Bundle], store: Store) -> Bundle:
-    """Install the environment unless it is current. `reopen` reads the bundle as it is at that moment."""
+def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool) -> Bundle:
+    """Install the environment unless it is current. `reopen` reads the bundle as it is at that moment.
+
+    With `borrow`, new downloads are the same files as the store's until `finish_bytecode` has run.
+    """
     bundle = reopen()
     if bundle.installed:
         say(f"{bundle.venv} is up to date")
@@ -67,11 +67,11 @@ def install_packages(reopen: Callable[[], Bundle], store: Store) -> Bundle:
         require_platform(bundle.lock)
         _require_room_for_environment(bundle.venv)
         with store.in_use():  # A prune must not take the tools away between pinning and fetching.
-            bundle = _install_newest(reopen, store)
+            bundle = _install_newest(reopen, store, borrow=borrow)
     return bundle
 
 
-def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
+def _install_newest(reopen: Callable[[], Bundle], store: Store, *, borrow: bool) -> Bundle:
     """Install until the lock stays the same, since a rebuild may change it at any moment.
 
     `unpack` takes both the recipe's lock and the environment's, so this takes one at a time.
@@ -86,7 +86,7 @@ def _install_newest(reopen: Callable[[], Bundle], store: Store) -> Bundle:
         with locked(_lock_of(bundle.venv), _WAITING):
             if reopen().lock == bundle.lock and not bundle.installed:
                 say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
-                _replace_environment(bundle, store)
+                _replace_environment(bundle, store, borrow=borrow)
                 say(f"Installed in {time.monotonic() - started:.0f} s")
         done = bundle.lock
     return bundle
@@ -107,10 +107,6 @@ def require_platform(lock: Lock) -> None:
 
 def _lock_of(venv: Path) -> Path:
     return venv.with_name(f".{venv.name}.lock")
-
-
-def _staging_of(venv: Path) -> Path:
-    return venv.with_name(f".{SCRATCH}{venv.name}.new")
 
 
 def _require_room_for_environment(venv: Path) -> None:
@@ -143,29 +139,24 @@ def _pin(bundle: Bundle, store: Store) -> None:
     replace_file(bundle.root, LOCK, lock.to_bytes())
 
 
-def _replace_environment(bundle: Bundle, store: Store) -> None:
-    venv, old = bundle.venv, None
+def _replace_environment(bundle: Bundle, store: Store, *, borrow: bool) -> None:
+    venv, old = bundle.venv, {}
     with _staging(venv) as staging:
         with suppress(Failure, FileNotFoundError):
             old = read_contents(venv)
-        kept = _unchanged_packages(bundle, store, old or {})
-        new = assemble(store, bundle, staging, kept)
-        added = carry_over(bundle, old, staging, new.trees) if old else set()
+        new = assemble(store, bundle, staging, _unchanged_packages(bundle, store, old), borrow=borrow)
+        if old:
+            carry_over(bundle, old, staging, new.trees)
         for other in _other_environments(bundle):
             with suppress(Failure, FileNotFoundError):
                 carry_over(replace(bundle, venv=other), read_contents(other), staging, new.trees)
         write_contents(staging, new.trees)
-        surveyed = (staging / CONTENTS).stat().st_mtime_ns
-        if venv.exists():
-            # With its record gone, whatever differs from the new environment may be an edit.
-            _save_edits(venv, old or new.trees, {each.sha256 for each in kept}, added)
-        if any(map(bytecode.uncompiled, new.trees.values())):
+        if borrow or any(map(bytecode.uncompiled, new.trees.values())):
             write_atomic(staging / UNCOMPILED, b"")
         stamp = {"format": STAMP_FORMAT, "lock": bundle.lock.digest, "whole": new.whole}
         write_atomic(staging / STAMP, json_bytes(stamp))
-        flush_disk(staging)  # Otherwise a power cut could leave empty files that count as installed.
-        swap_in(staging, venv)
-        save_latecomers(staging, surveyed, venv, venv.parent)
+        # With its record gone, whatever differs from the new environment may be an edit.
+        commit(venv, venv.parent, partial(_users_files, venv, old or new.trees))
     (venv / STAMP).touch()  # Removing the old environment changed the ctime of all that was carried over.
 
 
@@ -184,10 +175,6 @@ def _whole_in(venv: Path) -> list[str]:
         return []
 
 
-def _is_untouched(venv: Path, tree: Tree) -> bool:
-    return looks_untouched(venv, tree, (venv / STAMP).stat().st_mtime_ns)
-
-
 def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree]) -> dict[Package, Tree]:
     """The lock's packages that the present environment already has, as the store would give them."""
     whole = _whole_in(bundle.venv)
@@ -196,29 +183,20 @@ def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree])
         for package in bundle.lock.packages
         if (tree := trees.get(package.sha256))
         and store.unpacked(package, bundle.lock.request).folder.name in whole
-        and _is_untouched(bundle.venv, tree)
+        and looks_untouched(bundle.venv, tree, (bundle.venv / STAMP).stat().st_mtime_ns)
     }
 
 
-def _save_edits(venv: Path, trees: Mapping[str, Tree], kept: Collection[str], added: Collection[str]) -> None:
-    """Save what the user changed or added, but for the `added` files and `kept` packages, which live on."""
-    # This looks again, since the downloads may have taken minutes.
-    carried = {sha256 for sha256 in kept if _is_untouched(venv, trees[sha256])}
-    with workers() as pool:
-        changes = changes_in(venv, trees, pool, trusted=carried)
-    lost = [name for name in (*changes.changed, *changes.extra) if name not in added]
-    save_aside(venv, not_ours(venv, lost), venv.parent)
+def _users_files(venv: Path, trees: Mapping[str, Tree]) -> list[str]:
+    """Name what the user has changed in an environment or added to it, and the staged one does not have."""
+    changes = changes_in(venv, merged(trees), staging_of(venv))
+    return not_ours(venv, [*changes.changed, *changes.extra])
 
 
 def remove_environment(venv: Path) -> None:
     """Remove an environment that no server uses. What the user changed or added in it is saved first."""
-    with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
-        _clear_staging(venv)
-        staging.mkdir()
-        surveyed = staging.stat().st_ctime_ns
-        _save_edits(venv, read_contents(venv), (), ())
-        venv.rename(staging)  # A kill must not leave half of it.
-        save_latecomers(staging, surveyed, venv, venv.parent)
+    with locked(_lock_of(venv), _WAITING), not_in_use(venv):
+        discard(venv, venv.parent, partial(_users_files, venv, read_contents(venv)))
 
 
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:
@@ -254,27 +232,21 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
 def _staging(venv: Path) -> Iterator[Path]:
     umask = os.umask(0o022)  # The bundle's own folder decides who gets in.
     try:
-        with not_in_use(venv):
-            yield _staging_of(venv)
+        with not_in_use(venv), staged(venv) as staging:
+            yield staging
     finally:
         os.umask(umask)
-        _clear_staging(venv)
 
 
 def clear_leftovers(venv: Path) -> None:
     """Remove the gigabytes that a kill after the last rename leaves beside a finished environment."""
-    if _staging_of(venv).exists() and os.access(venv.parent, os.W_OK):
+    if staging_of(venv).exists() and os.access(venv.parent, os.W_OK):
         with locked(_lock_of(venv), _WAITING):
-            _clear_staging(venv)
-
-
-def _clear_staging(venv: Path) -> None:
-    remove_tree(Path(f"{_staging_of(venv)}.old"))  # `swap_in` uses it on a disk that has no exchange.
-    remove_tree(_staging_of(venv))
+            clear_staging(venv)
 
 
 def finish_bytecode(bundle: Bundle, store: Store) -> None:
-    """Compile what the install found no bytecode for, unless the environment is read-only."""
+    """Compile what has no bytecode, and end any borrowing, unless the environment is read-only."""
     marker = bundle.venv / UNCOMPILED
     if marker.exists() and os.access(marker.parent, os.W_OK):
         with locked(_lock_of(bundle.venv), _WAITING):

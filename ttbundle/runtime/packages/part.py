@@ -13,7 +13,6 @@ from ttbundle.runtime.base.locks import is_in_use, locked, not_in_use
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, remove_files, save_aside, source_of
 from ttbundle.runtime.base.programs import ProgramFailed, run
 from ttbundle.runtime.base.tree import Tree, differing, walk
-from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import (
     LOCK,
     SIDE_ENVIRONMENTS,
@@ -27,7 +26,7 @@ from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.bytecode import bytecode_name
-from ttbundle.runtime.packages.contents import CONTENTS, changes_in, read_contents
+from ttbundle.runtime.packages.contents import CONTENTS, changes_in, merged, read_contents
 from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher, finish_bytecode, restore
 from ttbundle.runtime.packages.store import open_store
 
@@ -59,11 +58,12 @@ class Packages(Part):
         if not (venv / CONTENTS).exists() and not (venv / STAMP).exists():
             return Report(notes=["The packages are not installed."])
         try:
-            recorded, wrong, extra = _survey(venv)
+            changes = changes_in(venv, recorded := merged(read_contents(venv)))
         except (Failure, FileNotFoundError):
             return Report(0, [Difference.at(venv, CONTENTS)])
         # Python compiles an edited source again. That is one edit, not two.
-        differ = {*wrong, *extra}
+        extra = set(changes.extra)
+        differ = {*changes.changed, *changes.missing, *extra}
         differ -= {name for name in differ if is_bytecode(name) and source_of(name) in differ}
         unrecorded = {name for name in differ & extra if is_bytecode(name)}
         found = [Difference.at(venv, name, extra=name in extra) for name in sorted(differ - unrecorded)]
@@ -99,7 +99,7 @@ class Packages(Part):
         if STAMP in names:
             ensure_installed(bundle, environ)
         elif names:
-            recorded = _merged(read_contents(venv))
+            recorded = merged(read_contents(venv))
             compiled = {name: file for name, file in recorded.files.items() if _compiled_from(names, name)}
             wanted = [*names & {*recorded.files, *recorded.links}, *differing(venv, compiled)]
             with not_in_use(venv):
@@ -111,7 +111,7 @@ class Packages(Part):
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
         finish_bytecode(bundle, open_store(environ))  # An archive must not depend on how far that had come.
-        edited, recorded = {each.name for each in report.differences}, _merged(read_contents(bundle.venv))
+        edited, recorded = {each.name for each in report.differences}, merged(read_contents(bundle.venv))
         files = {name: file for name, file in recorded.files.items() if not _compiled_from(edited, name)}
         yield Listing(self.folder, bundle.venv, Tree(files, recorded.links))
         yield Listing.of(self.folder, bundle.venv, {CONTENTS: "", STAMP: ""})
@@ -130,10 +130,11 @@ class Packages(Part):
                 locks.enter_context(locked(lock, "Waiting for an install of this bundle"))
             edits, same = [name for name, _ in walk(venv)], False  # With no record, any file may be an edit.
             with suppress(Failure, FileNotFoundError):
-                recorded, wrong, extra = _survey(venv)
-                edits = [*wrong, *sorted(extra)]
+                changes = changes_in(venv, recorded := merged(read_contents(venv)))
+                edits = [*changes.changed, *changes.extra]
+                intact = not changes.changed and not changes.missing and all(map(is_bytecode, changes.extra))
                 held = {name: file.sha256 for name, file in recorded.files.items()}
-                same = not wrong and all(map(is_bytecode, extra)) and _holds(venv, held, brought)
+                same = intact and _holds(venv, held, brought)
             if not same and not is_in_use(venv):
                 locks.enter_context(not_in_use(venv))
             yield {self.folder: None if same else edits}
@@ -150,21 +151,6 @@ def _holds(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) 
     """Whether an intact environment is the very one that an archive brings."""
     files = {name: sha256 for name, sha256 in brought.items() if not name.startswith(".ttbundle/")}
     return files == recorded and (venv / STAMP).exists() and not not_ours(venv, [STAMP], brought)
-
-
-def _merged(trees: Mapping[str, Tree]) -> Tree:
-    return Tree(
-        {name: file for tree in trees.values() for name, file in tree.files.items()},
-        {name: link for tree in trees.values() for name, link in tree.links.items()},
-    )
-
-
-def _survey(venv: Path) -> tuple[Tree, list[str], set[str]]:
-    """Return the environment's record, its files that are changed or missing, and those that are extra."""
-    trees = read_contents(venv)
-    with workers() as pool:
-        changes = changes_in(venv, trees, pool)
-    return _merged(trees), [*changes.changed, *changes.missing], set(changes.extra)
 
 
 def _compiled_from(sources: Collection[str], name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import csv
 import os
 import tempfile
 from collections import Counter
@@ -13,13 +14,16 @@ from typing import TYPE_CHECKING
 
 from ttbundle.runtime.base import download, hub
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.files import require_space
+from ttbundle.runtime.base.files import flush_disk, remove_tree, require_space, write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.secrets import redact
+from ttbundle.runtime.base.tree import make_parents
+from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle.lockfile import Package, Request
-from ttbundle.runtime.packages import layout, tools, vllm
-from ttbundle.runtime.packages.layout import Moves
+from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages.layout import add_to_store
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
 
@@ -38,31 +42,28 @@ class Sources:
     request: Request
     scratch: Path
 
-    @property
-    def platform(self) -> list[str]:
-        """The options that tell uv about the bundle's platform, which need not be this host's."""
+    def uv_pip(self, command: str, *arguments: str, vllm_from_sdist: bool) -> None:
+        """Run `uv pip COMMAND` for the bundle's platform, which need not be this host's."""
         tag = f"x86_64-manylinux_{self.request.glibc.replace('.', '_')}"
-        return ["--python-version", self.request.python, "--python-platform", tag, "--only-binary", ":all:"]
+        options = ["--python-version", self.request.python, "--python-platform", tag]
+        env = {}
+        if vllm_from_sdist:
+            # vLLM names setuptools as its build backend, and gets ours by that name.
+            backend = self.folder() / "setuptools/build_meta.py"
+            write_atomic(backend, Path(__file__).with_name("vllm_backend.py").read_bytes())
+            backend.with_name("__init__.py").touch()
+            options += ["--no-binary", "vllm", "--no-build-isolation"]
+            env = {"PYTHONPATH": str(backend.parents[1])}
+        tools.uv_pip(self.store, command, "--quiet", "--only-binary", ":all:", *options, *arguments, env=env)
 
     def folder(self) -> Path:
         """Make a new, empty folder."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def arrived(self) -> int:
-        """Return how many packages have been downloaded so far, for showing progress."""
-        return sum(len(list(self.scratch.glob(each))) for each in ("uv/archive-*/*", "*/arrived"))
-
-    def fetch(self, layer: Sequence[Package], local: Path) -> dict[Package, Moves]:
-        """Download and unpack packages of one layer. `local` is the folder of the bundle's own wheels."""
-        if layer[0].origin == "conda":
-            return {each: layout.conda_moves(raw, self.request) for each, raw in self.conda(layer).items()}
-        moves = self._wheel_moves(layer, local)
-        # Two wheels that hold the same path have overwritten each other, so each needs a prefix of its own.
-        owners = Counter(name for each in moves.values() for name in each)
-        for package in layer:
-            if any(owners[name] > 1 for name in moves[package]):
-                moves |= self._wheel_moves([package], local)
-        return moves
+    def arrived(self, conda: Sequence[Package]) -> int:
+        """Count the wheels that have arrived, and those of the `conda` packages, for showing progress."""
+        stored = sum(self.store.unpacked(package, self.request).folder.exists() for package in conda)
+        return stored + len(list(self.scratch.glob("uv/archive-*/*")))
 
     def client(self, timeout: int | None = None) -> Client:
         """rattler's client, with the user's mirrors and logins. `timeout` limits a whole request."""
@@ -78,49 +79,70 @@ class Sources:
         alias = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
         return Channel(f"{alias}/conda-forge" if alias else "conda-forge")
 
-    def conda(self, packages: Sequence[Package]) -> dict[Package, Path]:
-        """Download conda packages, and return the folder that each was extracted into."""
+    def fetch_conda(self, packages: Sequence[Package]) -> None:
+        """Put conda packages into the store, each as soon as it has arrived."""
         client = self.client()
         from rattler.package_streaming import download_and_extract
 
-        async def fetch(package: Package, slots: asyncio.Semaphore) -> Path:
-            archive = self.folder() / Path(package.file).name
+        async def fetch(package: Package, slots: asyncio.Semaphore) -> None:
+            archive, root = self.folder() / Path(package.file).name, self.folder() / "files"
             async with slots:
                 await _download(client, self.channel().base_url + package.file, archive)
             _check(package, await asyncio.to_thread(sha256_file, archive))
             try:
-                await download_and_extract(client, archive.as_uri(), archive.with_name("files"))
+                await download_and_extract(client, archive.as_uri(), root)
             except Exception as error:  # The archive is the pinned one, so the disk is at fault.
                 raise Failure(f"could not extract {archive}: {error}", "Free some space and retry.") from None
             archive.unlink()
-            archive.with_name("arrived").touch()
-            return archive.with_name("files")
+            await asyncio.to_thread(add_to_store, self.store, package, self.request, root)
 
-        async def fetch_all() -> list[Path]:
+        async def fetch_all() -> None:
             slots = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
-            return await asyncio.gather(*(fetch(package, slots) for package in packages))
+            await asyncio.gather(*(fetch(package, slots) for package in packages))
 
-        return dict(zip(packages, asyncio.run(fetch_all()), strict=True))
+        asyncio.run(fetch_all())
+        flush_disk(self.scratch)
 
-    def _wheel_moves(self, packages: Sequence[Package], local: Path) -> dict[Package, Moves]:
-        found = self.unpack(packages, local)
-        return {package: layout.wheel_moves(info, package, self.request) for package, info in found.items()}
+    def fetch_wheels(self, packages: Sequence[Package], local: Path) -> None:
+        """Put Python packages into the store. `local` is the folder of the bundle's own wheels."""
+        roots = self.unpack(packages, local)
+        with workers() as pool:
+            adding = [
+                pool.submit(add_to_store, self.store, each, self.request, roots[each]) for each in roots
+            ]
+            remove_tree(self.scratch / "uv")
+            flush_disk(self.scratch)  # The disk then works while the cores hash, and not after them.
+            for task in adding:
+                task.result()
 
     def unpack(self, packages: Sequence[Package], local: Path) -> dict[Package, Path]:
-        """Have uv install wheels into one new prefix, and return each one's .dist-info folder."""
-        folder = self.folder()
-        wheels = map(vllm.as_wheel, packages)
-        lines = [f"{self._requirement(wheel, local)} --hash=sha256:{wheel.sha256}\n" for wheel in wheels]
-        (folder / "pins.txt").write_text("".join(lines))
-        tools.uv_pip(
-            self.store,
-            *("install", "-r", str(folder / "pins.txt"), "--require-hashes", "--no-deps", *self.platform),
-            *("--prefix", str(folder / "prefix"), "--cache-dir", str(self.scratch / "uv")),
-            *("--link-mode", "hardlink", "--no-compile-bytecode", "--quiet"),
+        """Have uv install packages into a new prefix, and return for each a prefix with its files alone."""
+        prefix, pins = self.folder(), self.folder() / "pins.txt"
+        lines = [f"{self._requirement(each, local)} --hash=sha256:{each.sha256}\n" for each in packages]
+        pins.write_text("".join(lines))
+        self.uv_pip(
+            *("install", "-r", str(pins), "--require-hashes", "--no-deps", "--prefix", str(prefix)),
+            *("--cache-dir", str(self.scratch / "uv"), "--link-mode", "hardlink", "--no-compile-bytecode"),
+            vllm_from_sdist=any(package.file.endswith(".tar.gz") for package in packages),
         )
-        infos = folder.glob("prefix/lib/python*/site-packages/*.dist-info")
-        by_name = {name_of(info.name.partition("-")[0]): info for info in infos}
-        return {package: by_name[package.name] for package in packages}
+        (site,) = prefix.glob("lib/python*/site-packages")  # It has the version of this host's Python.
+        site = site.parent.rename(prefix / Path(self.request.site_packages).parent) / site.name
+        listed = {
+            name_of(info.name.partition("-")[0]): _listed(info, prefix) for info in site.glob("*.dist-info")
+        }
+        owners = Counter(name for names in listed.values() for name in (*names, *{*map(_top, names)} - names))
+        roots: dict[Package, Path] = {}
+        for package in packages:
+            names = listed[package.name]
+            if any(owners[name] > 1 for name in names):  # Two wheels have overwritten each other.
+                roots |= self.unpack([package], local)
+                continue
+            roots[package] = root = self.folder() / "files"
+            moves = list({_top(name) if owners[_top(name)] == 1 else name for name in names})
+            make_parents(root, moves)
+            for name in moves:
+                (prefix / name).rename(root / name)
+        return roots
 
     def _requirement(self, package: Package, local: Path) -> str:
         if package.origin == "index":
@@ -143,6 +165,19 @@ class Sources:
             path.parent.mkdir(parents=True, exist_ok=True)
             hub.download(ref, name, path)
         return path
+
+
+def _listed(info: Path, prefix: Path) -> set[str]:
+    """Return the files that a .dist-info folder lists, by their paths in the prefix."""
+    site = info.parent.relative_to(prefix)
+    with (info / "RECORD").open(newline="", encoding="utf-8") as record:
+        names = {os.path.normpath(f"{site}/{row[0]}") for row in csv.reader(record) if row}
+    return {name for name in names if not is_bytecode(name)}
+
+
+def _top(name: str) -> str:
+    """Return the entry of site-packages that a file lies in. Moving that spares moving each file."""
+    return "/".join(name.split("/")[:4])
 
 
 async def _download(client: Client, url: str, target: Path) -> None:

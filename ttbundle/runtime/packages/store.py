@@ -10,20 +10,21 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure, chown_hint
 from ttbundle.runtime.base.files import read_versioned, remove_tree
+from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
 from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle.lockfile import Package, Request
-from ttbundle.runtime.packages import vllm
 
 LAYOUT = 2
 """Part of each entry's name. Raise it when `layout` changes what an entry holds."""
+DEVICELESS = "+empty"
 _LISTING, _LISTING_FORMAT = "tree.json", 1
 _OWNER = "owner"
 """The lock file of a scratch folder. The installers of older bundles sweep the store by it too."""
@@ -52,7 +53,7 @@ class Entry(NamedTuple):
         except (OSError, Failure, KeyError, TypeError, ValueError, AttributeError):
             return None
 
-    def commit(self, staging: Path) -> Tree:
+    def commit(self, staging: Path) -> None:
         """List the `files/` of a scratch folder, and make that folder this entry."""
         tree = scan(staging / "files")
         (staging / _LISTING).write_text(json.dumps({"format": _LISTING_FORMAT, **tree.to_json()}))
@@ -64,7 +65,20 @@ class Entry(NamedTuple):
         except OSError:
             if self.tree() is None:  # Otherwise another install has just committed the same.
                 raise
-        return tree
+
+    def unshare(self, venv: Path, names: Sequence[str], scratch: Path) -> None:
+        """Take copies of these files if they are linked into an environment, where they may be edited."""
+
+        def is_shared(name: str) -> bool:
+            with suppress(OSError):
+                return (self.files / name).samefile(venv / name)
+            return False
+
+        # Whatever a kill left undone includes the last file.
+        for name in filter(is_shared, names) if names and is_shared(names[-1]) else ():
+            copy = scratch / self.folder.name
+            copy_hashed(self.files / name, copy, 0o755 if os.access(venv / name, os.X_OK) else 0o644)
+            copy.replace(self.files / name)
 
     def mark_used(self) -> None:
         """Put off the day on which a prune takes this entry."""
@@ -152,12 +166,6 @@ class Store(NamedTuple):
                 if _SCRATCH.fullmatch(scratch.name) and not owner.stat().st_size and not is_locked(owner):
                     remove_tree(scratch)
 
-    def filling(self, packages: Sequence[Package], request: Request) -> AbstractContextManager[object]:
-        """Lock the store if it lacks any of these packages, so that other installs reuse what one fetches."""
-        if all(self.unpacked(package, request).folder.exists() for package in packages):
-            return nullcontext()
-        return locked(self.root / "fill.lock", "Waiting for another install to fill the package store")
-
     def _entries(self) -> list[Path]:
         """All that we keep here, whichever version of ttbundle made it."""
         entries = [
@@ -193,4 +201,13 @@ def open_store(environ: Mapping[str, str]) -> Store:
 
 
 def _key(package: Package, request: Request) -> str:
-    return f"{package.sha256}-py{request.python}-v{LAYOUT}{vllm.label(package, request)}"
+    return f"{package.sha256}-py{request.python}-v{LAYOUT}{vllm_label(package, request)}"
+
+
+def vllm_label(package: Package, request: Request) -> str:
+    """Return what follows the version of an installed vLLM, which picks the CPU platform by a "cpu" there."""
+    if package.distribution != "vllm" or "+" in package.version:
+        return ""
+    if package.provides:
+        return "+cpu"
+    return DEVICELESS if request.vllm_from_sdist and package.origin == "index" else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,7 +45,7 @@ def require(store: Store, group: str) -> None:
         arguments += ["--only-binary", ":all:", "-r", str(pins)]
         if group == "uv":
             say("Fetching the installer's tools")
-            _run([*_first_installer(), *arguments], store)
+            _run([*_first_installer(), *arguments], store, {})
         else:
             uv_pip(store, "install", *arguments, "--no-cache")
 
@@ -80,20 +80,20 @@ def _first_installer() -> list[str]:
     return [sys.executable, "-E", "-B", *pip, "install", *options]
 
 
-def uv(store: Store, *arguments: str) -> str:
-    """Run uv, and return what it prints."""
+def uv(store: Store, *arguments: str, env: Mapping[str, str] | None = None) -> str:
+    """Run uv, with the variables in `env` added, and return what it prints."""
     require(store, "uv")
     from uv import find_uv_bin
 
-    return _run([find_uv_bin(), *arguments], store)
+    return _run([find_uv_bin(), *arguments], store, env or {})
 
 
-def uv_pip(store: Store, command: str, *arguments: str) -> str:
-    """Run `uv pip COMMAND`, and return what it prints."""
-    return uv(store, "pip", command, "--python", sys.executable, *arguments)
+def uv_pip(store: Store, command: str, *arguments: str, env: Mapping[str, str] | None = None) -> str:
+    """Run `uv pip COMMAND` for this interpreter."""
+    return uv(store, "pip", command, "--python", sys.executable, *arguments, env=env)
 
 
-def _run(command: Sequence[str], store: Store) -> str:
+def _run(command: Sequence[str], store: Store, extra: Mapping[str, str]) -> str:
     env = {
         name: value
         for name, value in os.environ.items()
@@ -103,7 +103,7 @@ def _run(command: Sequence[str], store: Store) -> str:
         env["UV_DEFAULT_INDEX"] = env["PIP_INDEX_URL"]
     env |= {"UV_CACHE_DIR": str(store.downloads / "uv"), "NO_COLOR": "1", "PIP_REQUIRE_VIRTUALENV": "0"}
     # In the caller's directory, uv would read the settings of whatever project lies there.
-    result = run(command, env=env, cwd="/", check=False)
+    result = run(command, env={**env, **extra}, cwd="/", check=False)
     if result.returncode:
         raise _failure(redact(result.stderr.strip()))
     return result.stdout
