@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from support.bundles import free_port, succeeds
@@ -51,10 +50,11 @@ def test_a_running_server_is_used_and_left_running_unless_the_bundle_has_changed
     assert site.smoke() == 1 and "has changed since" in site.run["error"]
 
 
-def test_a_server_whose_snapshot_cannot_be_read_is_judged_by_the_times_of_the_files(site):
+def test_a_server_whose_record_names_no_version_is_judged_by_the_times_of_the_files(site):
     site.entries(GOOD)
     succeeds(run_sh(site.bundle, "--detach", "--port", 0, **site.env))
-    Path(site.servers[0].snapshot, "snapshot.json").unlink()
+    record = site.servers[0].folder / "status.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": ""}))
     assert site.smoke() == 0
     stamp = site.bundle / "venv" / STAMP
     installed = stamp.read_text()
@@ -78,7 +78,7 @@ def test_a_server_that_was_replaced_during_the_tests_fails_the_run(site):
 def test_a_signal_during_the_boot_stops_the_server(site, number):
     site.entries(GOOD)  # The built-in ones would have it import jsonschema, which takes seconds here.
     process = site.spawn("--", "--env", "STAND_IN=slow")
-    (status,) = eventually(lambda: [each for each in site.servers if each.state == "loading"])
+    (status,) = eventually(lambda: site.servers)
     os.killpg(process.pid, number)
     if number == signal.SIGKILL:
         process.wait()
