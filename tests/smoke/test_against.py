@@ -125,3 +125,9 @@ def test_the_reference_may_be_a_name_that_ps_shows(site, other, tmp_path):
         assert site.run["figures"]["agreement"] == 1
     finally:
         other.ttbundle("stop", "--force", **state)
+
+
+def test_a_model_that_generates_nothing_is_told_that_it_cannot_be_compared(site, serve):
+    ranker = serve(only={"/rerank": {"results": []}})
+    assert site.smoke("--url", ranker.url, "--against", serve().url) == 1
+    assert "reranking has no tokens to compare" in site.found["_against"]["detail"]

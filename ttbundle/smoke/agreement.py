@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.engine.tasks import COMPLETION
 from ttbundle.smoke.results import FAILED, PASSED, Result, verdict
 from ttbundle.smoke.servers import GREEDY, Server, time_limit
@@ -61,6 +61,8 @@ Generate = Callable[[Prompts, int], Sequence[Continuation]]
 
 def continue_on(server: Server, prompts: Prompts, count: int) -> list[Continuation]:
     """Continue each prompt greedily on a server."""
+    if not server.task.generates:
+        raise BadUsage(f"a model for {server.task.name} has no tokens to compare", "Drop --against.")
 
     def read(answer: Any) -> list[Continuation]:
         choices = {choice["index"]: choice for choice in answer["choices"]}

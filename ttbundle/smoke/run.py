@@ -171,8 +171,6 @@ def _comparison(
     """Return the test against a reference, whose server is stopped by then, as it may need the same chips."""
     try:
         with servers.reference_server(name, bundle, request.serve_args, environ, journal) as other:
-            if not other.task.generates:
-                raise BadUsage(f"a model for {other.task.name} has no tokens to compare", "Drop --against.")
             name = name if other.status else f"{other.model} at {other.url}"
             journal.enter(f"taking greedy tokens from {name}")
             reference = agreement.continue_on(other, agreement.PROMPTS, agreement.TOKENS)
