@@ -10,6 +10,7 @@ import pytest
 from support.bundles import clean_env, free_port, ttbundle, write_spec
 from support.hub import TOKEN, LocalHub, tiny_model
 from support.mirror import make_wheel
+from support.scene import COMMIT
 from support.stand_in import run_sh, stand_in_bundle
 
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, read_recipe_files
@@ -209,6 +210,15 @@ def test_a_pull_never_replaces_another_model_or_loses_a_wheel(author):
     spec.write_text(spec.read_text().replace('name = "tiny"', 'name = "other"'))
     author.run("build", spec)
     assert "holds other" in author.run("pull", REPO, "-o", "other", code=2)
+
+
+def test_a_pull_leaves_an_installed_bundle_with_a_compiled_launcher(scene):
+    weights = f'repo = "org/model"\nrevision = "{COMMIT}"'
+    root = scene.cpu_bundle("a", weights)
+    scene.must("push", "a", REPO)
+    (root / ".ttbundle/ttbundle/runtime/run.py").write_text("# An older launcher.")
+    scene.must("pull", REPO, "-o", "a")
+    assert list(root.glob(".ttbundle/ttbundle/runtime/__pycache__/run.*.pyc"))
 
 
 def test_a_push_follows_no_link_even_within_the_bundle(author):

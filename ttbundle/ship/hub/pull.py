@@ -14,10 +14,11 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubFile, HubRef
-from ttbundle.runtime.bundle import LOCK, PLAN
+from ttbundle.runtime.bundle import LOCK, PLAN, open_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
+from ttbundle.runtime.packages.install import compile_launcher
 from ttbundle.runtime.packages.store import open_store
 
 CARD = "README.md"
@@ -57,6 +58,8 @@ def pull(repo: str, folder: Path | None, environ: Mapping[str, str]) -> Pulled:
         read_lock(files[LOCK])
         downloaded = sorted(name for name, path in files.items() if path == scratch / name)
         updated = writer.update(files, folder, save_wheels=True)
+    if (bundle := open_bundle(folder, {})).installed:
+        compile_launcher(bundle)
     return Pulled(ref.repo, ref.revision, folder, downloaded, updated.saved)
 
 
