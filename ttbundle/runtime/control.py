@@ -212,9 +212,9 @@ def _signal(status: Status, number: int) -> set[int]:
     if not status.process or identity(status.pid) != status.process:
         return set()
     try:
+        send([status.pid], number)
         # Ctrl-Z may have suspended it. A launcher that is stopping pauses vLLM on purpose, and resumes it.
         send([status.pid, *children(status.pid)], signal.SIGCONT)
-        send([status.pid], number)
     except PermissionError:
         raise Failure(
             f"the server on port {status.port} is another user's",
