@@ -34,13 +34,13 @@ from ttbundle.runtime.bundle.recipe_files import (
     RECIPE_FILES,
     STAGING,
     Changes,
+    Swaps,
     apply_pending,
     changing,
     inside,
     read_recipe_files,
     recipe_files_bytes,
 )
-from ttbundle.runtime.bundle.recipe_files import Swaps as Swaps
 from ttbundle.runtime.weights.local import modes_allowed_in
 
 Files = Mapping[str, bytes | Path]

@@ -50,12 +50,12 @@ class Marker:
 
     @property
     def digests(self) -> dict[str, str]:
-        """The sha256 of each file, as it was laid out."""
+        """Return the sha256 of each file, as it was laid out."""
         return {name: entry.sha256 for name, entry in self.files.items()}
 
     @property
     def from_cache_alone(self) -> bool:
-        """Whether these files came from a Hub cache, with nothing to show that they are their commit's."""
+        """Tell whether these files came from a Hub cache, and nothing shows that they are the commit's."""
         return self.by_content and not self.confirmed
 
     def write(self, folder: Path) -> None:

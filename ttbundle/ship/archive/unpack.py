@@ -24,7 +24,7 @@ from ttbundle.runtime.bundle import LOCK, PLAN
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Incoming, Part
 from ttbundle.runtime.bundle.plan import read_plan
-from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, is_inside
+from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, Swaps, is_inside
 from ttbundle.runtime.targets import target_for
 from ttbundle.ship.archive.layout import Manifest, Refused
 from ttbundle.ship.archive.reader import extract, reading
@@ -100,7 +100,7 @@ def _update(
         recorded = writer.recorded_in(root)
         old = [*recorded, *strays(root, recorded, [part.folder for part in (*COMMON_PARTS, *of_target)])]
         unwanted = [name for name in old if name not in links]
-        done = writer.change(files, unwanted, root, writer.Swaps(swaps | links, began), save_wheels=True)
+        done = writer.change(files, unwanted, root, Swaps(swaps | links, began), save_wheels=True)
     return saved + done.saved
 
 
