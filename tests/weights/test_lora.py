@@ -151,6 +151,16 @@ def test_a_start_refuses_an_adapter_of_another_model_of_the_same_shapes_and_asks
     assert "mine was made for another model: org/other has model_type x" in first.stderr
 
 
+def test_an_adapter_that_was_trained_with_another_chat_template_is_refused_until_the_spec_chooses(scene):
+    choice = '[serve]\nargs = ["--chat-template", "mine/chat_template.jinja"]'
+    for template, more, code in ((b"{{ real }}\n", "", 0), (b"{{ own }}", choice, 0), (b"{{ own }}", "", 1)):
+        write(scene / "mine", adapter() | {"chat_template.jinja": template})
+        scene.cpu_bundle("a", BASE, f'[lora]\nmine = "./mine"\n{more}')
+        prepared = scene.prepare("a")
+        assert prepared.returncode == code, prepared.stderr
+    assert "mine was trained with another chat template" in prepared.stderr
+
+
 @pytest.mark.parametrize(
     ("spec", "files", "problem"),
     [

@@ -14,6 +14,7 @@ from ttbundle.runtime.weights.selection import is_document
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
+_TEMPLATE = "chat_template.jinja"
 MERGE = (
     "merge the adapter into its base model with PEFT's merge_and_unload() and save_pretrained(), "
     "and serve the folder that this writes"
@@ -37,7 +38,9 @@ def adapter_files(names: Collection[str], where: object) -> list[str]:
                 f"{where} has no {name}", "Name the folder or repo that PEFT's save_pretrained wrote."
             )
     return sorted(
-        name for name in names if name in (CONFIG, TENSORS) or ("/" not in name and is_document(name))
+        name
+        for name in names
+        if name in (CONFIG, TENSORS, _TEMPLATE) or ("/" not in name and is_document(name))
     )
 
 
@@ -89,6 +92,22 @@ def require_fit(
         raise Failure(
             f"the LoRA adapter {name} was made for another model: {cause}",
             f"Take it out of [lora], or serve the model that its {CONFIG} names.",
+        )
+
+
+def require_same_template(name: str, folder: Path, model: Path) -> None:
+    """Refuse an adapter with a chat template of its own, as vLLM would give it that of the `model`."""
+    if not (own := folder / _TEMPLATE).exists():
+        return
+    served, tokenizer = "", model / "tokenizer_config.json"
+    if (model / _TEMPLATE).exists():
+        served = (model / _TEMPLATE).read_text("utf-8", "replace")
+    elif tokenizer.exists():
+        served = str(read_model_json(tokenizer, model).get("chat_template"))
+    if own.read_text("utf-8", "replace").split() != served.split():
+        raise Failure(
+            f"the LoRA adapter {name} was trained with another chat template than the model's",
+            f"A server has only one. Choose it in the spec's serve.args, such as --chat-template {own}",
         )
 
 
