@@ -35,6 +35,8 @@ from ttbundle.runtime.targets.interface import Launch
 
 _RELEASE_SECONDS = 15
 """How long a driver may take to free the devices of a version that has ended."""
+_STANDBY_DELAY = 1
+"""For this many seconds, a standby leaves the cores to the first requests of the version that is just up."""
 
 
 def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
@@ -83,7 +85,9 @@ def main(root: Path, argv: Sequence[str]) -> int:
     point_hints_at(bundle=root)
     state, port = state_of(root, environ), listener.getsockname()[1]
     record = Record.inherit(status.folder_of(state, port), incoming=handover.generation > 0)
-    record.paused = handover.standby
+    if handover.standby:
+        record.paused = True
+        time.sleep(_STANDBY_DELAY)
     try:
         options = parse_options(handover.words, environ)
         options = options._replace(wait=max(options.wait, _RELEASE_SECONDS))
