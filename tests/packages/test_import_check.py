@@ -1,8 +1,10 @@
 """When the import check runs, and what waits for it."""
 
 from support.bundles import run, succeeds, ttbundle
-from support.hub import tiny_model
-from support.mirror import STAND_IN, make_wheel, tiny_spec
+from support.mirror import STAND_IN, make_wheel
+from support.scene import SHARD
+
+from ttbundle.runtime.bundle import UNCHECKED
 
 CHECKING = "Checking that the server can start"
 
@@ -24,15 +26,13 @@ def test_after_a_failed_import_check_each_start_checks_again(build, env):
     succeeds(run(bundle / "run.sh", "--stop", env=env))
 
 
-def test_a_first_start_checks_beside_the_download_and_a_failure_ends_it(env, hub, tmp_path):
-    hub.add("org/model", tiny_model())
-    hub.faults["model-00001-of-00002.safetensors"] = ["stall"] * 9
-    spec = tiny_spec(tmp_path / "spec", rest='[env]\nSTAND_IN = "unimportable"')
-    spec.write_text(spec.read_text().replace('path = "model"', 'repo = "org/model"'))
-    succeeds(ttbundle("build", spec, "-o", tmp_path / "bundle", env=env))
-    result = run(tmp_path / "bundle/run.sh", "--port", "0", env=env)
-    assert (result.returncode, "this vLLM is broken" in result.stderr) == (1, True)
-    assert not (tmp_path / "bundle/model-dir").exists()
+def test_a_first_start_checks_beside_the_download_and_a_failure_ends_it(scene):
+    bundle = scene.cpu_bundle("a", 'repo = "org/model"', '[env]\nSTAND_IN = "unimportable"')
+    (bundle / "venv" / UNCHECKED).touch()
+    scene.hub.faults[SHARD] = ["stall"] * 99
+    result = scene.run_sh("a", "--port", "0")
+    assert (result.returncode, "this vLLM is broken" in result.stderr) == (1, True), result.stderr
+    assert not (bundle / "model-dir").exists()
 
 
 def test_a_changed_package_is_checked_only_if_the_check_could_see_it(build, env, mirror, tmp_path):

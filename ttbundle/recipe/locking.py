@@ -20,7 +20,7 @@ from ttbundle.recipe.local_wheels import (
     with_host_sources,
 )
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
+from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import is_commit, resolve_commit
@@ -70,7 +70,7 @@ def own_lock(loaded: LoadedSpec) -> Lock | None:
 
 
 def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
-    """The spec's lock, or else the nearest of its parent's and the catalog's, which are known to work."""
+    """Return the spec's lock, or else the nearest of its parent's and the catalog's, which have worked."""
 
     def alike(lock: Lock | None) -> bool:
         return lock is not None and lock.request.target == request.target
@@ -123,15 +123,8 @@ def _hub_wheels(store: Store, request: Request, own: Lock | None, *, upgrade: bo
     kept = pin.hub_pins([own] if own and not upgrade else [], request)
     if not (names := [name for name in request.hub_wheels if name not in kept]):
         return list(kept.values())
-    reached, failures = pin.reach_hub(store, request, names)
-    had = {package.distribution for package in own.wheels} if own else set()
-    if fatal := {
-        name: why for name, why in failures.items() if name in had or not isinstance(why, NeedsNetwork)
-    }:
-        raise pin.out_of_reach(request, fatal)
-    if failures:
-        say(pin.out_of_reach(request, failures).message)
-    return [*kept.values(), *reached]
+    had = distributions(own.wheels) if own else set()
+    return [*kept.values(), *pin.reach_hub(store, request, names, optional={*names} - had)]
 
 
 def _copy_out(loaded: LoadedSpec) -> LoadedSpec:
@@ -174,7 +167,7 @@ def changes_between(old: Lock, new: Lock) -> list[str]:
 def lock_for_build(
     loaded: LoadedSpec, folder: Path, store: Store, given: Sequence[str | Path], *, upgrade: bool
 ) -> tuple[Lock, dict[str, Path]]:
-    """The lock of the bundle in `folder`, and its local wheels by file name. `given` came by `--wheel`."""
+    """Return the lock for `folder`, and its local wheels by file name. `given` came by `--wheel`."""
     spec, request = loaded.spec, request_of(loaded.spec)
     own, last = own_lock(loaded), None if upgrade else _last_lock(folder)
     earlier = [lock for lock in (own, last) if lock]
@@ -220,7 +213,7 @@ def _pin_packages(
 
 
 def _last_lock(folder: Path) -> Lock | None:
-    """The lock of the last build. A rebuild replaces a damaged one, unless that could lose a wheel."""
+    """Read the last build's lock. A rebuild replaces a damaged one, unless that could lose a wheel."""
     try:
         return read_lock(folder / LOCK)
     except (FileNotFoundError, Failure):
@@ -233,7 +226,7 @@ def _last_lock(folder: Path) -> Lock | None:
 
 
 def _still_given(last: Lock | None, folder: Path, request: Request, replaced: set[str]) -> Wheels:
-    """The wheels that an earlier `--wheel` gave, and that this build does not replace."""
+    """Return the wheels that an earlier `--wheel` gave, and that this build does not replace."""
     if not last:
         return {}
     return {
@@ -258,7 +251,7 @@ def _kept_wheel(path: Path, package: Package, then: Request, now: Request) -> Pa
 
 
 def _asks_for_more(base: Lock, request: Request, files: Wheels, extra: set[str]) -> bool:
-    """Whether the spec asks for more than `base` pins. The packages in `extra` are no part of the spec."""
+    """Return whether the spec asks for more than `base` pins, leaving out the packages in `extra`."""
     old, new = (
         {each.sha256 for each in some if each.origin == "local" and each.distribution not in extra}
         for some in (base.wheels, files)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import csv
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.files import stays_inside
-from ttbundle.runtime.base.ownership import is_bytecode, remove_files
-from ttbundle.runtime.base.tree import Tree
+from ttbundle.runtime.base.ownership import remove_files
+from ttbundle.runtime.base.tree import Tree, link_files
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.packages.contents import CONTENTS, read_contents
+from ttbundle.runtime.packages.contents import CONTENTS, listed_by, read_contents
 from ttbundle.runtime.packages.names import name_in_wheel
 
 SIGNS = ("*.dist-info/METADATA", "*.dist-info/direct_url.json", "*.pth")
@@ -32,20 +30,13 @@ def _additions(bundle: Bundle, trees: Mapping[str, Tree]) -> dict[str, list[str]
         if (name := str(path.relative_to(bundle.venv))) in recorded:
             continue
         if path.parent != bundle.site_packages:
-            found[name_in_wheel(path.parent.name)] = _listed(bundle, path.with_name("RECORD"))
+            listed = listed_by(path.parent, bundle.venv)
+            found[name_in_wheel(path.parent.name)] = [
+                each for each in listed if (bundle.venv / each).is_file()
+            ]
         elif not any(name in files for files in found.values()):
             found[path.name] = [name]
     return found
-
-
-def _listed(bundle: Bundle, record: Path) -> list[str]:
-    rows = csv.reader(os.fsdecode(record.read_bytes()).splitlines() if record.is_file() else ())
-    names = (os.path.normpath(f"{bundle.lock.site_packages}/{row[0]}") for row in rows if row)
-    return [
-        name
-        for name in names
-        if stays_inside(name) and not is_bytecode(name) and (bundle.venv / name).is_file()
-    ]
 
 
 def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapping[str, Tree]) -> None:
@@ -63,9 +54,7 @@ def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapp
         if not files or any(os.path.lexists(staging / file) for file in {*files} - replaced):
             continue
         remove_files(staging, replaced)
-        for file in {*files}:
-            (staging / file).parent.mkdir(parents=True, exist_ok=True)
-            os.link(bundle.venv / file, staging / file, follow_symlinks=False)
+        link_files(bundle.venv, staging, files)
         say(f"Keeping {name}, which you installed by hand" + " in place of the lock's" * bool(replaced))
 
 

@@ -1,4 +1,4 @@
-"""Bytecode for every module: compiled once for each package, and kept in the store.
+"""Bytecode for the modules: compiled once for each package, and kept in the store.
 
 An install takes what the store has. The rest is compiled afterwards, which a first start does not wait for.
 """
@@ -6,6 +6,7 @@ An install takes what the store has. The rest is compiled afterwards, which a fi
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.packages.contents import read_contents, write_contents
 from ttbundle.runtime.packages.store import Store
 
+_MODULE = re.compile(r"lib(?!.*/tests/)/.*\.py", re.DOTALL)
+"""A server seldom imports a package's tests, and they are an eighth of all source."""
 _RECORD_SECONDS = 5
 # Bytecode is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
 # Not py_compile: on a full disk it writes half a file and says nothing. The header is PEP 552's.
@@ -54,9 +57,7 @@ def uncompiled(tree: Tree) -> dict[str, File]:
     """Return a package's modules, if it has no bytecode yet."""
     if any(map(is_bytecode, tree.files)):
         return {}
-    return {
-        name: file for name, file in tree.files.items() if name.endswith(".py") and name.startswith("lib/")
-    }
+    return {name: file for name, file in tree.files.items() if _MODULE.fullmatch(name)}
 
 
 def compile_bytecode(python: Path, folder: Path, names: Sequence[str]) -> None:

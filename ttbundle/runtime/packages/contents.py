@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Damaged
-from ttbundle.runtime.base.files import read_versioned, write_atomic
+from ttbundle.runtime.base.files import read_versioned, stays_inside, write_atomic
 from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.tree import Tree, differing, walk
 from ttbundle.runtime.base.workers import batches, workers
@@ -47,6 +48,14 @@ def read_contents(venv: Path) -> dict[str, Tree]:
         return {sha256: Tree.from_json(tree) for sha256, tree in data["packages"].items()}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise Damaged(f"{venv / CONTENTS} is damaged", _REMEDY) from None
+
+
+def listed_by(info: Path, prefix: Path) -> set[str]:
+    """Return the files that a .dist-info folder lists, but for bytecode, by their paths in the prefix."""
+    record, site = info / "RECORD", info.parent.relative_to(prefix)
+    rows = csv.reader(os.fsdecode(record.read_bytes()).splitlines() if record.is_file() else ())
+    names = {os.path.normpath(f"{site}/{row[0]}") for row in rows if row}
+    return {name for name in names if stays_inside(name) and not is_bytecode(name)}
 
 
 def merged(trees: Mapping[str, Tree]) -> Tree:

@@ -131,9 +131,7 @@ def _pin(bundle: Bundle, store: Store) -> None:
     lock = bundle.lock
     if not lock.unpinned:
         return
-    pins, failures = pin.reach_hub(store, lock.request, lock.unpinned)
-    if failures:
-        raise pin.out_of_reach(lock.request, failures)
+    pins = pin.reach_hub(store, lock.request, lock.unpinned, optional=())
     updated = pin.update_lock(store, lock.request, lock, [*pins, *lock.wheels])
     lock = replace(updated, revisions=lock.revisions, based_on=lock.lineage)
     replace_file(bundle.root, LOCK, lock.to_bytes())
@@ -168,7 +166,7 @@ def _other_environments(bundle: Bundle) -> list[Path]:
 
 
 def _whole_in(venv: Path) -> list[str]:
-    """The store's names for the packages of which an environment has every file."""
+    """Return the store's names for the packages of which an environment has every file."""
     try:
         return list(read_versioned(venv / STAMP, STAMP_FORMAT, "").get("whole", ()))
     except (Failure, FileNotFoundError):
@@ -176,7 +174,7 @@ def _whole_in(venv: Path) -> list[str]:
 
 
 def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree]) -> dict[Package, Tree]:
-    """The lock's packages that the present environment already has, as the store would give them."""
+    """Return the lock's packages that the environment already has, as the store would give them."""
     whole = _whole_in(bundle.venv)
     return {
         package: tree

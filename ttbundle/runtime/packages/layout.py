@@ -41,7 +41,7 @@ def add_to_store(store: Store, package: Package, request: Request, root: Path) -
 
 
 def _tidy_conda(root: Path, request: Request) -> None:
-    """The prefix that a package was built in stays written in its files."""
+    """Lay out a conda package. The prefix that it was built in stays written in its files."""
     for pattern in _NOT_FROM_CONDA.split():
         for path in list(root.glob(pattern)):
             remove_tree(path)

@@ -148,7 +148,7 @@ class Packages(Part):
 
 
 def _holds(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) -> bool:
-    """Whether an intact environment is the very one that an archive brings."""
+    """Return whether an intact environment is the very one that an archive brings."""
     files = {name: sha256 for name, sha256 in brought.items() if not name.startswith(".ttbundle/")}
     return files == recorded and (venv / STAMP).exists() and not not_ours(venv, [STAMP], brought)
 

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
 
+from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
 from ttbundle.runtime.packages.store import Store
-
-if TYPE_CHECKING:
-    from ttbundle.runtime.packages.sources import Sources
+from ttbundle.runtime.packages.wheels import choose, describe
 
 
 def update_lock(
@@ -36,7 +32,9 @@ def update_lock(
     if previous and needs_no_resolving(previous, request, wheels):
         packages = _with(previous, wheels)
     else:
-        packages = _resolve(store, request, previous, wheels, spare)
+        from ttbundle.runtime.packages.resolve import resolve
+
+        packages = resolve(store, request, previous, wheels, spare)
     return Lock(replace(request, glibc=_glibc(request, wheels)), packages)
 
 
@@ -46,47 +44,19 @@ def _with(lock: Lock, wheels: Sequence[Package]) -> tuple[Package, ...]:
 
 
 def _glibc(request: Request, wheels: Sequence[Package]) -> str:
-    """The target's oldest glibc, unless a wheel needs a newer one, as vLLM's own CPU wheels do."""
+    """Return the target's oldest glibc, unless a wheel needs a newer one, as vLLM's own CPU wheels do."""
     tags = (re.findall(r"manylinux_2_(\d+)_x86_64", each.file.rpartition("/")[2]) for each in wheels)
     minors = [min(map(int, found)) for found in tags if found]
     return f"2.{max([int(request.glibc.partition('.')[2]), *minors])}"
 
 
-def _resolve(
-    store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package], spare: Sequence[Package]
-) -> tuple[Package, ...]:
-    from ttbundle.runtime.packages import conda, index, sources, tools
-
-    say("Resolving packages")
-    old = previous or Lock(replace(request, conda=(), vllm=""), ())
-
-    def same(*fields: str) -> bool:
-        return all(getattr(old.request, field) == getattr(request, field) for field in fields)
-
-    with store.in_use() as scratch:
-        tools.require(store, "pinning")
-        origin = sources.Sources(store, request, scratch)
-        fixed = list(wheels)
-        if same("conda"):
-            fixed += [each for each in old.packages if each.origin == "conda"]
-        else:
-            fixed += conda.solve_conda(origin)
-        vllm = old.find("vllm")
-        if "vllm" not in {*request.hub_wheels, *(each.distribution for each in wheels)}:
-            reusable = vllm and vllm.origin == "index" and same("vllm", "python")
-            fixed.append(vllm if vllm and reusable else index.pin_vllm(origin))
-        known = {each.name: each for each in (*spare, *old.packages) if each.origin == "index"}
-        preferred = [each for each in known.values() if each.distribution != "vllm"]
-        return (*fixed, *index.resolve(origin, fixed, preferred))
-
-
 def asks_the_same(one: Request, other: Request) -> bool:
-    """Whether two requests differ only by what their wheels decide."""
+    """Return whether two requests differ only by what their wheels decide."""
     return replace(one, hub_wheels=other.hub_wheels, glibc=other.glibc) == other
 
 
 def needs_no_resolving(previous: Lock, request: Request, wheels: Sequence[Package]) -> bool:
-    """Whether `wheels` can take their places in `previous` with no new resolution."""
+    """Return whether `wheels` can take their places in `previous` with no new resolution."""
     names = {package.distribution for package in wheels}
     unpinned = request.hub_wheels.keys() - names
     if (
@@ -121,7 +91,7 @@ def _met(text: str, versions: Mapping[str | None, str], python: str) -> bool:
 
 
 def hub_pins(previous: Iterable[Lock], request: Request) -> dict[str, Package]:
-    """The Hub wheels that earlier locks pinned from the same sources. The first lock to have one wins."""
+    """Return the Hub wheels that earlier locks pinned from the same sources. The first to have one wins."""
     pins: dict[str, Package] = {}
     for lock in previous:
         for name, source in request.hub_wheels.items():
@@ -133,54 +103,48 @@ def hub_pins(previous: Iterable[Lock], request: Request) -> dict[str, Package]:
 
 
 def reach_hub(
-    store: Store, request: Request, names: Iterable[str]
-) -> tuple[list[Package], dict[str, Failure]]:
-    """Pin these wheel sources to a commit and a hash. Returns the pins, and why the others failed."""
-    from ttbundle.runtime.base import hub
+    store: Store, request: Request, names: Iterable[str], optional: Collection[str]
+) -> list[Package]:
+    """Pin these wheel sources to a commit and a hash. The `optional` ones may be out of reach."""
     from ttbundle.runtime.packages import sources, tools
 
-    pins, failures, refused = [], {}, dict[str, Failure]()
-    with ExitStack() as stack:
-        origin = sources.Sources(store, request, stack.enter_context(store.in_use()))
+    pins, missed, failures = [], list[str](), dict[str, Failure]()
+    commit_of = cache(hub.resolve_commit)  # Wheels of one repo come from one commit.
+    with store.in_use() as scratch:
         tools.require(store, "pinning")
-        commit_of = cache(hub.resolve_commit)  # Wheels of one repo come from one commit.
+        origin = sources.Sources(store, request, scratch)
         for name in names:
-            source = request.hub_wheels[name]
-            try:
-                if source not in refused:
-                    pins.append(_pin_hub_wheel(origin, name, source, commit_of))
-            except Failure as failure:
-                refused[source] = failure
-            if source in refused:
-                failures[name] = refused[source]
-    return pins, failures
+            if (source := request.hub_wheels[name]) not in failures:
+                try:
+                    ref, file = _find_on_hub(name, request, commit_of)
+                    say(f"Pinning {file} from {ref.repo}")
+                    pins.append(describe(origin.from_hub(ref, file), "hub", f"{ref}/{file}", request))
+                    continue
+                except Failure as failure:
+                    failures[source] = failure
+            missed.append(name)
+    lines = []
+    for source, why in failures.items():
+        wanted = ", ".join(name for name in missed if request.hub_wheels[name] == source)
+        lines.append(f"cannot get {wanted} from {source}: {why.message}")
+    for name in missed:
+        if not isinstance(why := failures[request.hub_wheels[name]], NeedsNetwork) or name not in optional:
+            flags = " ".join(f"--wheel {each.replace('-', '_')}-*.whl" for each in missed)
+            hint = f"{why.hint}\nOr supply the files yourself: ttbundle build SPEC {flags}"
+            raise type(why)("\n".join(lines), hint.strip())
+    for line in lines:
+        say(line)
+    return pins
 
 
-def _pin_hub_wheel(origin: Sources, name: str, source: str, commit_of: Callable[[HubRef], str]) -> Package:
-    from ttbundle.runtime.base import hub
-    from ttbundle.runtime.packages.wheels import choose, describe
-
+def _find_on_hub(
+    name: str, request: Request, commit_of: Callable[[hub.HubRef], str]
+) -> tuple[hub.HubRef, str]:
+    source = request.hub_wheels[name]
     try:
         repo, revision, path = hub.split_hub(source)
     except ValueError:
         raise Failure(f"{source} is not of the form hf://org/repo/path") from None
-    ref, path = HubRef(repo, commit_of(HubRef(repo, revision or "main"))), path.lstrip("/")
+    ref, path = hub.HubRef(repo, commit_of(hub.HubRef(repo, revision or "main"))), path.lstrip("/")
     files = [path] if path.endswith(".whl") else [file.path for file in hub.list_files(ref, path)]
-    file = choose(name, files, source, origin.request)
-    say(f"Pinning {file} from {ref.repo}")
-    return describe(origin.from_hub(ref, file), "hub", f"{ref}/{file}", origin.request)
-
-
-def out_of_reach(request: Request, failures: Mapping[str, Failure]) -> Failure:
-    """Return one error for all the wheel sources that could not be pinned."""
-    by_source: dict[str, list[str]] = {}
-    for name in failures:
-        by_source.setdefault(request.hub_wheels[name], []).append(name)
-    lines = [
-        f"cannot get {', '.join(names)} from {source}: {failures[names[0]].message}"
-        for source, names in by_source.items()
-    ]
-    first = next(iter(failures.values()))
-    flags = " ".join(f"--wheel {name.replace('-', '_')}-*.whl" for name in failures)
-    hint = f"{first.hint}\nOr supply the files yourself: ttbundle build SPEC {flags}"
-    return type(first)("\n".join(lines), hint.strip())
+    return ref, choose(name, files, source, request)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import csv
 import os
 import tempfile
 from collections import Counter
@@ -17,12 +16,12 @@ from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.base.files import flush_disk, remove_tree, require_space, write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
-from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tree import make_parents
 from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle.lockfile import Package, Request
 from ttbundle.runtime.packages import tools
+from ttbundle.runtime.packages.contents import listed_by
 from ttbundle.runtime.packages.layout import add_to_store
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
@@ -128,7 +127,7 @@ class Sources:
         (site,) = prefix.glob("lib/python*/site-packages")  # It has the version of this host's Python.
         site = site.parent.rename(prefix / Path(self.request.site_packages).parent) / site.name
         listed = {
-            name_of(info.name.partition("-")[0]): _listed(info, prefix) for info in site.glob("*.dist-info")
+            name_of(info.name.partition("-")[0]): listed_by(info, prefix) for info in site.glob("*.dist-info")
         }
         owners = Counter(name for names in listed.values() for name in (*names, *{*map(_top, names)} - names))
         roots: dict[Package, Path] = {}
@@ -165,14 +164,6 @@ class Sources:
             path.parent.mkdir(parents=True, exist_ok=True)
             hub.download(ref, name, path)
         return path
-
-
-def _listed(info: Path, prefix: Path) -> set[str]:
-    """Return the files that a .dist-info folder lists, by their paths in the prefix."""
-    site = info.parent.relative_to(prefix)
-    with (info / "RECORD").open(newline="", encoding="utf-8") as record:
-        names = {os.path.normpath(f"{site}/{row[0]}") for row in csv.reader(record) if row}
-    return {name for name in names if not is_bytecode(name)}
 
 
 def _top(name: str) -> str:

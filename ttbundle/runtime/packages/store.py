@@ -167,7 +167,7 @@ class Store(NamedTuple):
                     remove_tree(scratch)
 
     def _entries(self) -> list[Path]:
-        """All that we keep here, whichever version of ttbundle made it."""
+        """List all that we keep here, whichever version of ttbundle made it."""
         entries = [
             path for path in self.root.glob("*/*") if _ENTRY.fullmatch(f"{path.parent.name}/{path.name}")
         ]

@@ -92,7 +92,7 @@ def best_wheel(files: Sequence[str], request: Request) -> str:
 
 
 def fits(file: str, request: Request) -> bool:
-    """Whether a wheel of this name runs on the bundle's Python and platform."""
+    """Return whether a wheel of this name runs on the bundle's Python and platform."""
     return _rank(file, request) is not None
 
 

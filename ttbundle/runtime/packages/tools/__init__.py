@@ -43,8 +43,9 @@ def require(store: Store, group: str) -> None:
     def install(scratch: Path, folder: Path) -> None:
         arguments = ["--target", str(folder), "--require-hashes", "--no-deps"]
         arguments += ["--only-binary", ":all:", "-r", str(pins)]
-        if group == "uv":
-            say("Fetching the installer's tools")
+        # On a fresh host rattler and uv are wanted at once, and neither should wait for the other.
+        if group == "uv" or not (find_spec("uv") or any(store.tools.glob("uv-*"))):
+            say(f"Fetching {_MODULES[group][0]} for the installer")
             _run([*_first_installer(), *arguments], store, {})
         else:
             uv_pip(store, "install", *arguments, "--no-cache")
@@ -70,7 +71,7 @@ def made_once(store: Store, kind: str, digest: str, fill: Callable[[Path, Path],
 
 
 def _first_installer() -> list[str]:
-    """The command that installs our uv: the host's uv, or else pip."""
+    """Return the command that installs tools until we have uv: the host's uv, or else pip."""
     if host_uv := shutil.which("uv"):
         return [host_uv, "pip", "install", "--python", sys.executable, "--no-cache"]
     pip = ["-m", "pip"]

@@ -1,25 +1,113 @@
-"""Layer 2: pin packages from the Python package index, with uv."""
+"""Choose versions: those of layer 1 from conda-forge with rattler, and then those of layer 2 with uv."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import re
+import time
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.bundle.lockfile import Package
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
+from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.layout import add_to_store
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
-from ttbundle.runtime.packages.sources import Sources
+from ttbundle.runtime.packages.sources import CONDA_HINT, Sources
+from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
 
+if TYPE_CHECKING:
+    from rattler import RepoDataRecord
 
-def pin_vllm(sources: Sources) -> Package:
+_DISTRIBUTIONS = {"pytorch": "torch", "torchvision": "torchvision"}
+_REPODATA_SECONDS = 300
+
+
+def resolve(
+    store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package], spare: Sequence[Package]
+) -> tuple[Package, ...]:
+    """Pin a request around `wheels`. The versions in `previous`, or else in `spare`, stay where they can."""
+    say("Resolving packages")
+    old = previous or Lock(replace(request, conda=(), vllm=""), ())
+    with store.in_use() as scratch:
+        tools.require(store, "pinning")
+        sources, fixed = Sources(store, request, scratch), list(wheels)
+        if old.request.conda == request.conda:
+            fixed += [each for each in old.packages if each.origin == "conda"]
+        else:
+            fixed += _pin_conda(sources)
+        if "vllm" not in {*request.hub_wheels, *(each.distribution for each in wheels)}:
+            same = (old.request.vllm, old.request.python) == (request.vllm, request.python)
+            vllm = old.find("vllm")
+            fixed.append(vllm if vllm and vllm.origin == "index" and same else _pin_vllm(sources))
+        known = {each.name: each for each in (*spare, *old.packages) if each.origin == "index"}
+        preferred = [each for each in known.values() if each.distribution != "vllm"]
+        return (*fixed, *_pin_the_rest(sources, fixed, preferred))
+
+
+def _pin_conda(sources: Sources) -> list[Package]:
+    """Pin layer 1. Other Python packages, such as numpy, are left to layer 2, where a spec chooses them."""
+    records = {record.name.normalized: record for record in _solve(sources)}
+    kept: dict[str, Package] = {}
+    queue = [spec.split()[0] for spec in sources.request.conda]
+    while queue:
+        name = queue.pop()
+        if name in kept or not (record := records.get(name)):
+            continue
+        depends = [spec.split()[0] for spec in record.depends]
+        if name in _DISTRIBUTIONS or not {"python", "typing_extensions"} & set(depends):
+            file = f"{record.subdir}/{record.file_name}"
+            sha256, provides = (record.sha256 or b"").hex(), _DISTRIBUTIONS.get(name, "")
+            kept[name] = Package(
+                name, str(record.version), "conda", file, sha256, record.license or "", provides
+            )
+            queue += depends
+    sources.fetch_conda(distributions := [kept[name] for name in _DISTRIBUTIONS if name in kept])
+    for package in distributions:
+        folder = sources.store.unpacked(package, sources.request).files
+        (metadata,) = folder.glob(f"{sources.request.site_packages}/{package.provides}-*.dist-info/METADATA")
+        requires = [text for text in requirements_in(metadata.read_bytes()) if "extra ==" not in text]
+        kept[package.name] = replace(package, requires=tuple(requires))
+    return list(kept.values())
+
+
+def _solve(sources: Sources) -> list[RepoDataRecord]:
+    client = sources.client(_REPODATA_SECONDS)
+    from rattler import BuildString, Gateway, GenericVirtualPackage, PackageName, Version, exceptions, solve
+
+    host = {"__glibc": sources.request.glibc, "__linux": "4.18", "__unix": "0"}
+    call = solve(
+        [sources.channel()],
+        sources.request.conda,
+        gateway=Gateway(cache_dir=sources.store.downloads / "conda", client=client),
+        platforms=["linux-64", "noarch"],
+        virtual_packages=[
+            GenericVirtualPackage(PackageName(name), Version(version), BuildString("0"))
+            for name, version in host.items()
+        ],
+    )
+    try:
+        return asyncio.run(call)
+    except exceptions.SolverError as error:
+        raise BadUsage(
+            f"conda-forge cannot supply {', '.join(sources.request.conda)}: {error}",
+            "Change packages.torch or packages.python.",
+        ) from None
+    except exceptions.GatewayError:
+        raise NeedsNetwork("conda-forge is out of reach", CONDA_HINT) from None
+    finally:
+        # rattler's thread is still inside Python just after it answers, and an exit then can crash it.
+        time.sleep(0.1)
+
+
+def _pin_vllm(sources: Sources) -> Package:
     """Pin vLLM alone, with what it needs on this target."""
     request = sources.request
     (package,) = _compile(sources, {"": [request.vllm]}, (), alone=True)
@@ -31,7 +119,7 @@ def pin_vllm(sources: Sources) -> Package:
     return package
 
 
-def resolve(sources: Sources, pinned: Sequence[Package], preferred: Sequence[Package]) -> list[Package]:
+def _pin_the_rest(sources: Sources, pinned: Sequence[Package], preferred: Sequence[Package]) -> list[Package]:
     """Pin all that the request and the `pinned` packages need. `preferred` versions stay where they can."""
     request = sources.request
     stubs = {
@@ -111,18 +199,13 @@ def _file_name(wheel: dict[str, str]) -> str:
 
 
 def _stub(package: Package, folder: Path) -> Path:
-    """A wheel with metadata alone, through which uv sees a package that it must not choose itself."""
+    """Make a wheel with metadata alone, through which uv sees a package that it must not choose."""
     stem = f"{str(package.distribution).replace('-', '_')}-{package.version}"
     headers = ["Metadata-Version: 2.1", f"Name: {package.distribution}", f"Version: {package.version}"]
-    headers += [f"Provides-Extra: {extra}" for extra in _extras(package.requires)]
+    extras = {*re.findall(r"""extra\s*==\s*["']([^"']+)""", "\n".join(package.requires))}
+    headers += [f"Provides-Extra: {extra}" for extra in sorted(extras)]
     headers += [f"Requires-Dist: {text}" for text in package.requires]
     path = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(headers) + "\n")
     return path
-
-
-def _extras(requires: Iterable[str]) -> list[str]:
-    return sorted(
-        {extra for text in requires for extra in re.findall(r"""extra\s*==\s*["']([^"']+)""", text)}
-    )
