@@ -47,7 +47,10 @@ def test_a_running_server_is_used_and_left_running_unless_the_bundle_has_changed
     succeeds(site.ttbundle("restart"))
     assert site.smoke() == 0
     succeeds(site.ttbundle("rollback"))
-    assert site.smoke() == 1 and "has changed since" in site.run["error"]
+    assert site.smoke() == 1 and "rolled back" in site.run["error"]
+    succeeds(site.ttbundle("stop"))
+    assert site.smoke("--port", site.servers[0].port) == 1 and "rolled back" in site.run["error"]
+    assert site.smoke() == 0
 
 
 def test_a_server_whose_record_names_no_version_is_judged_by_the_times_of_the_files(site):

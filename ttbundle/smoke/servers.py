@@ -158,6 +158,11 @@ def bundle_server(
             journal.enter(f"using the server of {bundle.plan.name} on port {status.port}")
             journal.log = Path(status.log)
         status = control.wait_until_ready(bundle, status.port, watch)
+        if status.rolled_back_from == version_in(bundle.root):
+            raise Failure(
+                f"the server on port {status.port} was rolled back from what {bundle.root} holds",
+                "Restart it, or give --port 0 to test the folder on another server.",
+            )
         # That start may have installed the bundle, and pinned its lock.
         if not started_here and _is_outdated(status, open_bundle(bundle.root, environ)):
             raise Failure(

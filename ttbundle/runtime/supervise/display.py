@@ -27,7 +27,7 @@ _ENDED = 3
 _RESTART_DUE = "The bundle has changed since it started, so a restart is due."
 _ROLLED_BACK = (
     "It was rolled back, and the folder still holds the other version. "
-    "Later starts stay on this one too, until a restart or a change of the bundle."
+    "Later starts on this port serve this one too, until a restart or a change of the bundle."
 )
 
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ttbundle import runtime
-from ttbundle.runtime import control
 from ttbundle.runtime.base.errors import Failure, as_failure, chown_hint, exit_code_of, shell_code
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hints import point_hints_at
@@ -142,15 +141,14 @@ def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tu
 
 
 def _after_rollback(bundle: Bundle, first: Status) -> Status:
-    """Add the version that the last server went back to, if the folder still holds the one that it left."""
-    earlier = sorted(control.servers(bundle), key=lambda each: (each.port == first.port, each.started_at))
-    if not earlier or not (last := earlier[-1]).rolled_back_from:
-        return first
-    if last.rolled_back_from != snapshot.version_in(bundle.root):
+    """Add the version that this port's server went back to, if the folder still holds what it left."""
+    last = status.read_status(bundle.state, first.port)
+    if not (last and last.rolled_back_from and last.rolled_back_from == snapshot.version_in(bundle.root)):
         return first
     code = Path(last.snapshot)
     with suppress(OSError, Failure):
-        if code.parent == bundle.state / status.RUN and all(Path(each).exists() for each in last.weights):
+        is_here = last.bundle == str(bundle.root) and code.parent == last.folder.parent
+        if is_here and all(Path(each).exists() for each in last.weights):
             kept = snapshot.keep_snapshot(code)
             old = snapshot.reopen(bundle.root, bundle.state, code, Path(last.venv))
             if old.installed and snapshot.version_in(code) == last.version:
