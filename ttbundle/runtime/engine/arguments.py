@@ -17,9 +17,11 @@ from ttbundle.runtime.bundle.plan import Profile
 ADDITIONAL_CONFIG = "--additional-config"
 _LONG_FORMS = {
     **dict.fromkeys(("-as", "-asc"), "--api-server-count"),
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
     "-dpm": "--data-parallel-multi-port-external-lb",
 }
-"""The short forms of the flags that the launcher refuses. The server checks again, with vLLM's own parser."""
+"""Short flags that the launcher reads or refuses. The server checks again, with vLLM's own parser."""
 
 
 class Option(NamedTuple):

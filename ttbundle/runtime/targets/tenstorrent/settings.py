@@ -24,7 +24,6 @@ _SHAPING_FLAGS = (
     *(_REPLICAS, "--dtype", "--kv-cache-dtype", "--quantization", "--hf-overrides", "--hf-config-path"),
     *("--load-format", "--model-loader-extra-config"),
 )
-_SHORT_FLAGS = {"-dp": _REPLICAS, "-q": "--quantization"}
 
 
 class Settings(NamedTuple):
@@ -67,8 +66,7 @@ def problems(profile: Profile) -> Iterator[tuple[str, str]]:
 
 def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
     """Apply the operator's variables and arguments to the profile, and refuse a result that cannot work."""
-    profile = launch.profile
-    args = [_spelled_out(word) for word in launch.vllm_args]
+    profile, args = launch.profile, launch.vllm_args
     own = parse_mesh(profile.mesh or "")
     mesh, arch = parse_mesh(launch.environ.get("MESH_DEVICE") or own.name), profile.arch or own.arch or ""
     if profile.hardware.get("fixed_mesh") and mesh.shape != own.shape:
@@ -119,11 +117,6 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
         replicas=_number(last_value(args, _REPLICAS) or "") or 1,
         keep_tensors=KEEP_TENSORS in options,
     )
-
-
-def _spelled_out(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return _SHORT_FLAGS.get(flag, flag) + equals + value
 
 
 def _number(text: str) -> int | None:
