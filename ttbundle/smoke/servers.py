@@ -161,7 +161,7 @@ def bundle_server(
         if status.rolled_back_from == version_in(bundle.root):
             raise Failure(
                 f"the server on port {status.port} was rolled back from what {bundle.root} holds",
-                "Restart it, or give --port 0 to test the folder on another server.",
+                "Restart it, or stop it and give no --port, to test what the folder holds.",
             )
         # That start may have installed the bundle, and pinned its lock.
         if not started_here and _is_outdated(status, open_bundle(bundle.root, environ)):
