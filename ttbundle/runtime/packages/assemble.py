@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.files import flush_disk, remove_tree
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import is_bytecode, source_of
 from ttbundle.runtime.base.programs import in_child
@@ -79,11 +79,15 @@ def _fill(store: Store, bundle: Bundle, packages: Sequence[Package], scratch: Pa
                 say(f"Fetching {len(layer)} {kind} packages")
                 # A thread could not be stopped, and rattler's threads do not survive a fork.
                 waiting.add(threads.submit(children.enter_context(in_child(fetch))))
+        flushed, flushing = 0, None
         while waiting:
-            ended, waiting = wait(waiting, timeout=0.2, return_when="FIRST_EXCEPTION")
+            progress.count("Fetching packages", arrived := sources.arrived(conda), len(missing))
+            # The disk writes while the cores unpack, so that the install's last flush is short.
+            if arrived > flushed and (not flushing or flushing.done()):
+                flushed, flushing = arrived, threads.submit(flush_disk, scratch)
+            ended, waiting = wait(waiting, timeout=0.5, return_when="FIRST_EXCEPTION")
             for download in ended:
                 download.result()
-            progress.count("Fetching packages", sources.arrived(conda), len(missing))
     return set(missing)
 
 

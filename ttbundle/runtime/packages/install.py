@@ -59,36 +59,27 @@ def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool
 
     With `borrow`, new downloads are the same files as the store's until `finish_bytecode` has run.
     """
-    bundle = reopen()
+    bundle, started, done = reopen(), time.monotonic(), None
     if bundle.installed:
         say(f"{bundle.venv} is up to date")
         clear_leftovers(bundle.venv)
-    else:
-        require_platform(bundle.lock)
-        _require_room_for_environment(bundle.venv)
-        with store.in_use():  # A prune must not take the tools away between pinning and fetching.
-            bundle = _install_newest(reopen, store, borrow=borrow)
-    return bundle
-
-
-def _install_newest(reopen: Callable[[], Bundle], store: Store, *, borrow: bool) -> Bundle:
-    """Install until the lock stays the same, since a rebuild may change it at any moment.
-
-    `unpack` takes both the recipe's lock and the environment's, so this takes one at a time.
-    """
-    started, done = time.monotonic(), None
-    while (bundle := reopen()).lock != done:
-        if bundle.lock.unpinned:
-            with changing(bundle.root):
-                _pin(reopen(), store)
-            continue
-        require_platform(bundle.lock)  # A wheel that has just been pinned may need a newer glibc.
-        with locked(_lock_of(bundle.venv), _WAITING):
-            if reopen().lock == bundle.lock and not bundle.installed:
-                say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
-                _replace_environment(bundle, store, borrow=borrow)
-                say(f"Installed in {time.monotonic() - started:.0f} s")
-        done = bundle.lock
+        return bundle
+    require_platform(bundle.lock)
+    _require_room_for_environment(bundle.venv)
+    with store.in_use():  # A prune must not take the tools away between pinning and fetching.
+        while (bundle := reopen()).lock != done:  # A rebuild may change the lock at any moment.
+            if bundle.lock.unpinned:
+                # `unpack` takes both the recipe's lock and the environment's, so this takes one at a time.
+                with changing(bundle.root):
+                    _pin(reopen(), store)
+                continue
+            require_platform(bundle.lock)  # A wheel that has just been pinned may need a newer glibc.
+            with locked(_lock_of(bundle.venv), _WAITING):
+                if reopen().lock == bundle.lock and not bundle.installed:
+                    say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
+                    _replace_environment(bundle, store, borrow=borrow)
+                    say(f"Installed in {time.monotonic() - started:.0f} s")
+            done = bundle.lock
     return bundle
 
 

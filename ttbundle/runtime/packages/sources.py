@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ttbundle.runtime.base import download, hub
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
-from ttbundle.runtime.base.files import flush_disk, remove_tree, require_space, write_atomic
+from ttbundle.runtime.base.files import remove_tree, require_space, write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.secrets import redact
@@ -100,7 +100,6 @@ class Sources:
             await asyncio.gather(*(fetch(package, slots) for package in packages))
 
         asyncio.run(fetch_all())
-        flush_disk(self.scratch)
 
     def fetch_wheels(self, packages: Sequence[Package], local: Path) -> None:
         """Put Python packages into the store. `local` is the folder of the bundle's own wheels."""
@@ -110,7 +109,6 @@ class Sources:
                 pool.submit(add_to_store, self.store, each, self.request, roots[each]) for each in roots
             ]
             remove_tree(self.scratch / "uv")
-            flush_disk(self.scratch)  # The disk then works while the cores hash, and not after them.
             for task in adding:
                 task.result()
 
