@@ -156,13 +156,13 @@ def test_a_data_parallel_stop_waits_for_the_requests_of_every_api_server(host):
 def test_a_stop_during_loading_lets_the_engine_close_its_chips(host):
     process = host.spawn("--env", "STAND_IN=slow-engine")
     eventually(lambda: "the engine has its chips open" in host.output)
-    assert host.run("--stop").returncode == 0
-    assert (process.wait(), "the engine has closed its chips" in host.output) == (143, True)
+    process.terminate()
+    assert (process.wait(30), "the engine has closed its chips" in host.output) == (143, True)
 
 
 def test_a_stop_that_arrives_inside_a_finalizer_is_not_lost(host, tmp_path):
     host.bundle = shutil.copytree(host.bundle, tmp_path / "bundle", symlinks=True)
-    with (host.bundle / ".ttbundle/ttbundle/runtime/launch/layout.py").open("a") as module:
+    with (host.bundle / ".ttbundle/ttbundle/runtime/supervise/inner.py").open("a") as module:
         module.write(
             "import weakref\ndef seed_caches(_): weakref.finalize({*()}, os.kill, os.getpid(), 15)\n"
         )

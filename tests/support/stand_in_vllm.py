@@ -142,6 +142,8 @@ class ServeSubcommand:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=engine, args=(theirs,), daemon=True)
+        if MODE == "slow-engine":  # vLLM hangs in its clean-up if it is stopped after a loading engine ended.
+            signal.signal(signal.SIGTERM, lambda *_: time.sleep(600))
         process.start()
         about = ours.recv() | {"server": os.getpid(), "supervisor": os.getppid(), "argv": sys.argv[1:]}
         about |= {"env": dict(os.environ), "cwd": str(Path.cwd()), "nice": os.nice(0)}

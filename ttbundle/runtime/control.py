@@ -213,7 +213,7 @@ def _signal(status: Status, number: int) -> set[int]:
         return set()
     try:
         send([status.pid], number)
-        # Ctrl-Z may have suspended it. A launcher that is stopping pauses vLLM on purpose, and resumes it.
+        # Ctrl-Z may have suspended it. A launcher that is stopping pauses vLLM on purpose.
         send([status.pid, *children(status.pid)], signal.SIGCONT)
     except PermissionError:
         raise Failure(

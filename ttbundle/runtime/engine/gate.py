@@ -35,13 +35,11 @@ class Keeper:
         """Send a standby on, and return whether it takes that up. `readers` is a plan's `late_variables`."""
         self.standby = False
         self._send(json.dumps([arguments, changes, readers]).encode())
-        return self.wait()
+        return self._receive(0)
 
-    def wait(self) -> bool:
-        """Wait for the process to reach its next stop, and return False if it ends first."""
-        with suppress(ConnectionError):
-            return bool(self._socket.recv(1))
-        return False
+    def is_reached(self, *, wait: bool = False) -> bool:
+        """Return whether the process has come as far as its engine. With `wait`, False means it died."""
+        return self._receive(socket.MSG_PEEK | (0 if wait else socket.MSG_DONTWAIT))
 
     def open(self) -> None:
         """Let the process start its engine, now or whenever it gets that far."""
@@ -50,6 +48,11 @@ class Keeper:
     def close(self) -> None:
         """Close the socket."""
         self._socket.close()
+
+    def _receive(self, flags: int) -> bool:
+        with suppress(ConnectionError, BlockingIOError):
+            return bool(self._socket.recv(1, flags))
+        return False
 
     def _send(self, message: bytes) -> None:
         with suppress(ConnectionError):  # It has ended, which the launcher sees in other ways.

@@ -70,7 +70,7 @@ class Engine:
         self._started = self._stepped = time.monotonic()
         self._hang_up_at = self._kill_at = _NEVER
         self._terminated: set[int] = set()
-        self._interrupted: list[int] = []
+        self._interrupted: list[int] | None = None
         self._finished_work = 0
         reader, writer = os.pipe()
         self._gate = Keeper(standby=standby)
@@ -95,7 +95,7 @@ class Engine:
 
     def wait_at_gate(self) -> None:
         """Return once it can go no further without its devices, and raise the cause if it dies before."""
-        if not self._gate.wait():
+        if not self._gate.is_reached(wait=True):
             self.code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             self._output_ended.wait(0.5)
             raise self._diagnose()
@@ -150,7 +150,7 @@ class Engine:
         if not self.ending:
             self.guards.order(order)
             send(self._tree.look(), signal.SIGCONT)
-            if not self.guards.present and self.code is None:
+            if self.code is None and self._gate.is_reached() and not self.guards.present:
                 self._interrupt_loading()
         self._hang_up_at = min(self._hang_up_at, now + drain)
         self._kill_at = min(self._kill_at, now + drain + grace)
@@ -169,23 +169,25 @@ class Engine:
         The API server is paused meanwhile, or it would kill an engine that takes over 5 s.
         """
         send([self._pid], signal.SIGSTOP)
-        self._interrupted = [pid for pid in children(self._pid) if not ignores(pid, signal.SIGINT)]
+        self._interrupted = children(self._pid)
         send(self._interrupted, signal.SIGINT)
 
     def _terminate(self, pids: Iterable[int]) -> None:
         new = set(pids) - self._terminated
         self._terminated |= new
         send(new, signal.SIGTERM)
-        send(new, signal.SIGCONT)
 
     def _continue_ending(self) -> None:
         now = time.monotonic()
         if now >= self._kill_at:
             send(self._tree.look(), signal.SIGKILL)
-        elif any(map(is_running, self._interrupted)):
-            return
+        elif any(is_running(pid) and not ignores(pid, signal.SIGINT) for pid in self._interrupted or ()):
+            return  # The resource tracker of multiprocessing ignores it, and ends only after the others.
         elif self.code is not None:
             self._terminate(descendants())
+        elif self._interrupted is not None:
+            # It has no device and no request, and its own clean-up would wait for ever on the engine.
+            send([self._pid], signal.SIGKILL)
         elif self.guards.drained or now >= self._hang_up_at + _ABORT_SECONDS:
             # An engine that still has a request when vLLM's own time is up gets killed with its devices open.
             self._terminate([self._pid])
