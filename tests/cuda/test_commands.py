@@ -191,11 +191,21 @@ def test_a_model_is_drafted_for_the_hosts_gpus_unless_they_cannot_serve(scene, h
     assert "compute capability 7.0" in (scene / "b.toml").read_text()
 
 
-def test_a_spec_is_refused_on_an_unfit_host_before_it_is_built(scene, host):
-    host(H100)
-    spec = scene.spec("a", 'repo = "org/model"', '[target]\nkind = "cuda"\ngpus = 2\n')
+@pytest.mark.parametrize(
+    ("model", "driver", "more", "said"),
+    [
+        (H100, "580.95.05", "gpus = 2", "lower target.gpus"),
+        (H100, "570.86.15", "", "CUDA 13 need 580"),
+        (V100, "580.95.05", "", "compute capability 7.0"),
+        (V100, "470.256.02", '[packages]\nvllm = "0.25.1"', "wheels need 525"),
+        (V100, "570.86.15", 'gpus = 2\n[packages]\nvllm = "0.25.1"', "lower target.gpus"),
+    ],
+)
+def test_a_spec_is_refused_on_an_unfit_host_before_it_is_built(scene, host, model, driver, more, said):
+    host(model, driver=driver)
+    spec = scene.spec("a", 'repo = "org/model"', f'[target]\nkind = "cuda"\n{more}\n')
     refused = scene.ttbundle("serve", spec)
-    assert (refused.returncode, "lower target.gpus" in refused.stderr) == (3, True)
+    assert (refused.returncode, said in refused.stderr) == (3, True)
     assert not (scene / "a").exists()
 
 

@@ -57,6 +57,19 @@ def test_two_bundles_started_together_get_different_pairs_and_a_third_waits_for_
     assert json.loads(scene.run_sh("c", "--status", "--json").stdout)[0]["chips"] == freed
 
 
+def test_a_restart_with_no_spare_gpu_takes_over_the_one_that_it_has(scene, host, build):
+    gpus = host(H100)
+    build("a", 1, gpus)
+    scene.serve("a")
+    [before] = json.loads(scene.must("status", "a", "--json").stdout)
+    scene.must("restart", "a")
+    [after] = json.loads(scene.must("status", "a", "--json").stdout)
+    assert (after["state"], after["chips"]) == ("ready", [gpus.address(0)])
+    assert after["changed_at"] > before["changed_at"]
+    with pytest.raises(NoDevices, match="held by"):
+        taken(gpus)
+
+
 @pytest.mark.parametrize(
     ("really", "in_container"),
     [((1,), ""), ((0, 1), ""), ((1,), "no ids"), ((0, 1), "host's ids")],

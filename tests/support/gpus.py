@@ -32,8 +32,10 @@ for row in rows[query]:
     print(*(row[field] for field in fields.split(",")), sep=", ")
 """
 _OPENS_GPUS = """
-for _gpu in os.environ.get("STAND_IN_GPUS", os.environ["CUDA_VISIBLE_DEVICES"]).split(","):
-    Path({state!r}, _gpu, str(os.getpid())).touch()
+def engine(pipe, run=engine):  # As in vLLM, only the engine opens them, and no import does.
+    for gpu in os.environ.get("STAND_IN_GPUS", os.environ["CUDA_VISIBLE_DEVICES"]).split(","):
+        Path({state!r}, gpu, str(os.getpid())).touch()
+    run(pipe)
 """
 
 

@@ -40,13 +40,14 @@ class Source(NamedTuple):
 
 def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
     """Draft and build as needed, and become the bundle's run.sh with `args`, or with `reload` run it."""
-    if "-o" in args:
+    options = parse_options(args, environ)
+    if "-o" in options.vllm_args:
         raise BadUsage("serve gives short flags to vLLM, which has no -o", "Name the folder with --output.")
-    action = parse_options(args, environ).action
+    action = options.action
     serves = action in ("serve", "detach")
     if reload and action != "serve":
         raise BadUsage(f"--reload serves in the foreground, so not with --{action}", "Give one of them.")
-    # A name in the catalog always means the spec, as it does for `build`.
+    # A name in the catalog never means a bundle in another directory.
     folder, environ = (
         (Path(source.word), environ) if source.word in catalog() else locate(source.word, environ)
     )
@@ -134,7 +135,9 @@ def _build(source: Source, environ: Mapping[str, str], serves: bool) -> Path:
     is_first = serves and not loaded.in_catalog and not is_bundle(source.output or Path(loaded.spec.name))
     if is_first:
         profiles = [to_profile(loaded.spec, *each) for each in profile_settings(loaded.spec)]
-        target_for(loaded.spec.target.kind).require_host(profiles, environ)
+        named = loaded.spec.packages
+        stock = not (named.vllm or named.torch or named.requirements or named.wheels or source.wheels)
+        target_for(loaded.spec.target.kind).require_host(profiles, environ, stock=stock)
         for ref in hub_refs(loaded.spec):
             require_access(ref)
     return build(loaded, source.output, open_store(environ), source.wheels, online=is_first).folder

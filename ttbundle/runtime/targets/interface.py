@@ -242,7 +242,7 @@ class Target:
         return (*self.setting_overrides, *self.device_overrides, *self.cache_overrides)
 
     def takes(self, key: str) -> bool:
-        """Whether a spec for this target may have a key, such as "target.mesh" or "adapter"."""
+        """Tell whether a spec for this target may have a key, such as "target.mesh" or "adapter"."""
         return key in (*self.spec_tables, *(f"target.{name}" for name in self.spec_keys))
 
     # The spec
@@ -263,8 +263,11 @@ class Target:
         """Choose a new spec's settings, or raise Unsuitable with the reason why this target is not for it."""
         raise Unsuitable(f"a spec for {self.kind} has to be written by hand")
 
-    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str]) -> None:
-        """Refuse a host that can serve none of a spec's profiles, before its packages are resolved."""
+    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str], *, stock: bool) -> None:
+        """Refuse a host that can serve none of a spec's profiles, before its packages are resolved.
+
+        `stock` says that the spec names no package of its own, and so gets just those of the `stack`.
+        """
 
     def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
         """List the models that this hardware's makers support, if it cannot run just any."""
@@ -311,7 +314,7 @@ class Target:
     # Other commands
 
     def is_present(self, environ: Mapping[str, str]) -> bool:
-        """Whether the host is meant to serve on this target's devices, working or not."""
+        """Tell whether the host is meant to serve on this target's devices, working or not."""
         return False
 
     def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:

@@ -62,10 +62,11 @@ class Cuda(Target):
 
         return draft.draft(model, wish)
 
-    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str]) -> None:
+    def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str], *, stock: bool) -> None:
         from ttbundle.runtime.targets.cuda import gpus, host, wheels
 
-        gpus.candidates(host.Host(environ), wheels.Needs(0, {}), min(map(settings.gpu_count, profiles)))
+        needs = wheels.STOCK if stock else wheels.Needs(0, {})
+        gpus.candidates(host.Host(environ), needs, min(map(settings.gpu_count, profiles)))
 
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.cuda.caches import CompileCaches

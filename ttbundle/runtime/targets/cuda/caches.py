@@ -43,7 +43,7 @@ class CompileCaches(Part):
 
 
 def _stays_behind(name: str, entry: os.DirEntry[str]) -> bool:
-    """Locks and half-written files are of no use elsewhere. vLLM's model information is another part."""
+    """Leave out locks, half-written files, and vLLM's model information, which is another part."""
     unfinished = entry.name.startswith((".tmp", "tmp.")) or entry.name.endswith((".lock", ".tmp", ".log"))
     return unfinished or entry.is_symlink() or name == "modelinfos"
 

@@ -25,8 +25,9 @@ def require_driver(host: Host, needs: Needs) -> str:
     """Return the driver's version, or refuse one that is missing, too old or without its libraries."""
     version = host.driver_version()
     if int(version.partition(".")[0]) < needs.oldest_driver:
+        wheels = f"wheels for CUDA {needs.cuda}" if needs.cuda else "vLLM's wheels"
         raise NoDevices(
-            f"the driver is {version}, and wheels for CUDA {needs.cuda} need {needs.oldest_driver} or later",
+            f"the driver is {version}, and {wheels} need {needs.oldest_driver} or later",
             "Update the driver, or give wheels for an older CUDA under [packages.wheels].",
         )
     host.libraries()

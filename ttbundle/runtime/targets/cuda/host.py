@@ -57,7 +57,7 @@ class Host:
         return self.root / "sys/bus/pci/devices" / gpu.address
 
     def has_card(self) -> bool:
-        """Whether a GPU is on the bus, with or without a driver."""
+        """Tell whether a GPU is on the bus, with or without a driver."""
         return any(
             read_attribute(folder / "vendor") == _VENDOR
             and read_attribute(folder / "class").startswith(_DISPLAY_CLASS)
@@ -100,7 +100,7 @@ class Host:
         return found
 
     def in_container(self) -> bool:
-        """Whether processes have other ids here than the driver knows them by."""
+        """Tell whether processes have other ids here than the driver knows them by."""
         namespace = self.root / "proc/self/ns/pid"
         return not namespace.is_symlink() or str(namespace.readlink()) != _HOSTS_NAMESPACE
 

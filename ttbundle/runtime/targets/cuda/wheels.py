@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock
 
-_OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
-"""By CUDA's major version, from NVIDIA's table of minor version compatibility."""
+_OLDEST_DRIVERS = {12: 525, 13: 580}
+"""By CUDA's major version, from NVIDIA's table of minor version compatibility. vLLM has left CUDA 11."""
 _LIBRARIES = {"torch": "torch/lib/libtorch_cuda.so", "vllm": "vllm/_C*.so"}
 _FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 _ENTRY_HEADER = struct.Struct("<H2xIQ12xI")
@@ -45,8 +45,8 @@ class Needs(NamedTuple):
 
     @property
     def oldest_driver(self) -> int:
-        """The first branch of the driver that runs this CUDA. A later CUDA needs at least the last listed."""
-        return max(driver for major, driver in _OLDEST_DRIVERS.items() if major <= max(self.cuda, 11))
+        """Return the first driver that runs this CUDA, or the nearest CUDA that is listed."""
+        return max(driver for major, driver in _OLDEST_DRIVERS.items() if major <= max(self.cuda, 12))
 
 
 STOCK = Needs(
