@@ -2,49 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
-import io
-import os
 import sys
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from functools import partial
-from importlib import import_module
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from typing import Any
 
 from ttbundle.operate.serve import connect
 from ttbundle.runtime.base.console import print_table, report, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
-from ttbundle.runtime.base.progress import Progress
 from ttbundle.runtime.base.tables import Table
-from ttbundle.runtime.engine import tasks
-from ttbundle.runtime.engine.client import Client
+from ttbundle.runtime.engine import benchmark, tasks
 from ttbundle.runtime.launch.environment import base_env
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of
 from ttbundle.runtime.targets import target_for
-from ttbundle.runtime.targets.interface import Launch, Load, Speed
+from ttbundle.runtime.targets.interface import Load, Speed
 
 _TOKENS = 128
 """Tenstorrent publishes most targets for this many in, and as many out."""
-_SPEECH_TOKENS = 64
 _USERS = 8
-_BACKENDS = {
-    tasks.CHAT.name: ("openai-chat", "random"),
-    tasks.COMPLETION.name: ("openai", "random"),
-    tasks.EMBEDDING.name: ("openai-embeddings", "random"),
-    tasks.RERANKING.name: ("vllm-rerank", "random-rerank"),
-    tasks.TRANSCRIPTION.name: ("openai-audio", "custom_audio"),
-    tasks.POOLING.name: ("vllm-pooling", "random"),
-}
-"""vLLM's names for each task's client, and for its kind of input."""
-_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error", "TORCH_LOGS": "-all"}
 _ROWS = {
     "first_token_ms": "time to first token, ms",
     "tokens_per_second_per_user": "tokens/s per user",
@@ -79,15 +57,13 @@ def bench(
     published = (load.users for load in targets if load == Load(load.users, given, made))
     users = users or sorted({1, launch.profile.serve.get("max_num_seqs", _USERS), *published})
     loads = [Load(each, given, made) for each in users]
-    commands = [_arguments(client, launch, load, requests or max(8, 4 * load.users)) for load in loads]
+    arguments = partial(benchmark.arguments, client, launch.weights.model_dir, launch.vllm_args)
+    commands = [arguments(load, requests or max(8, 4 * load.users)) for load in loads]
     for note in status.notes:  # A mock's figures must not pass for a card's.
         say(note)
     with TemporaryDirectory() as scratch:
-        # With no plugin, nothing in that process could open a device.
-        env = (
-            base_env(launch, Path(scratch), ()) | _QUIET | {"VLLM_PLUGINS": "", "OPENAI_API_KEY": client.key}
-        )
-        with in_child(partial(_run_in_bundle, commands), bundle.python, env) as measured:
+        env = base_env(launch, Path(scratch), ()) | benchmark.variables(client)
+        with in_child(partial(benchmark.measure, commands), bundle.python, env) as measured:
             found = zip(loads, measured(), strict=True)
     return [_result(client.task, load, figures, targets.get(load)) for load, figures in found]
 
@@ -107,28 +83,6 @@ def print_results(results: Sequence[Table]) -> None:
         print_table(rows)
         tokens = f", {rate:.1f} tokens/s" if (rate := result["tokens_per_second"]) else ""
         report(f"In all: {result['requests_per_second']:.2f} requests/s{tokens}\n")
-
-
-def _arguments(client: Client, launch: Launch, load: Load, requests: int) -> list[str]:
-    backend, dataset = _BACKENDS[client.task.name]
-    options = {
-        "--backend": backend,
-        "--dataset-name": dataset,
-        "--base-url": client.url,
-        "--endpoint": client.task.route,
-        "--model": client.model,
-        "--tokenizer": launch.weights.model_dir,
-        "--max-concurrency": load.users,
-        "--num-prompts": requests,
-        "--random-input-len": load.input_tokens,
-        "--random-output-len": load.output_tokens,
-        "--percentile-metrics": "ttft,tpot,e2el",
-        "--metric-percentiles": "50,90,99",
-    }
-    if client.task.generates:
-        options["--temperature"] = 0  # A drafter takes nothing else.
-    trust = [flag for flag in launch.vllm_args if flag == "--trust-remote-code"]
-    return [*(f"{flag}={value}" for flag, value in options.items()), "--insecure", "--save-detailed", *trust]
 
 
 def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: Speed | None) -> Table:
@@ -151,52 +105,3 @@ def _result(task: tasks.Task, load: Load, figures: Mapping[str, float], target: 
         "first_token_ms": spread("ttft"),
         "tokens_per_second_per_user": {name: 1000 / each for name, each in spread("tpot").items() if each},
     }
-
-
-def _run_in_bundle(commands: Sequence[Sequence[str]]) -> list[dict[str, float]]:
-    """Run `vllm bench serve` with each list of arguments. This runs in the bundle's Python, where vLLM is."""
-    say("Loading vLLM's benchmark")
-    with Progress() as progress:
-        serve: Any = import_module("vllm.benchmarks.serve")
-        parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
-        serve.add_cli_args(parser)
-        # The first request of a length may compile kernels.
-        warm_up, *runs = (parser.parse_args(list(command)) for command in (commands[0], *commands))
-        warm_up.num_prompts = warm_up.max_concurrency = 1
-        if warm_up.dataset_name == "custom_audio":
-            serve.get_samples = _speech  # vLLM's own readers of audio need pandas, which no bundle has.
-        _run(serve, warm_up, "Warming up", progress)
-        return [_run(serve, args, f"Measuring {args.max_concurrency} at once", progress) for args in runs]
-
-
-def _speech(args: Namespace, _tokenizer: object) -> list[object]:
-    sample = import_module("vllm.benchmarks.datasets").SampleRequest
-    audio = {"audio": import_module("soundfile").read(tasks.SPEECH)}
-    return [sample("", 0, _SPEECH_TOKENS, audio, request_id=str(n)) for n in range(args.num_prompts)]
-
-
-def _run(serve: Any, args: Namespace, doing: str, progress: Progress) -> dict[str, float]:
-    done = count()
-
-    def update(_: int) -> None:
-        progress.count(doing, next(done), args.num_prompts, "requests")
-
-    def bar(total: int) -> object:
-        update(0)
-        return SimpleNamespace(update=update, close=progress.erase)
-
-    serve.tqdm = bar  # Its own bars have no name, and stay on the screen.
-    # A prompt that the server has seen would come from its prefix cache.
-    args.seed = int.from_bytes(os.urandom(3), "big")
-    try:
-        with redirect_stdout(io.StringIO()):
-            figures = asyncio.run(serve.main_async(args))
-    except (ValueError, ImportError) as error:
-        raise Failure(f"vLLM's benchmark could not run: {error}") from None
-    if failed := args.num_prompts - figures["completed"]:
-        cause = next(filter(None, figures.get("errors", ())), "").strip().rpartition("\n")[2]
-        raise Failure(
-            f"{failed} of {args.num_prompts} requests failed: {cause}", "See `ttbundle logs BUNDLE`."
-        )
-    # The parent has no numpy to unpickle its numbers with.
-    return {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}
