@@ -94,3 +94,27 @@ def test_the_everyday_commands_load_nothing_that_is_slow_to_import(scene, words)
     imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "ttbundle.operate.names" in imported
     assert not imported & {"click", "pydantic", "ssl", "shutil", "tempfile"}
+
+
+def test_status_and_exec_do_the_same_whether_or_not_click_parses_them(scene, name, elsewhere):
+    scene.cpu_bundle(name)
+
+    def outcome(*words):
+        done = elsewhere(*words)
+        return done.returncode, done.stdout, done.stderr
+
+    for command, *words in (
+        ("status", name),
+        ("status", "nothing"),
+        ("status", f"../{name}.toml"),
+        ("exec", name, "--env", "A=b", "--", "sh", "-c", 'echo "$A" "$@"; exit 7', "-", "--help"),
+        ("exec", name, "--status"),
+    ):
+        assert outcome(command, *words) == outcome(command, "--", *words)
+    assert outcome("exec", name, "--help") == outcome("exec", "--help")
+
+
+def test_serve_leaves_a_commands_own_short_flags_to_it(scene):
+    scene.cpu_bundle("m")
+    assert scene.must("serve", "m", "--exec", "--", "echo", "-o").stdout == "-o\n"
+    assert "--output" in scene.ttbundle("serve", "m", "-o", "elsewhere").stderr

@@ -14,6 +14,7 @@ from ttbundle.runtime.base.errors import BadUsage, exit_code_of
 
 def _run() -> int | None:
     # click is slow to import, and has no option to parse in these forms of the everyday commands.
+    # Each case must make the calls that its command in run.py makes when it is given no option.
     match sys.argv[1:]:
         case ["ps"]:
             from ttbundle.operate.ps import show_servers

@@ -54,7 +54,7 @@ class BundleType(click.Path):
     """A bundle's folder, or a name that `ps` shows. A name also selects the state that it was served with."""
 
     def __init__(self) -> None:
-        super().__init__(file_okay=False, path_type=Path)
+        super().__init__(file_okay=False, readable=False, path_type=Path)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Return the folder."""
