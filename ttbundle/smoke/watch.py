@@ -34,7 +34,7 @@ class _Server(ThreadingHTTPServer):
 
 
 def _policy(page: bytes) -> str:
-    """Only the page's own script and style may run, whatever text gets into it."""
+    """Return a policy under which only the page's own script and style run, whatever text gets into it."""
     own = [
         f"{tag.decode()}-src 'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'"
         for tag, text in re.findall(rb"<(script|style)>(.*?)</\1>", page, re.DOTALL)
@@ -45,7 +45,7 @@ def _policy(page: bytes) -> str:
 
 
 def _as_bearer(authorization: str) -> str:
-    """A browser can send a key only as a password."""
+    """Turn a login into a bearer's key, since a browser can send a key only as a password."""
     scheme, _, login = authorization.partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

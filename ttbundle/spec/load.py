@@ -18,6 +18,7 @@ from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, wi
 from ttbundle.runtime.bundle import is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
+from ttbundle.runtime.targets import DEFAULT_KIND
 from ttbundle.spec.adapter import syntax_problems
 from ttbundle.spec.catalog import CATALOG, catalog
 from ttbundle.spec.paths import absolute_source, inline_files, local_paths, path_problems
@@ -96,7 +97,7 @@ def _inherited(parent: Table, child: Table) -> Table:
     dropped = [*child.get("unset", ())]
     if any(_differs(at(parent, key), at(child, key)) for key in (("weights", "repo"), ("weights", "path"))):
         dropped += _OF_THE_WEIGHTS
-    if _differs(at(parent, ("target", "kind")) or "cpu", at(child, ("target", "kind"))):
+    if _differs(at(parent, ("target", "kind")) or DEFAULT_KIND, at(child, ("target", "kind"))):
         dropped += _OF_THE_TARGET
     kept = without(parent, map(split, dropped))
     # Code that is known to run with no name for its weights stays so with other weights.

@@ -49,10 +49,12 @@ class Findings:
 
     @property
     def problems(self) -> list[Problem]:
+        """List each difference, with its part."""
         return [Problem(part, each) for part, report in self.reports.items() for each in report.differences]
 
     @property
     def notes(self) -> list[str]:
+        """List the notes of all the parts."""
         return [note for report in self.reports.values() for note in report.notes]
 
     @property
@@ -62,6 +64,7 @@ class Findings:
 
     @property
     def digest(self) -> str:
+        """Identify the bundle as it is, with all its edits."""
         return self.digest_with(self.problems)
 
     def digest_with(self, problems: Sequence[Problem]) -> str:

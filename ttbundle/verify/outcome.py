@@ -28,6 +28,7 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
+        """Return 0 if no problem is left, or else the lowest code of the repairs that failed, or 1."""
         codes = [failure.exit_code for failure in self.failures.values()]
         return min(codes, default=1) if self.findings.problems else 0
 

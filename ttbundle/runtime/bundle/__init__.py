@@ -55,14 +55,17 @@ class Bundle:
 
     @property
     def python(self) -> Path:
+        """Return the environment's interpreter."""
         return self.venv / "bin/python"
 
     @property
     def site_packages(self) -> Path:
+        """Return the environment's folder of packages."""
         return self.venv / self.lock.site_packages
 
     @property
     def installed(self) -> bool:
+        """Tell whether the environment was installed from this lock."""
         return installed_from(self.venv, self.lock)
 
 

@@ -70,6 +70,7 @@ class Request:
 
     @property
     def site_packages(self) -> str:
+        """Return the path of the packages within an environment."""
         return f"lib/python{self.python}/site-packages"
 
 
@@ -110,6 +111,7 @@ class Lock:
 
     @property
     def site_packages(self) -> str:
+        """Return the path of the packages within an environment."""
         return self.request.site_packages
 
     def to_bytes(self) -> bytes:

@@ -44,6 +44,7 @@ class Difference(NamedTuple):
 
     @property
     def path(self) -> Path:
+        """Return the file's whole path."""
         return self.folder / self.name
 
 
