@@ -265,6 +265,8 @@ def _handler(about, client):
 def _behind_middleware(http, middleware, client):
     """Make a handler the ASGI app behind the middleware. /about is for tests, and passes it by."""
     loop, connections = asyncio.new_event_loop(), set()
+    # vLLM's uvloop keeps a connection that it accepted just before its server closed. asyncio would drop it.
+    asyncio.Server._attach = asyncio.Server._detach = lambda *_: None
     loop.set_default_executor(ThreadPoolExecutor(64))
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
