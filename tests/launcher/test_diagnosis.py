@@ -64,3 +64,19 @@ def test_an_earlier_warning_does_not_take_the_place_of_the_exception():
     failure = diagnose(["open_hugepage_file failed", *log("assert")], 1, KNOWN_FAILURES)
     assert failure.message.startswith("vLLM failed: AssertionError")
     assert failure.hint.startswith("The log also shows that ttnn could not get its hugepages")
+
+
+def test_an_error_of_vllms_clean_up_does_not_take_the_place_of_the_exception():
+    text = """\
+Traceback (most recent call last):
+  File "/site-packages/vllm_tt_plugin/model_runner.py", line 9, in execute_model
+IndexError: list index out of range
+
+During handling of the above exception, another exception occurred:
+
+Traceback (most recent call last):
+  File "/site-packages/vllm/distributed/parallel_state.py", line 2127, in cleanup_dist_env_and_memory
+  File "/site-packages/torch/accelerator/memory.py", line 30, in empty_cache
+RuntimeError: Cannot access accelerator device when none is available."""
+    lines = [f"(EngineCore pid=2) {line}" for line in text.splitlines()]
+    assert diagnose(lines, None, KNOWN_FAILURES).message.startswith("vLLM failed: IndexError")

@@ -29,6 +29,8 @@ _KNOWN = (
 _KILLED = "Somebody killed it, or the kernel did for lack of memory, which `dmesg` would show."
 _ENGINE_DIED = r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
 """These errors only say that something else failed first."""
+_CLEANING_UP = ", in cleanup_dist_env_and_memory"
+"""With no GPU, this step of an engine's shutdown can raise an error of its own, whatever ended the engine."""
 _PREFIX = r"(?:\((\w+) pid=\d+\) ?)?(?:([A-Z]+) (?:[\d-]+ [\d:]+ )?\[[^]]*\] ?)?(.*)"
 _FRAME = r'\s+File "(.+)", line (\d+)'
 _AUTHORS_CODE = ("/vllm_models/", "-packages/models/")
@@ -105,6 +107,7 @@ def _signal_in(log: str, code: int | None) -> Failure | None:
 def _root_error(lines: Sequence[str], engine_died: bool) -> _Error | None:
     """Choose the last exception that passed through the author's code, or else the last one of all."""
     errors = [each for each in _errors(lines) if not re.search(f"{_ENGINE_DIED}|Cancelled", each.said[0])]
+    errors = [each for each in errors if _CLEANING_UP not in "".join(each.traceback)]
     in_authors_code = [each for each in errors if _authors(each.frames)]
     if engine_died:
         # The API server also logs each request that it refused, and none of those ended the engine.
