@@ -1,10 +1,16 @@
 """When the import check runs, and what waits for it."""
 
+import time
+from contextlib import suppress
+
+import pytest
 from support.bundles import run, succeeds, ttbundle
 from support.mirror import STAND_IN, make_wheel
 from support.scene import SHARD
 
-from ttbundle.runtime.bundle import UNCHECKED
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.bundle import UNCHECKED, open_bundle
+from ttbundle.runtime.launch.import_check import checking_meanwhile
 
 CHECKING = "Checking that the server can start"
 
@@ -33,6 +39,14 @@ def test_a_first_start_checks_beside_the_download_and_a_failure_ends_it(scene):
     result = scene.run_sh("a", "--port", "0")
     assert (result.returncode, "this vLLM is broken" in result.stderr) == (1, True), result.stderr
     assert not (bundle / "model-dir").exists()
+
+
+def test_what_a_failed_check_interrupts_cannot_take_the_failure_for_its_own(scene):
+    bundle = open_bundle(scene.cpu_bundle("a", more='[env]\nSTAND_IN = "unimportable"'), {})
+    with pytest.raises(Failure, match="this vLLM is broken"), checking_meanwhile(bundle, scene.env):
+        with suppress(Failure):  # As a fetch does, to go on with the files that this host has.
+            time.sleep(60)
+        pytest.fail("the block went on")
 
 
 def test_a_changed_package_is_checked_only_if_the_check_could_see_it(build, env, mirror, tmp_path):

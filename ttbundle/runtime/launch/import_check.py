@@ -37,6 +37,10 @@ _SHOWN_LINES = 12
 _CHECKING = "Checking that the server can start"
 
 
+class _Interrupted(BaseException):
+    """It is no Failure, which the interrupted code would take for its own and work around."""
+
+
 def check_imports(bundle: Bundle, environ: Mapping[str, str]) -> None:
     """Import what the server would, and raise one Failure that lists all that is wrong."""
     with _checking(bundle, environ) as verdict:
@@ -55,21 +59,23 @@ def checking_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[N
             failures.append(failure)
             signal.pthread_kill(main_thread, signal.SIGRTMIN)
 
-    def raise_failure(*_: object) -> None:
+    def interrupt(*_: object) -> None:
         if failures:
-            raise failures[0]
+            raise _Interrupted
 
     main_thread = threading.get_ident()
     with _checking(bundle, environ) as verdict, Progress() as progress:
-        signal.signal(signal.SIGRTMIN, raise_failure)
-        try:
-            (watcher := threading.Thread(target=watch, args=(verdict,), daemon=True)).start()
-            yield
-            progress.publish(Phase(_CHECKING))
-            watcher.join()
-            raise_failure()  # The block may have caught it.
-        finally:
-            signal.signal(signal.SIGRTMIN, lambda *_: None)  # Children would inherit SIG_IGN.
+        with suppress(_Interrupted):
+            signal.signal(signal.SIGRTMIN, interrupt)
+            try:
+                (watcher := threading.Thread(target=watch, args=(verdict,), daemon=True)).start()
+                yield
+                progress.publish(Phase(_CHECKING))
+                watcher.join()
+            finally:
+                signal.signal(signal.SIGRTMIN, lambda *_: None)  # Children would inherit SIG_IGN.
+        if failures:
+            raise failures[0]
 
 
 @contextmanager
