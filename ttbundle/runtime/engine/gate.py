@@ -76,8 +76,10 @@ class Gate:
         for module in filter(None, modules):
             with suppress(Exception):  # If the engine needs it, the engine will report the error.
                 importlib.import_module(module)
+        imported = _change_times()
+        changed_during_imports = any(self._began <= changed <= time.time() for changed in imported.values())
         message = self._socket.recv(_LONGEST_MESSAGE)
-        if not message or self._imports_are_outdated():
+        if not message or changed_during_imports or _change_times() != imported:
             os._exit(0)
         sys.argv[1:], changes, readers = json.loads(message)
         os.environ.update(changes)
@@ -110,13 +112,15 @@ class Gate:
 
         BaseProcess.start = wait_and_start  # type: ignore[method-assign, assignment]
 
-    def _imports_are_outdated(self) -> bool:
-        """Whether a module has been edited, or a package added or removed, since this process began."""
-        # getattr would make a lazy module load itself.
-        files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-        folders = [folder for folder in sys.path if folder.endswith("site-packages")]
-        for path in (*files, *folders):
-            with suppress(OSError):
-                if isinstance(path, str) and self._began <= os.stat(path).st_mtime <= time.time():  # noqa: PTH116
-                    return True
-        return False
+
+def _change_times() -> dict[str, float]:
+    """Return when each imported file and each folder of packages last changed, which `cp -p` cannot hide."""
+    # getattr would make a lazy module load itself.
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    folders = [folder for folder in sys.path if folder.endswith("site-packages")]
+    times = {}
+    for path in (*files, *folders):
+        with suppress(OSError):
+            if isinstance(path, str):
+                times[path] = os.stat(path).st_ctime  # noqa: PTH116 - thousands, at every reload
+    return times

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import sys
 import time
@@ -34,7 +35,7 @@ from ttbundle.runtime.targets.interface import Launch
 
 _RELEASE_SECONDS = 15
 """How long a driver may take to free the devices of a version that has ended."""
-_STANDBY_DELAY = 1
+_STANDBY_DELAY = 2
 """For this many seconds, a standby leaves the cores to the first requests of the version that is just up."""
 
 
@@ -86,7 +87,8 @@ def main(root: Path, argv: Sequence[str]) -> int:
     record = Record.inherit(status.folder_of(state, port), incoming=handover.generation > 0)
     if handover.standby:
         record.paused = True
-        time.sleep(_STANDBY_DELAY)
+        if signal.sigtimedwait([watchdog.PROCEED, *watchdog.STOP_SIGNALS], _STANDBY_DELAY):
+            return 0  # It has imported nothing yet, so a restart does as well with a new launcher.
     try:
         options = parse_options(handover.words, environ)
         options = options._replace(wait=max(options.wait, _RELEASE_SECONDS))
