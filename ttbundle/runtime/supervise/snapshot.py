@@ -20,7 +20,7 @@ from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
-from ttbundle.runtime.supervise.status import RUN
+from ttbundle.runtime.supervise.status import RUN, rollbacks
 
 _LIST, _FORMAT = "snapshot.json", 1
 _LAUNCHER, _ADAPTERS = ".ttbundle", "vllm_models"
@@ -33,7 +33,7 @@ def unchanging(root: Path) -> AbstractContextManager[object]:
 
 def take_snapshot(bundle: Bundle) -> Bundle:
     """Copy an `unchanging` bundle's code into the state, and import from that copy from now on."""
-    folder = _claim_folder(bundle.state / RUN)
+    folder = _claim_folder(bundle.state)
     # Most starts find the last one's copy, with neither side touched since.
     if _read(folder).get("stamps") != [_stamp(bundle.root, _names(bundle.root)), _stamp_of_copy(folder)]:
         _copy(bundle.root, folder, bundle.state)
@@ -152,13 +152,15 @@ def _open_lock(folder: Path) -> int:
     return os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _claim_folder(parent: Path) -> Path:
-    """Lock the first free folder for this process's life.
+def _claim_folder(state: Path) -> Path:
+    """Lock the first folder that no server uses or has gone back to, for this process's life.
 
     Its name does not follow its content, as a compiled kernel is reused only under the same source path.
     """
+    spared = {Path(status.snapshot) for status in rollbacks(state)}
     for number in count():
-        folder = parent / f"code-{os.getuid()}-{number}"
+        if (folder := state / RUN / f"code-{os.getuid()}-{number}") in spared:
+            continue
         if try_lock(descriptor := _open_lock(folder)):
             break
         os.close(descriptor)

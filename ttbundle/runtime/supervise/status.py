@@ -91,7 +91,7 @@ class Status(NamedTuple):
     version: str = ""
     """A digest of its code, its settings and its packages."""
     rolled_back_from: str = ""
-    """The `version` that a rollback to this one has left."""
+    """The `version` that the folder held when a rollback returned to this one."""
 
     @property
     def folder(self) -> Path:
@@ -192,6 +192,15 @@ def all_statuses(state: Path) -> list[Status]:
     return [status for port in ports if (status := read_status(state, port))]
 
 
+def rollbacks(state: Path) -> list[Status]:
+    """Return the records of the servers that were rolled back. The next start on such a port needs it."""
+    found = []
+    for path in (state / RUN).glob(f"*/{_STATUS}"):
+        with suppress(OSError, Failure):
+            found.append(_read(path.parent))
+    return [status for status in found if status.rolled_back_from]
+
+
 def forget_old(state: Path) -> None:
     """Remove the oldest records of ended servers, since with `--port 0` every start leaves one."""
     folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}") if path.parent.name.isdecimal())
@@ -199,7 +208,7 @@ def forget_old(state: Path) -> None:
         ended = sorted(
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
-        for folder in ended[:-_REMEMBERED]:
+        for folder in {*ended[:-_REMEMBERED]}.difference(status.folder for status in rollbacks(state)):
             for name in (_STATUS, _LOCK, INCOMING, RESTART, SPARE, PHASE, LOG, f"{LOG}.1", f"previous-{LOG}"):
                 (folder / name).unlink(missing_ok=True)
             with suppress(OSError):  # What else lies there is the user's.

@@ -21,7 +21,7 @@ from ttbundle.runtime.base.processes import ProcessTree, adopt_orphans, descenda
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.handover import Handover
-from ttbundle.runtime.supervise.snapshot import keep_snapshot
+from ttbundle.runtime.supervise.snapshot import keep_snapshot, version_in
 from ttbundle.runtime.supervise.status import Record, Restart, Status
 
 _MAIN = ".ttbundle/main.py"
@@ -70,7 +70,7 @@ class Versions:
                 self._needs_room = False
                 send(self._inner.keys() & {self._incoming}, watchdog.PROCEED)
             while self._requests and self._current and self._serving and self._restart.done:
-                self._begin(self._requests.pop(0), self._current)
+                self._begin(self._requests.pop(0))
         return self._code
 
     def _fork(self, work: Callable[[], int]) -> int:
@@ -113,7 +113,7 @@ class Versions:
         elif number in (watchdog.RESTART, watchdog.ROLLBACK, watchdog.FORGET):
             self._requests.append(number)
 
-    def _begin(self, request: int, current: _Version) -> None:
+    def _begin(self, request: int) -> None:
         self._restart = Restart(time.time())
         try:
             if request == watchdog.FORGET:
@@ -122,7 +122,9 @@ class Versions:
             self._restart.write(self._record.folder)
             self._spare.write_bytes(os.urandom(_SPARE_BYTES))
             if request == watchdog.ROLLBACK and self._previous:
-                return self._bring_up(self._previous.status._replace(rolled_back_from=current.status.version))
+                earlier, built = self._previous.status, version_in(Path(self._handover.root))
+                left = "" if built == earlier.version else built
+                return self._bring_up(earlier._replace(rolled_back_from=left))
             if request == watchdog.ROLLBACK:
                 raise Failure(
                     "this server has no earlier version to go back to",
