@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
+from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.processes import (
     ProcessTree,
     children,
@@ -146,15 +147,25 @@ def forget_previous(bundle: Bundle) -> None:
 
 
 def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status], None]) -> None:
-    """Make a request of the outer launcher, which takes them in turn, and wait for the outcome."""
-    folder, asked = status.folder, time.time()
-    if not _signal(status, request):
+    """Make a request of the outer launcher, which takes them in turn, and raise the cause if it fails."""
+    if not _signal(status, 0):
         raise _out_of_reach(status)
-    busy_at = time.monotonic()
+    # The launcher records only its last outcome, so the commands take turns by a lock on its log.
+    with locked(Path(status.log), "Waiting for another restart of this server"):
+        asked = time.time()
+        _signal(status, request)
+        outcome = _outcome(status, asked, watch)
+    if outcome.error:
+        serves = "The old version is serving." if find(bundle, status.port).running else ""
+        raise Failure(outcome.error, "\n".join(filter(None, [outcome.hint, serves])))
+
+
+def _outcome(status: Status, asked: float, watch: Callable[[Status], None]) -> record.Restart:
+    folder, busy_at = status.folder, time.monotonic()
     while True:
         alive, last = is_alive(folder), record.read_restart(folder)
         if last and last.done and last.began >= asked:
-            break
+            return last
         if not alive:
             raise Failure("the server ended meanwhile", f"See {status.log}")
         if last and not last.done:
@@ -164,9 +175,6 @@ def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status],
         elif time.monotonic() - busy_at > 2 * _BRIEF_SECONDS:
             raise Failure("the server has recorded no outcome", f"Free some space if {folder} has none.")
         time.sleep(_POLL_SECONDS)
-    if last.error:
-        serves = "The old version is serving." if find(bundle, status.port).running else ""
-        raise Failure(last.error, "\n".join(filter(None, [last.hint, serves])))
 
 
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
