@@ -20,6 +20,8 @@ from support.stand_in import about, eventually
 
 from ttbundle.runtime.base.processes import children, descendants, is_running
 from ttbundle.runtime.base.programs import start
+from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.control import forget_previous
 from ttbundle.runtime.supervise.status import is_alive, read_incoming, read_status
 
 ROOM = {"spare chips": ("p150a", "p150a"), "no spare chips": ("p150a",)}
@@ -185,6 +187,31 @@ def test_a_rollback_outlasts_a_crash_until_a_restart_or_a_change(scene):
     assert start_again()[1] == "4"
 
 
+def test_a_rollback_outlasts_a_stop_whatever_was_built_before_it_and_started_since(scene):
+    port = serving(scene, ROOM["spare chips"])
+    rebuild(scene, 2)
+    scene.must("restart", "tt")
+    rebuild(scene, 3)
+    scene.must("rollback", "tt")
+    scene.must("stop", "tt")
+    for number in range(1, 11):  # So many later records push out any other.
+        put(scene / f"tt/.run/{number}/status.json")
+    assert scene.serve("tt")[1]["model"]["loaded"] == "3"
+    succeeds(scene.run_sh("tt", "--detach", "--port", port))
+    assert version_on(port) == "1"
+
+
+def test_a_rollback_that_was_undone_does_not_outlast_a_change(scene):
+    port = serving(scene, ROOM["spare chips"])
+    rebuild(scene, 2)
+    for command in ("restart", "rollback", "rollback", "stop"):
+        scene.must(command, "tt")
+    put(scene / "adapter/version.py", "V = 1\n")
+    scene.must("build", "tt.toml")
+    succeeds(scene.run_sh("tt", "--detach", "--port", port))
+    assert version_on(port) == "1"
+
+
 def test_a_restart_keeps_the_arguments_and_the_key_and_applies_the_new_settings(scene):
     scene.cpu_bundle("a", more="[serve]\nmax_model_len = 1024\n")
     started = scene.run_sh(
@@ -237,6 +264,17 @@ def test_killing_the_incoming_launcher_leaves_the_old_version_and_no_stray(scene
         assert "The old version is serving" in restart.communicate()[1]
     assert version_on(port) == "1"
     assert not any(map(is_running, strays))
+
+
+def test_a_failed_restart_says_so_though_a_prune_waits_behind_it(scene):
+    port = serving(scene, ROOM["spare chips"])
+    with stuck_restart(scene, port) as (restart, incoming):
+        prune = threading.Thread(target=forget_previous, args=[open_bundle(scene / "tt", {})])
+        prune.start()
+        prune.join(0.5)
+        os.kill(incoming, signal.SIGKILL)
+        assert "The old version is serving" in restart.communicate()[1]
+    prune.join()
 
 
 @either_way
@@ -340,6 +378,20 @@ def test_reload_follows_edits_and_new_files_and_survives_broken_ones(scene):
             assert version_on(port) == "2"
 
 
+def test_reload_takes_up_an_edit_that_another_command_has_built(scene):
+    scene.cards("p150a", "p150a")
+    put(scene / "adapter/version.py", "V = 1\n")
+    scene.tt_bundle('__import__("version").V')
+    with reloading(scene) as (port, edit):
+        eventually(lambda: "is ready at" in (scene / "output").read_text(), 60)
+        wait = f"os.system('until [ -e {scene / 'built'} ]; do sleep .1; done')"
+        edit("adapter/version.py", f"import os\nV = {wait}\n", "Reloading")
+        eventually(lambda: (new := read_incoming(scene / f"tt/.run/{port}")) and new.state == "loading")
+        rebuild(scene, 2)
+        put(scene / "built")
+        eventually(lambda: version_on(port) == "2")
+
+
 @either_way
 def test_reload_imports_vllm_ahead_and_again_if_more_than_the_adapter_changed(scene, cards):
     def importers():
@@ -362,7 +414,8 @@ def test_reload_imports_vllm_ahead_and_again_if_more_than_the_adapter_changed(sc
         eventually(lambda: "is ready at" in (scene / "output").read_text(), 60)
         assert reuses_imports("adapter/version.py", "V = 2\n")
         assert version_on(port) == "2"  # The last version's tensors would say 1.
-        assert not reuses_imports("adapter/version.py", "V = 3\n", vllm.touch)
+        # As with `cp -p`, the time of this change is not the file's time.
+        assert not reuses_imports("adapter/version.py", "V = 3\n", lambda: os.utime(vllm, (0, 0)))
         assert not reuses_imports("tt.toml", (scene / "tt.toml").read_text() + 'MORE = "1"\n')
         assert (version_on(port), about(port)["env"]["MORE"]) == ("3", "1")
         assert "Checking that" not in (scene / "output").read_text()

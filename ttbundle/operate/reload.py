@@ -19,6 +19,7 @@ from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise import watchdog
 from ttbundle.runtime.supervise.origin import origin_of
+from ttbundle.runtime.supervise.snapshot import version_in
 from ttbundle.runtime.supervise.status import FAILED, Status
 from ttbundle.spec.load import LoadedSpec, load_spec
 
@@ -49,7 +50,7 @@ def _stamps(loaded: LoadedSpec) -> object:
 class _Reloader:
     def __init__(self, root: Path, loaded: LoadedSpec, environ: Mapping[str, str]) -> None:
         self._root, self._loaded, self._environ = root, loaded, environ
-        self._seen = _stamps(loaded)
+        self._seen, self._version = _stamps(loaded), version_in(root)
         self._server: Popen[bytes] | None = None
         self._stopped = False
 
@@ -112,10 +113,12 @@ class _Reloader:
         try:
             self._loaded = load_spec(str(self._loaded.lineage[0]))
             self._seen = _stamps(self._loaded)
-            updated = build(self._loaded, self._root, open_store(self._environ)).updated
+            build(self._loaded, self._root, open_store(self._environ))
+            # Another command may have built this edit already, so what this build wrote says nothing.
+            before, self._version = self._version, version_in(self._root)
         except (Failure, OSError) as error:
             say(f"Not reloaded: {as_failure(error)}")
             return False
-        if not (updated.written or updated.removed):
+        if self._version == before:
             say("The bundle is the same as before.")
-        return bool(updated.written or updated.removed)
+        return self._version != before
