@@ -6,10 +6,12 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 from ttbundle.runtime.base.console import size
@@ -21,6 +23,7 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 _MANY_FILES = 5_000
+_FLUSH_SECONDS = 0.5
 
 
 def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -161,6 +164,23 @@ def flush_disk(folder: Path) -> None:
         _libc().syncfs(descriptor)  # Its error may be about anybody's file.
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def flushing(folder: Path) -> Iterator[None]:
+    """Keep a folder's disk writing while the block fills it, so that the flush after it is short."""
+    ended = Event()
+
+    def keep_flushing() -> None:
+        with suppress(OSError):
+            while not ended.wait(_FLUSH_SECONDS):
+                flush_disk(folder)
+
+    Thread(target=keep_flushing, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def stays_inside(name: str) -> bool:

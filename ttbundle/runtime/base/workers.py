@@ -33,9 +33,9 @@ class _Pool(ProcessPoolExecutor):
 
 
 @contextmanager
-def workers() -> Iterator[ProcessPoolExecutor]:
+def workers(most: int = _MOST_WORKERS) -> Iterator[ProcessPoolExecutor]:
     """Start a worker for each core. Leaving the block by an error or Ctrl-C stops the running tasks too."""
-    count, others = min(len(os.sched_getaffinity(0)), _MOST_WORKERS), active_children()
+    count, others = min(len(os.sched_getaffinity(0)), most), active_children()
     pool = _Pool(count, get_context("fork"), _start_worker, (os.getpid(),))
     try:
         pool.submit(int)  # Fork now, before this process starts threads or holds more locks.

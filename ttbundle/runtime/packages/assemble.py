@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import flush_disk, remove_tree
+from ttbundle.runtime.base.files import flushing, remove_tree
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import is_bytecode, source_of
 from ttbundle.runtime.base.programs import in_child
@@ -66,6 +66,7 @@ def _fill(store: Store, bundle: Bundle, packages: Sequence[Package], scratch: Pa
         ThreadPoolExecutor() as threads,
         ExitStack() as children,
         Progress() as progress,
+        flushing(scratch),
     ):
         missing = [each for each in packages if not store.unpacked(each, request).folder.exists()]
         conda = [each for each in missing if each.origin == "conda"]
@@ -79,12 +80,8 @@ def _fill(store: Store, bundle: Bundle, packages: Sequence[Package], scratch: Pa
                 say(f"Fetching {len(layer)} {kind} packages")
                 # A thread could not be stopped, and rattler's threads do not survive a fork.
                 waiting.add(threads.submit(children.enter_context(in_child(fetch))))
-        flushed, flushing = 0, None
         while waiting:
-            progress.count("Fetching packages", arrived := sources.arrived(conda), len(missing))
-            # The disk writes while the cores unpack, so that the install's last flush is short.
-            if arrived > flushed and (not flushing or flushing.done()):
-                flushed, flushing = arrived, threads.submit(flush_disk, scratch)
+            progress.count("Fetching packages", sources.arrived(conda), len(missing))
             ended, waiting = wait(waiting, timeout=0.5, return_when="FIRST_EXCEPTION")
             for download in ended:
                 download.result()

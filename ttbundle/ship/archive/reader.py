@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import hashlib
 import io
+import mmap
 import os
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from itertools import cycle
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import zstandard
 
 from ttbundle.runtime.base.console import size
+from ttbundle.runtime.base.files import flushing
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.progress import BYTES, Progress
+from ttbundle.runtime.base.workers import workers
 from ttbundle.ship.archive import layout
 from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, SHARED, Manifest, Member, Refused, encoded
 
 # Bytes and `os` throughout: this runs for each of 70,000 files.
 # ruff: noqa: PTH102, PTH211
 
-_TASKS_AHEAD = 24
+_SLOTS, _SLOT_BYTES = 24, 3 * layout.CHUNK
+_SHARED_MEMORY = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
+"""A slot for each batch that waits for the writer, which inherits it. A pipe would be slow."""
+_LARGE = 100_000_000
 _BROKEN = "the archive is cut short or damaged"
 _FOREIGN = ("this is not an archive that `ttbundle pack` wrote", "Name the .tar.zst file as it was packed.")
 _SEAL = os.urandom(16)
@@ -94,16 +101,23 @@ def _lines(stream: BinaryIO, length: int) -> Iterator[bytes]:
 def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
     """Fill the empty `folder`. If this raises, what is in it is to be thrown away.
 
-    This thread decompresses, a second checks and a third writes, since each takes about a third of the time.
+    This process decompresses and checks, while another writes. Threads would only take turns.
     """
     root, tasks, done = bytes(folder) + b"/", deque[Future[None]](), 0
     digests: dict[str, Any] = {}
-    with Progress() as progress, ThreadPoolExecutor(1) as checker, ThreadPoolExecutor(1) as writer:
-        for pieces, length in layout.batches(manifest):
-            data = _read(stream, length)
-            tasks += checker.submit(_check, pieces, data, digests), writer.submit(_write, pieces, data, root)
-            while len(tasks) > _TASKS_AHEAD:
+    with (
+        workers(1) as writer,
+        Progress() as progress,
+        flushing(folder) if manifest.size > _LARGE else nullcontext(),
+    ):
+        for slot, (pieces, length) in zip(cycle(range(_SLOTS)), layout.batches(manifest)):
+            _check(pieces, data := _read(stream, length), digests)
+            if len(tasks) == _SLOTS:
                 tasks.popleft().result()
+            at = slot * _SLOT_BYTES
+            _SHARED_MEMORY[at : at + length] = data
+            parts = [(*member, offset, at + start, at + end) for member, offset, _, start, end, _ in pieces]
+            tasks.append(writer.submit(_write, parts, root))
             progress.count("Unpacking", done := done + length, manifest.size, BYTES)
         for task in tasks:
             task.result()
@@ -129,9 +143,10 @@ def _check(pieces: list[layout.Piece], data: bytes, digests: dict[str, Any]) -> 
             raise Refused(f"{path!r} in the archive does not have the hash that it declared")
 
 
-def _write(pieces: list[layout.Piece], data: bytes, root: bytes) -> None:
-    view = memoryview(data)
-    for (kind, name, _, value), offset, _, start, end, _ in pieces:
+def _write(parts: list[tuple[str, str, int, str, int, int, int]], root: bytes) -> None:
+    """Write members, each given with the offset of its piece and that piece's place in the shared memory."""
+    view = memoryview(_SHARED_MEMORY)
+    for kind, name, _, value, offset, start, end in parts:
         path = root + encoded(name)
         if kind == FOLDER:
             os.mkdir(path)
