@@ -43,6 +43,7 @@ for name in (
     "logger",
     "renderers.hf",
     "distributed.parallel_state",
+    "v1.engine.core",
     "v1.worker.worker_base",
     "model_executor.model_loader",
     "model_executor.models.registry",

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from threading import Timer
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from ttbundle.runtime.engine import BOOTED_VERSIONS, NO_COMPILER
@@ -135,8 +135,14 @@ def copy_tokenizer_meanwhile() -> None:
 
 def skip_last_collection() -> None:
     """Keep an engine that is shutting down from collecting its garbage. `exit_engine` follows at once."""
-    clean_up = vars(import_module("vllm.distributed.parallel_state"))
-    clean_up["gc"] = SimpleNamespace(**vars(gc) | {"collect": lambda *_: 0})
+    state = import_module("vllm.distributed.parallel_state")
+
+    def clean_up() -> None:
+        # The rest of vLLM's own also empties a GPU's cache, which raises on Tenstorrent's chips.
+        state.destroy_model_parallel()
+        state.destroy_distributed_environment()
+
+    vars(import_module("vllm.v1.engine.core"))["cleanup_dist_env_and_memory"] = clean_up
 
 
 def exit_engine(code: int) -> NoReturn:
