@@ -28,6 +28,7 @@ from ttbundle.runtime.base.ownership import (
 )
 from ttbundle.runtime.base.staging import clear_staging, commit, discard, staged, staging_of
 from ttbundle.runtime.base.tree import Tree, walk
+from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import (
     LOCK,
     SIDE_ENVIRONMENTS,
@@ -146,6 +147,10 @@ def _replace_environment(bundle: Bundle, store: Store, *, borrow: bool) -> None:
         write_atomic(staging / STAMP, json_bytes(stamp))
         # With its record gone, whatever differs from the new environment may be an edit.
         commit(venv, venv.parent, partial(_users_files, venv, old or new.trees))
+        # The old environment now lies in the staging folder, and one core is slow to remove it.
+        if (site := staging / bundle.lock.site_packages).is_dir() and site.resolve() == site:
+            with workers() as pool:
+                list(pool.map(remove_tree, site.iterdir()))
     (venv / STAMP).touch()  # Removing the old environment changed the ctime of all that was carried over.
 
 
