@@ -92,7 +92,7 @@ def _changes(bench: Bench, warm_install: Sample) -> None:
     ours, results = bench.tenstorrent, bench.results
     # The store remembers the import checks that have passed, which would spare the next run its own.
     checks = Store(ours.store).import_checks
-    known = set(checks.glob("*"))
+    known = set(checks.rglob("*"))
     novel = time.time_ns() % 2**31
     for name, path, addition in (
         ("rebuild-setting", ours.spec, f"[serve]\nmax_model_len = {1024 + novel % 1000}\n"),
@@ -109,6 +109,6 @@ def _changes(bench: Bench, warm_install: Sample) -> None:
             warm_page_cache()
             results.add(name, OURS, ours.install())
             results.add(name, BASELINE, warm_install)
-    for check in set(checks.glob("*")) - known:
-        check.unlink()
+    for check in set(checks.rglob("*")) - known:
+        remove_tree(check)
     ours.write_recipe()
