@@ -33,13 +33,14 @@ def test_a_model_goes_by_its_real_name_unless_it_is_known_to_run_without(tmp_pat
     assert (model_name(spec), model_name(rebuilt)) == (name, name)
 
 
-def test_the_code_sees_the_name_on_a_path_that_says_nothing_of_the_bundles_place(make_bundle, environ):
-    bundle = make_bundle('weights.model_name = "Qwen3-8B"', at="git/instruct")
+@pytest.mark.parametrize("name", ["Qwen3-8B", "model-dir"])
+def test_the_code_sees_the_name_on_a_path_that_says_nothing_of_the_bundles_place(make_bundle, environ, name):
+    bundle = make_bundle(f'weights.model_name = "{name}"', at="git/instruct")
     put(bundle.root / "model-dir/config.json", "{}")
     plan = prepare_launch(bundle, environ, [])[1]
     lay_out(plan)
     path = Path(plan.env["HF_MODEL"])
-    assert (plan.env["MODEL_WEIGHTS_DIR"], plan.argv[3], path.name) == (str(path), str(path), "Qwen3-8B")
+    assert (plan.env["MODEL_WEIGHTS_DIR"], plan.argv[3], path.name) == (str(path), str(path), name)
     assert (path / "config.json").read_text() == "{}"
     assert "it" not in str(path).removeprefix(environ["TTBUNDLE_RUNTIME_DIR"]).lower()
     assert Path(plan.env["TT_METAL_RUNTIME_ROOT"], "models/a.py").is_file()

@@ -11,6 +11,7 @@ from support.plans import prepare_launch
 from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.engine.arguments import last_value
+from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.launch.host import lay_out, seed_caches
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 
@@ -38,8 +39,8 @@ def test_qwen36_gets_every_variable_and_argument_of_its_tt_model_launcher(make_b
         "XDG_CACHE_HOME": f"{root}/.cache",
         "TRITON_CACHE_DIR": f"{root}/.cache/triton",
         "TORCHINDUCTOR_CACHE_DIR": f"{root}/.cache/inductor",
-        "HF_MODEL": f"{root}/model-dir",
-        "MODEL_WEIGHTS_DIR": f"{root}/model-dir",
+        "HF_MODEL": plan.argv[3],
+        "MODEL_WEIGHTS_DIR": plan.argv[3],
         "TT_MODEL_WEIGHTS_REVISION": "1a5f363a3dd2d1cc456c28b8abbb403b9555efaf",
         "ARCH_NAME": "blackhole",
         "QWEN36_SKIP_VISION": "1",
@@ -76,7 +77,8 @@ def test_qwen36_gets_every_variable_and_argument_of_its_tt_model_launcher(make_b
         "--reasoning-parser": "qwen3",
     }
     assert {flag: last_value(plan.argv, flag) for flag in arguments} == arguments
-    assert {f"{root}/model-dir", "--enable-auto-tool-choice", "--no-async-scheduling"} <= set(plan.argv)
+    assert {"--enable-auto-tool-choice", "--no-async-scheduling"} <= set(plan.argv)
+    assert (Path(plan.argv[3]).name, plan.links[Path(plan.argv[3])]) == ("model-dir", root / "model-dir")
     assert tt_config(plan) == {
         "l1_small_size": 24576,
         "fabric_config": "FABRIC_1D",
@@ -189,7 +191,7 @@ def test_the_rules_hold_against_the_operators_arguments(make_bundle, plan_of, ar
 
 def test_a_spec_cannot_set_a_variable_that_would_be_overwritten(make_bundle, environ):
     launch, _ = prepare_launch(make_bundle(), environ)
-    unowned = Tenstorrent().plan(launch).env.keys() - Tenstorrent.owned_variables.keys()
+    unowned = [name for name in Tenstorrent().plan(launch).env if not owned_variable(name)]
     own = make_bundle("[env]\n" + "".join(f'{name} = "mine"\n' for name in unowned))
     env = prepare_launch(own, environ)[1].env
     assert {env[name] for name in unowned} == {"mine"}

@@ -15,7 +15,7 @@ FORMAT = 2
 """Only a plan with LoRA adapters has this format, as a reader of format 1 would leave them out."""
 DEFAULT_PROFILE = "default"
 UNNAMED = "model-dir"
-"""The model name that leaves the weights under their folder's own path."""
+"""The name under which tt-model and the first release show every model's weights to its code."""
 _REMEDY = "Make the bundle again with `ttbundle build`."
 
 

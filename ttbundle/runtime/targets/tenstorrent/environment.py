@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import (
@@ -131,10 +130,7 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> dict[str, str]:
 
 def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
     """tt-metal's code tells one model from another by the path of its weights."""
-    name = launch.bundle.plan.weights.model_name
-    if name == UNNAMED:
-        return TargetPlan()
-    path = alias / "model" / name
+    path = alias / "model" / launch.bundle.plan.weights.model_name
     misleading = f"tt-metal's code takes the letters `it` in {alias.parent} to mean an instruct model"
     return TargetPlan(
         env=dict.fromkeys(("HF_MODEL", "MODEL_WEIGHTS_DIR"), str(path)),
