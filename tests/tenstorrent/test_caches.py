@@ -21,7 +21,9 @@ from ttbundle.runtime.targets.tenstorrent.stored_caches import Caches
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
 KERNEL = "tt-metal-cache1/kernels/reader/2/brisc/brisc.elf"
-PATHS = ("TT_CACHE_PATH", "TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT", "DFLASH_WEIGHTS")
+PATHS = ("TT_CACHE_PATH", "TT_METAL_CACHE", "TT_METAL_RUNTIME_ROOT", "DFLASH_WEIGHTS", "HF_MODEL")
+EARLY, HALF = (f"{name}_dtype_BFLOAT16_layout_TILE.tensorbin" for name in ("early", "half"))
+TENSOR = "layer/0_dtype_BFLOAT8_B_layout_TILE.tensorbin"
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,7 @@ def boot(environ, cards):
 def warm(boot):
     def fill(root, *argv, **env):
         with boot(root, *argv, **env) as (paths, answered):
-            put(paths["TT_CACHE_PATH"] / "layer/0.tensorbin", "tensor")
+            put(paths["TT_CACHE_PATH"] / TENSOR, "tensor")
             put(paths["TT_METAL_CACHE"] / KERNEL, "kernel")
             answered()
         return paths
@@ -75,9 +77,7 @@ def warm(boot):
 
 
 def is_warm(paths):
-    return (paths["TT_CACHE_PATH"] / "layer/0.tensorbin").exists() and (
-        paths["TT_METAL_CACHE"] / KERNEL
-    ).exists()
+    return (paths["TT_CACHE_PATH"] / TENSOR).exists() and (paths["TT_METAL_CACHE"] / KERNEL).exists()
 
 
 def test_bundles_that_differ_only_in_weights_share_kernels_and_no_tensors(make_bundle, warm, boot, tmp_path):
@@ -215,11 +215,13 @@ def test_a_killed_boot_leaves_nothing_half_written_and_loses_nothing_whole(make_
     for is_first in (True, False):
         if (child := os.fork()) == 0:
             with boot(root) as (paths, _):
-                put(paths["TT_CACHE_PATH"] / "half.tensorbin", "ten")
+                for name in (HALF, f"{EARLY}.7.{'a' * 32}.tmp", "mine.tensorbin"):
+                    put(paths["TT_CACHE_PATH"] / name, "ten")
                 os._exit(0)
         os.waitpid(child, 0)
         with boot(root) as (paths, _):
-            assert not (paths["TT_CACHE_PATH"] / "half.tensorbin").exists()
+            assert not list(paths["TT_CACHE_PATH"].glob("*.*"))
+            assert {path.name for path in root.glob(".tt_cache/*/.saved/**/*.*")} == {"mine.tensorbin"}
             assert is_warm(paths) != is_first
         warm(root)
 
@@ -227,10 +229,24 @@ def test_a_killed_boot_leaves_nothing_half_written_and_loses_nothing_whole(make_
 def test_a_failed_boot_keeps_only_the_tensors_that_it_had_long_finished(make_bundle, boot):
     root = make_bundle().root
     with boot(root) as (paths, _):
-        os.utime(put(paths["TT_CACHE_PATH"] / "early.tensorbin", "tensor"), (0, 0))
-        put(paths["TT_CACHE_PATH"] / "half.tensorbin", "ten")
+        later = put(paths["TT_CACHE_PATH"] / EARLY, "tensor").stat().st_mtime + 100
+        os.utime(put(paths["TT_CACHE_PATH"] / HALF, "ten"), (later, later))
     with boot(root) as (paths, _):
-        assert [path.name for path in paths["TT_CACHE_PATH"].iterdir()] == ["early.tensorbin"]
+        assert [path.name for path in paths["TT_CACHE_PATH"].iterdir()] == [EARLY]
+    assert not list(root.rglob(HALF))
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_users_files_that_arrive_during_a_boot_are_never_lost(make_bundle, boot, environ, answers):
+    bundle, names = make_bundle(launcher=True), ("notes.txt", "golden.tensorbin", EARLY)
+    with boot(bundle.root, "--env", "OLD=1") as (paths, answered):
+        for name in (*names, TENSOR):
+            put(paths["TT_CACHE_PATH"] / name, name)
+        os.utime(paths["TT_CACHE_PATH"] / EARLY, (0, 0))  # It was moved in.
+        if answers:
+            answered()
+    caches_of(bundle, environ, prune=True)
+    assert {path.name for path in paths["TT_CACHE_PATH"].rglob("*")} == set(names)
 
 
 def test_a_second_boot_waits_until_the_first_has_answered(make_bundle, boot):
@@ -258,7 +274,7 @@ def test_caches_inside_the_folder_seed_an_empty_state(make_bundle, warm, boot, t
     with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, answered):
         assert is_warm(paths)
         assert paths["TT_METAL_CACHE"].resolve().is_relative_to(tmp_path / "state")
-        put(paths["TT_CACHE_PATH"] / "layer/0.tensorbin", "changed")
+        put(paths["TT_CACHE_PATH"] / TENSOR, "changed")
         answered()
     assert before == {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
 
@@ -328,7 +344,7 @@ def test_a_users_own_tensors_and_kernels_are_never_lost(make_bundle, warm, boot,
         mine = [put(converted / "while-it-serves.tensorbin", "while-it-serves.tensorbin")]
     names = ("mine.cpp", "mine.o", "mine.elf", "brisc.20270101.elf", "../chlkc_math_old.cpp")
     mine += [kernel.parent / name for name in names]
-    mine += [converted / "golden_dtype_FLOAT32_layout_TILE.tensorbin", converted / "layer/0.tensorbin"]
+    mine += [converted / "golden_dtype_FLOAT32_layout_TILE.tensorbin", converted / TENSOR]
     for path in mine:
         put(path, path.name[-6:])
     put(kernel.with_name("brisck.17197124587817984704.o"), "not yet renamed")
@@ -340,13 +356,13 @@ def test_a_users_own_tensors_and_kernels_are_never_lost(make_bundle, warm, boot,
         assert not kernel.exists()
     else:
         Caches().repair(bundle, environ, Caches().check(bundle, environ, quick=False).differences)
-        assert not (converted / "layer/0.tensorbin").exists()
+        assert not (converted / TENSOR).exists()
     assert {path.name for path in mine} <= {path.name for path in bundle.root.rglob("*")}
 
 
 def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boot, monkeypatch):
     root, read = make_bundle().root, []
-    tensor = warm(root)["TT_CACHE_PATH"] / "layer/0.tensorbin"
+    tensor = warm(root)["TT_CACHE_PATH"] / TENSOR
     monkeypatch.setattr(tensors, "sha256_file", lambda path: read.append(path) or sha256_file(path))
     for touch, reads in ((False, []), (True, [tensor]), (False, [tensor])):
         if touch:
@@ -358,11 +374,11 @@ def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boo
 
 def test_a_tensor_that_was_damaged_in_an_image_is_not_copied_to_the_state(make_bundle, warm, boot, tmp_path):
     root = make_bundle().root
-    put(warm(root)["TT_CACHE_PATH"] / "layer/0.tensorbin", "TENSOR")
+    put(warm(root)["TT_CACHE_PATH"] / TENSOR, "TENSOR")
     [difference] = Caches().check(open_bundle(root, {}), {}, quick=True).differences
-    assert difference.name == "p300/layer/0.tensorbin"
+    assert difference.name == f"p300/{TENSOR}"
     with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, _):
-        assert not (paths["TT_CACHE_PATH"] / "layer/0.tensorbin").exists()
+        assert not (paths["TT_CACHE_PATH"] / TENSOR).exists()
 
 
 def test_kept_tensors_outlive_an_edit_and_reach_no_ordinary_start_or_archive(
@@ -476,7 +492,7 @@ def test_the_first_releases_kernels_stay_warm_at_their_old_path(make_bundle, boo
     old = bundle.root / ".tt_cache" / ("0" * 16)
     alias = prepare_launch(bundle, environ)[0].private_dir / f"tt-{old.name}"
     put(old / f"kernels/{KERNEL}.dephash", f'"{alias}/root/runtime/hw/kernel_brisc.ld"\t1\n')
-    tensor = put(old / "tensors/w.tensorbin", "1234")
+    tensor = put(old / "tensors" / EARLY, "1234")
     Cache(old).update(about="qwen36, profile default, P150x2", booted=True, tensors={tensor.name: 4})
     caches_of(bundle, environ, prune=True)
     assert not tensor.exists()

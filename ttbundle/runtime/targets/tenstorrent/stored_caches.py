@@ -98,7 +98,9 @@ def _remove(cache: Cache) -> None:
         with suppress(OSError):
             Path(folder).rmdir()
     if cache.folder.exists():
-        say(f"{cache.folder} stays, as it holds files that no boot has recorded. They may be yours.")
+        say(
+            f"{cache.folder} stays, as it holds files that ttnn is not known to have made. They may be yours."
+        )
 
 
 class Caches(Part):

@@ -2,13 +2,14 @@
 
 A model finds its cached tensors by name alone, and takes whatever is there. So each cache is a folder named
 by all that shapes it (see cache_key.py), and holds only tensors that are as its record says. The record
-lists what a boot has made. Anything else may be the user's, and is moved out of the model's way.
+lists what was written during a boot. Anything else may be the user's, and is moved out of the model's way.
+Since the user can write during a boot too, only files with ttnn's own names are ever deleted.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import IO, NamedTuple
@@ -19,6 +20,7 @@ from ttbundle.runtime.base.files import free_space, remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SAVED, SCRATCH, remove_files, save_aside
+from ttbundle.runtime.base.staging import disk_time
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
 from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, files_in, owner_of
@@ -29,8 +31,8 @@ KEPT = (
     "--keep-tensors: edits to the code do not renew the tensors. "
     "If one changes how they are made, THE MODEL'S ANSWERS ARE WRONG."
 )
-_CONVERTED = r".*_dtype_\w+_layout_\w+\.tensorbin"
-"""How ttnn names a weight that it has converted for a cache."""
+_CONVERTED = r".*_dtype_\w+_layout_\w+\.tensorbin(\.\d+\.[0-9a-f]{32}\.tmp)?"
+"""How ttnn names a weight that it has converted for a cache, or is still writing."""
 _FINISHED_SECONDS = 60
 
 _Stamps = dict[str, tuple[int, str, int, int]]
@@ -58,7 +60,7 @@ class InUse(NamedTuple):
     def booted(self) -> None:
         """Record the tensors, now that the server has answered with them."""
         if not self.booting.closed:
-            found = _look(self.cache)
+            found = intact(self.cache) | _written_in_boot(self.cache)
             unread = [name for name, (_, sha256, _, _) in found.items() if not sha256]
             _record(self.cache, found | _hashed(self.cache, found, unread), self.card)
             self.booting.close()
@@ -85,6 +87,7 @@ def use(launch: Launch, key: str, card: str, waiting: Callable[[str], None]) -> 
         _copy_shipped(cache, Cache(launch.bundle.root / OWN / key), card)
         if not is_warm(cache, card) and not launch.settings.mock:
             say(f"The caches are {shortage(cache, launch) or COLD}")
+        cache.update(booting=disk_time(cache.lock_path("boot")))
         try:
             yield InUse(cache, card, booting)
         finally:
@@ -138,16 +141,31 @@ def intact(cache: Cache, *, quick: bool = True) -> _Stamps:
 
 
 def own_tensors(cache: Cache) -> Collection[str]:
-    """List the tensors that may be deleted. No record lists a command's, so ttnn's names tell those."""
+    """List the tensors that may be deleted: the weights that ttnn converted in a boot or a command."""
     if cache.record().get("exec"):
-        return [name for name in files_in(cache.tensors) if re.fullmatch(_CONVERTED, name)]
-    return intact(cache)
+        return _converted(files_in(cache.tensors))
+    return _converted(intact(cache) | _added_in_boot(cache))
 
 
 def move_aside(cache: Cache, names: Collection[str]) -> None:
     """Move files from among the tensors to the cache's `.saved/`, so that no model loads them."""
     save_aside(cache.tensors, sorted(names), cache.folder)
     remove_files(cache.tensors, names)
+
+
+def _converted(names: Iterable[str]) -> list[str]:
+    return [name for name in names if re.fullmatch(_CONVERTED, name)]
+
+
+def _written_in_boot(cache: Cache) -> _Stamps:
+    """Stamp the files that were written since a boot began, if it has neither answered nor cleared up."""
+    began = cache.record().get("booting")
+    return {name: stamp for name, stamp in _look(cache).items() if stamp[2] >= began} if began else {}
+
+
+def _added_in_boot(cache: Cache) -> _Stamps:
+    recorded = cache.record()["tensors"]
+    return {name: stamp for name, stamp in _written_in_boot(cache).items() if name not in recorded}
 
 
 def _look(cache: Cache) -> _Stamps:
@@ -177,11 +195,14 @@ def _record(cache: Cache, stamps: _Stamps, card: str = "") -> None:
         stamps={name: stamp[1:] for name, stamp in stamps.items()},
         cards=cards,
         booted=bool(cards),
+        booting=0,
     )
 
 
 def _keep_only_intact(cache: Cache) -> None:
     whole = intact(cache)
+    # A boot whose launcher was killed has recorded nothing, and may have left gigabytes.
+    remove_files(cache.tensors, _converted(_added_in_boot(cache)))
     move_aside(cache, files_in(cache.tensors).keys() - whole.keys())
     _record(cache, whole)
 
@@ -191,12 +212,11 @@ def _keep_finished(cache: Cache) -> None:
 
     A stop has no time to hash them, so they count only while they stay untouched.
     """
-    recorded = cache.record()["tensors"]
-    new = {name: stamp for name, stamp in _look(cache).items() if name not in recorded}
-    long_ago = max((mtime for _, _, mtime, _ in new.values()), default=0) - _FINISHED_SECONDS * 10**9
-    if finished := {name: stamp for name, stamp in new.items() if stamp[2] < long_ago}:
-        _record(cache, intact(cache) | finished)
-    remove_files(cache.tensors, [name for name in new.keys() - finished if name.endswith(".tensorbin")])
+    converted = _converted(new := _added_in_boot(cache))
+    long_ago = max((new[name][2] for name in converted), default=0) - _FINISHED_SECONDS * 10**9
+    finished = {name: stamp for name, stamp in new.items() if stamp[2] < long_ago}
+    remove_files(cache.tensors, [name for name in converted if name not in finished])
+    _record(cache, intact(cache) | finished)
 
 
 def _keep_private(cache: Cache, launch: Launch) -> None:
