@@ -109,6 +109,7 @@ LLAMA = {"model_type": "llama", "vocab_size": 100, "hidden_size": 16, "num_hidde
 LAYERS = {f"model.layers.{number}.self_attn.q_proj.weight": [32, 16] for number in range(2)}
 PLAIN = shard(LAYERS)
 QUANTIZED = shard({name.replace(".weight", ".qweight"): [2, 32] for name in LAYERS}, "I32")
+PADDED = LLAMA | {"intermediate_size": 128, "quantization_config": {}}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,63 @@ def test_an_adapter_is_refused_only_if_it_is_known_not_to_fit(tmp_path, model, f
     write(tmp_path / "lora", files)
     with pytest.raises(Failure, match=cause) if cause else nullcontext():
         lora.require_fit("x", tmp_path / "lora", tmp_path / "model", LLAMA, lora.outline(base))
+
+
+def test_an_adapter_fits_a_quantized_copy_with_padding_and_an_unquantized_image_encoder(tmp_path):
+    encoder = shard({"vpm.encoder.layers.1.self_attn.q_proj.weight": [8, 8]})
+    write(tmp_path / "model", {"a.safetensors": QUANTIZED, "b.safetensors": encoder})
+    write(tmp_path / "lora", trained())
+    outlines = map(lora.outline, (PADDED, LLAMA | {"intermediate_size": 100}))
+    lora.require_fit("x", tmp_path / "lora", tmp_path / "model", *outlines)
+
+
+def tokenizer(added=(), **config):
+    rows = [{"id": number, "content": token} for number, token in {0: "<s>", **dict(added)}.items()]
+    whole = {"added_tokens": rows, "model": {"vocab": {"<s>": 0, "é": 1}}}
+    return {
+        "tokenizer.json": json.dumps(whole).encode(),
+        "tokenizer_config.json": json.dumps(config).encode(),
+    }
+
+
+JINJA = {"chat_template.jinja": b"{{ a }}\n"}
+NAMED = [{"name": "tool_use", "template": "{{ b }}"}, {"name": "default", "template": "{{ a }}"}]
+SLOW = {"tokenizer_config.json": b'{"added_tokens_decoder": {"2": {"content": "<sql>"}}}'}
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "cause"),
+    [
+        (tokenizer(chat_template="{{ a }}"), tokenizer() | JINJA, None),
+        (tokenizer(chat_template=NAMED), JINJA, None),
+        ({"chat_template.json": b'{"chat_template": "{{ a }}"}'}, JINJA, None),
+        (JINJA, tokenizer(chat_template="{{ a }}"), None),
+        (JINJA, tokenizer(chat_template="{{ b }}"), "another chat template"),
+        (tokenizer(), tokenizer({2: "[PAD]"}, pad_token="[PAD]"), None),
+        (tokenizer(), tokenizer({1: "é"}), None),
+        (tokenizer(additional_special_tokens=["<sql>"]), tokenizer({2: "<sql>"}), None),
+        (tokenizer(), tokenizer({2: "é"}), "'é' as 2"),
+        (tokenizer({2: "<reserved>"}), tokenizer({2: "<sql>"}), "'<sql>' as 2"),
+        (tokenizer(), SLOW, "'<sql>' as 2"),
+    ],
+    ids=lambda _: "",
+)
+def test_an_adapter_is_refused_only_if_its_prompts_would_differ_from_training(tmp_path, model, own, cause):
+    write(tmp_path / "model", model)
+    write(
+        tmp_path / "lora",
+        {name: own[name] for name in lora.adapter_files(adapter() | own, "") if name in own},
+    )
+    with pytest.raises(Failure, match=cause) if cause else nullcontext():
+        lora.require_same_template("x", tmp_path / "lora", tmp_path / "model")
+        lora.require_same_tokens("x", tmp_path / "lora", tmp_path / "model")
+
+
+def test_a_start_refuses_an_adapter_with_tokens_of_its_own(scene):
+    write(scene.model("m"), tokenizer())
+    write(scene / "mine", adapter() | tokenizer({2: "<sql>"}))
+    scene.cpu_bundle("a", 'path = "m"', '[lora]\nmine = "./mine"')
+    assert "mine was trained with another tokenizer" in scene.prepare("a").stderr
 
 
 def test_a_start_refuses_an_adapter_of_another_model_of_the_same_shapes_and_asks_the_hub_once(scene):
@@ -175,6 +233,7 @@ def test_an_adapter_that_was_trained_with_another_chat_template_is_refused_until
         ('extends = "smollm2"\nlora.x = "m"', adapter() | {TENSORS: b"cut"}, "not a whole safetensors"),
         ('extends = "smollm2"\nlora.x = "m"', adapter(use_dora=True), "not a plain LoRA(?s:.*)merge"),
         ('extends = "smollm2"\nlora.x = "m"', adapter(r="8"), "not a plain LoRA"),
+        ('extends = "smollm2"\nlora.x = "m"', adapter() | tokenizer(token=MADE_UP_TOKEN), "holds a token"),
         ('extends = "smollm2"\nlora."../x" = "m"', adapter(), "letters and digits"),
     ],
 )

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.weights.checks import all_tensors, check_model, read_model_json
+from ttbundle.runtime.base.secrets import holds_secret
+from ttbundle.runtime.weights.checks import MAX_JSON_BYTES, all_tensors, check_model, read_model_json
 from ttbundle.runtime.weights.selection import is_document
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 _TEMPLATE = "chat_template.jinja"
+_TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_COMPARED = (_TEMPLATE, "chat_template.json", _TOKENIZER, _TOKENIZER_CONFIG)
+"""A trainer saves these beside an adapter. vLLM reads only the model's."""
 MERGE = (
     "merge the adapter into its base model with PEFT's merge_and_unload() and save_pretrained(), "
     "and serve the folder that this writes"
@@ -40,7 +47,7 @@ def adapter_files(names: Collection[str], where: object) -> list[str]:
     return sorted(
         name
         for name in names
-        if name in (CONFIG, TENSORS, _TEMPLATE) or ("/" not in name and is_document(name))
+        if name in (CONFIG, TENSORS, *_COMPARED) or ("/" not in name and is_document(name))
     )
 
 
@@ -49,6 +56,8 @@ def local_adapter_files(folder: Path) -> list[str]:
     names = adapter_files([path.name for path in folder.iterdir() if not path.is_dir()], folder)
     check_model(folder, names, folder, "Copy or download it again.")
     room_for(folder)
+    if secrets := [name for name in names if name != TENSORS and holds_secret(folder / name)]:
+        raise Failure(f"{folder / secrets[0]} holds a token or a key", "Take it out of that file.")
     return names
 
 
@@ -74,7 +83,8 @@ def base_of(folder: Path) -> str:
 def outline(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings in a model's config that its fine-tunes and copies keep."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    return {key: text[key] for key in (*_SIZES, *_FAMILY) if key in text}
+    padded = "intermediate_size" if "quantization_config" in config else None  # GPTQ and AWQ may round it up.
+    return {key: text[key] for key in (*_SIZES, *_FAMILY) if key in text and key != padded}
 
 
 def require_fit(
@@ -97,27 +107,73 @@ def require_fit(
 
 def require_same_template(name: str, folder: Path, model: Path) -> None:
     """Refuse an adapter with a chat template of its own, as vLLM would give it that of the `model`."""
-    if not (own := folder / _TEMPLATE).exists():
-        return
-    served, tokenizer = "", model / "tokenizer_config.json"
-    if (model / _TEMPLATE).exists():
-        served = (model / _TEMPLATE).read_text("utf-8", "replace")
-    elif tokenizer.exists():
-        served = str(read_model_json(tokenizer, model).get("chat_template"))
-    if own.read_text("utf-8", "replace").split() != served.split():
+    if (own := _templates(folder)) and own.keys().isdisjoint(_templates(model)):
         raise Failure(
             f"the LoRA adapter {name} was trained with another chat template than the model's",
-            f"A server has only one. Choose it in the spec's serve.args, such as --chat-template {own}",
+            "A server has only one. Choose it with --chat-template FILE in the spec's serve.args. "
+            f"The adapter's is in {next(iter(own.values()))}",
         )
+
+
+def require_same_tokens(name: str, folder: Path, model: Path) -> None:
+    """Refuse an adapter whose tokenizer has added tokens that the `model`'s would never give it."""
+    own = _added_tokens(folder, _text(folder / _TOKENIZER))
+    if not (own and (vocabulary := _text(model / _TOKENIZER))):
+        return
+    padding, config = _settings(folder / _TOKENIZER_CONFIG).get("pad_token"), _text(model / _TOKENIZER_CONFIG)
+    for number, token in sorted(own - _added_tokens(model, vocabulary)):
+        quoted = "|".join(re.escape(json.dumps(token, ensure_ascii=each)) for each in (True, False))
+        # Loading adds the tokens that a config names, and a trainer may mark an ordinary one as special.
+        known = re.search(quoted, config) or re.search(rf"({quoted}):\s*{number}\b", vocabulary)
+        if not known and token != padding:  # No prompt has padding.
+            raise Failure(
+                f"the LoRA adapter {name} was trained with another tokenizer, with {token!r} as {number}",
+                f"A server has only the model's. Instead, {MERGE}.",
+            )
+
+
+def _templates(folder: Path) -> dict[str, Path]:
+    """Find the default chat templates of a folder's tokenizer and processor, with their spacing levelled."""
+    found = [(_text(folder / _TEMPLATE), folder / _TEMPLATE)]
+    for path in () if found[0][0] else (folder / "chat_template.json", folder / _TOKENIZER_CONFIG):
+        template = _settings(path).get("chat_template")
+        with suppress(TypeError, KeyError):  # A tokenizer may have a list of them, each with a name.
+            template = {each["name"]: each["template"] for each in template}["default"]
+        found.append((template, path))
+    return {" ".join(text.split()): path for text, path in found if text and isinstance(text, str)}
+
+
+def _added_tokens(folder: Path, tokenizer: str) -> set[tuple[int, str]]:
+    """List the added tokens and their ids. `tokenizer` is the text of tokenizer.json, too long to parse."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        if start := re.search(r'"added_tokens":\s*(?=\[)', tokenizer):
+            rows = {row["id"]: row for row in json.JSONDecoder().raw_decode(tokenizer, start.end())[0]}
+        else:
+            rows = _settings(folder / _TOKENIZER_CONFIG)["added_tokens_decoder"]
+        return {(int(number), str(row["content"])) for number, row in rows.items()}
+    return set()
+
+
+def _settings(path: Path) -> Any:
+    return read_model_json(path, path.parent) if path.exists() else {}
+
+
+def _text(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(MAX_JSON_BYTES)
 
 
 def _misfits(folder: Path, model: Path, hidden_size: object) -> Iterator[str]:
     """Describe each module of an adapter for which the model has no layer, or one of another size."""
-    layers, shapes = set(), defaultdict[tuple[str, str], list[Any]](list)
+    layers, packed, shapes = set(), set(), defaultdict[tuple[str, str], list[Any]](list)
     for layer, module, _, row in _matrices(all_tensors(model)):
         layers.add(layer)
         if row.get("dtype") in _UNPACKED:  # GPT-2 stores its matrices transposed.
             shapes[layer, module] += [row["shape"], row["shape"][::-1]]
+        else:  # Its shape is unknown, and an image encoder may have an unpacked module of the same name.
+            packed.add((layer, module))
     halves = {
         (layer, module, half): row["shape"] for layer, module, half, row in _matrices(all_tensors(folder))
     }
@@ -125,11 +181,13 @@ def _misfits(folder: Path, model: Path, hidden_size: object) -> Iterator[str]:
         if half != "A" or (layer, module, "B") not in halves:
             continue
         shape, where = [halves[layer, module, "B"][0], halves[layer, module, "A"][1]], f"{layer}.{module}"
+        if shape in (known := shapes[layer, module]):
+            continue
         if layer not in layers and f"{layer.partition('.')[0]}.0" in layers:
             yield f"it changes {layer}, which this model does not have"
-        elif (known := shapes[layer, module]) and shape not in known:
+        elif known and (layer, module) not in packed:
             yield f"its {where} has the shape {shape}, and this model's has {known[0]}"
-        elif not known and module == "self_attn.q_proj" and hidden_size not in (None, shape[1]):
+        elif module == "self_attn.q_proj" and hidden_size not in (None, shape[1]):
             yield f"its {where} takes {shape[1]} inputs, and this model's hidden_size is {hidden_size}"
 
 

@@ -69,6 +69,7 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, acce
         own = lora.outline(read_model_json(config, config.parent)) if config.exists() else {}
         base = _outline_of(lora.base_of(folder), bundle, environ)
         lora.require_fit(source.lora, folder, config.parent, own, base)
+        lora.require_same_tokens(source.lora, folder, config.parent)
         if not any(re.match("--chat[-_]template(=|$)", word) for word in profile.args):
             lora.require_same_template(source.lora, folder, config.parent)
     return locate(bundle, profile, environ)
