@@ -11,6 +11,8 @@ from support.hub import tiny_model
 from support.scene import COMMIT, MADE_UP_TOKEN, SHARD
 from support.small import flip, put, saved_in
 
+from ttbundle.runtime.base.hashes import sha256_file
+
 FROM_HUB = f'repo = "org/model@{COMMIT}"'
 SNAPSHOT = f"hf/hub/models--org--model/snapshots/{COMMIT}"
 
@@ -40,6 +42,23 @@ def test_weights_from_a_partial_hub_cache_are_checked_at_the_next_contact(scene)
     succeeds(scene.prepare("a"))
     for name, content in scene.hub.files("org/model").items():
         assert (bundle / "model-dir" / name).read_bytes() == content
+
+
+def test_the_sbom_names_unconfirmed_and_edited_files_by_their_content(scene):
+    def listed():
+        components = json.loads(scene.must("export", "sbom", "a").stdout)["components"]
+        files = {file["name"]: file["hashes"] for each in components for file in each.get("components", ())}
+        return components[0].get("purl"), {name: hashes[0]["content"] for name, hashes in files.items()}
+
+    cache(scene, tiny_model())
+    bundle, commit = scene.cpu_bundle("a", FROM_HUB), f"pkg:huggingface/org/model@{COMMIT}"
+    succeeds(scene.prepare("a", HF_HUB_OFFLINE="1"))
+    names = [f"model-dir/{name}" for name in tiny_model()]
+    assert listed() == (None, {name: sha256_file(bundle / name) for name in names})
+    succeeds(scene.prepare("a"))
+    assert listed() == (commit, {})
+    edited = put(bundle / "model-dir/config.json", '{"model_type": "edited"}')
+    assert listed() == (commit, {"model-dir/config.json": sha256_file(edited)})
 
 
 def test_unconfirmed_weights_are_never_passed_off_as_the_commit(scene):

@@ -1,4 +1,4 @@
-"""A CycloneDX bill of materials. It has no time or host in it, so one recipe always gives the same bytes."""
+"""A CycloneDX bill of materials. It has no time or host in it, so the same files give the same bytes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.packages.additions import additions_in
+from ttbundle.runtime.weights.folders import Place, places
+from ttbundle.runtime.weights.marker import Digests
 from ttbundle.ship.export.service import Export
 from ttbundle.spec.model import hub_licence
 
@@ -36,9 +38,20 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
     licences = {ref: plan.weights.license if ref == plan.weights.hub else None for ref in roles}
     if ask_hub:
         licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
+    prepared = {
+        each.folder: each for profile in plan.profiles.values() for each in places(bundle, profile, {})
+    }
+    unconfirmed = {
+        ref
+        for source, _, marker in prepared.values()
+        if marker and marker.from_cache_alone
+        for ref in source
+        if isinstance(ref, HubRef)
+    }
     components = [
         *_local(bundle),
-        *(_model(ref, roles[ref], licences[ref]) for ref in roles),
+        *(_model(ref, roles[ref], licences[ref], ref in unconfirmed) for ref in roles),
+        *(each for place in prepared.values() for each in _differing(bundle, place)),
         *(
             _component("library", f"unpinned:{name}", name, {"unpinned": source})
             for name, source in sorted(lock.unpinned.items())
@@ -57,6 +70,9 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
         "dependencies": [{"ref": _ROOT, "dependsOn": [each["bom-ref"] for each in components]}],
     }
     notes = [f"{name} was added to venv/ by hand, and is not listed." for name in additions_in(bundle)]
+    notes += sorted(
+        f"{ref} is listed by its files, as the Hub has not confirmed them." for ref in unconfirmed
+    )
     if floating:
         body["compositions"] = [{"aggregate": "incomplete", "assemblies": [_ROOT]}]
         notes.append(f"Incomplete, as these are not pinned yet: {', '.join(floating)}.")
@@ -102,12 +118,26 @@ def _licence(text: str) -> dict[str, object]:
         return {"license": {"name": text}}
 
 
-def _model(ref: HubRef, roles: list[str], licence: str | None) -> Component:
-    purl = hub.is_commit(ref.revision) and f"pkg:huggingface/{ref}"
-    properties = {"role": ", ".join(roles), "unpinned": "" if purl else f"hf://{ref}"}
-    return _component(
-        _MODEL, f"model:{ref}", ref.repo, properties, version=ref.revision, purl=purl, licence=licence
-    )
+def _model(ref: HubRef, roles: list[str], licence: str | None, unconfirmed: bool) -> Component:
+    properties, fields = {"role": ", ".join(roles)}, {"version": ref.revision}
+    if not hub.is_commit(ref.revision):
+        properties["unpinned"] = f"hf://{ref}"
+    elif unconfirmed:
+        properties["unconfirmed"], fields = f"hf://{ref}", {}
+    else:
+        fields["purl"] = f"pkg:huggingface/{ref}"
+    return _component(_MODEL, f"model:{ref}", ref.repo, properties, licence=licence, **fields)
+
+
+def _differing(bundle: Bundle, place: Place) -> Iterator[Component]:
+    """Yield the files that are served from a folder and that its source does not vouch for, if any."""
+    source, folder, marker = place
+    if marker:
+        vouched = {} if marker.from_cache_alone else marker.digests
+        found = dict(Digests.of(bundle.state, folder, marker).hash_all().items() - vouched.items())
+        if files := _files(folder.name, found):
+            properties = {"in-place-of": str(source)}
+            yield _component("data", f"served:{folder.name}", folder.name, properties, components=files)
 
 
 def _local(bundle: Bundle) -> Iterator[Component]:
