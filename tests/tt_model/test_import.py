@@ -165,6 +165,21 @@ def test_an_edited_script_outranks_the_manifest_and_gives_the_catalogs_settings(
     assert "weights.config_from" in result.not_carried_over[1]
 
 
+@pytest.mark.parametrize("given", ['"$HERE/chat/my.j2"', "${HERE}/chat/my.j2", "'{{ $ mine }}'"])
+def test_the_bundles_chat_template_is_served(imported, given):
+    own = {"chat/my.j2": b"{{ $ mine }}"} if "HERE" in given else {}
+    result = imported({"env": {}}, script(args=f"--chat-template {given}") | own)
+    assert load_spec(str(result.spec)).spec.serve.args == ["--chat-template", "{{ $ mine }}"]
+    assert result.not_carried_over == []
+
+
+def test_a_chat_template_that_the_bundle_lacks_stops_the_build(imported):
+    result = imported({"env": {}}, script(args='--chat-template "$HOME/my.j2"'))
+    assert "--chat-template" in result.not_carried_over[0]
+    with pytest.raises(BadUsage, match=r"chat_template\.jinja"):
+        load_spec(str(result.spec))
+
+
 def test_a_drafter_that_is_turned_off_stays_off(imported):
     assert load_spec(str(imported({"env": {"QWEN36_DRAFTER": ""}}).spec)).spec.drafter is False
 
@@ -176,14 +191,14 @@ def test_what_cannot_be_carried_is_listed_and_no_secret_is_copied(imported, tmp_
     exports = f'export HF_TOKEN=s3cret\nexport VLLM_PLUGINS=tt\nexport WHEN="$(touch {tmp_path}/ran)"'
     result = imported(
         {"auxiliary_weights": [{"repo_id": "org/vae"}], "future": {"a": 1}},
-        script(exports, '--api-key s3cret --host 0.0.0.0 --chat-template "$HERE/chat.jinja"')
+        script(exports, '--api-key s3cret --host 0.0.0.0 --download-dir "$HERE/x"')
         | {
             "requirements.txt": b"--extra-index-url https://me:s3cret@example.org\ntt-model",
             "chat.jinja": b"",
         },
     )
     listed = "\n".join(result.not_carried_over)
-    named = "HF_TOKEN VLLM_PLUGINS WHEN --api-key --host --chat-template chat.jinja org/vae future link.py"
+    named = "HF_TOKEN VLLM_PLUGINS WHEN --api-key --host --download-dir chat.jinja org/vae future link.py"
     assert [word for word in [*named.split(), "line 1 of", "tt-model"] if word not in listed] == []
     assert all(line in result.spec.read_text() for line in result.not_carried_over)
     assert not [path for path in (tmp_path / "out").rglob("*.*") if b"s3cret" in path.read_bytes()]

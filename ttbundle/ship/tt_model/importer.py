@@ -146,14 +146,15 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     manifest, left = read_manifest(read(MANIFEST))
     names = [name for name in names if not _STATE.search(name)]
     data: Table = {"name": safe_name(manifest.name.rpartition("/")[2])}
-    data |= Launch(manifest, text("run.sh"), left).tables(prepares=_PREPARE in names)
+    launch = Launch(manifest, text("run.sh"), left)
+    data |= launch.tables(names, prepares=_PREPARE in names)
     wheels = _wheels(manifest, names, left)
     sources = {
         name: f"hf://{ref}/{path}" if ref else f"{WHEELS}/{basename(path)}" for name, path in wheels.items()
     }
     data["packages"] = _packages(manifest, wheels, text, left) | {"wheels": sources}
-    copies = {} if ref else {sources[name]: path for name, path in wheels.items()}
-    code = _code(manifest, names, left)
+    copies = launch.copies | ({} if ref else {sources[name]: path for name, path in wheels.items()})
+    code = _code(manifest, names, launch.copies.values(), left)
     if code and manifest.main_class:
         data["adapter"]["code"] = _CODE
         copies |= {f"{_CODE}/{path}": original for path, original in code.items()}
@@ -217,8 +218,10 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _code(manifest: Manifest, names: Collection[str], left: list[str]) -> dict[str, str]:
-    """Find the files on the bundle's Python path, by their paths in the adapter."""
+def _code(
+    manifest: Manifest, names: Collection[str], taken: Collection[str], left: list[str]
+) -> dict[str, str]:
+    """Find the files on the Python path, by their paths in the adapter. Name the rest, unless `taken`."""
     folder = normpath(manifest.model_dir.strip("/"))
     prefix = "" if folder == "." else f"{folder}/"
     read = {*_GENERATED, normpath(manifest.requirements), normpath(manifest.overrides)}
@@ -231,6 +234,6 @@ def _code(manifest: Manifest, names: Collection[str], left: list[str]) -> dict[s
     for name in files:
         if shipped := re.fullmatch(r"vllm_models/[^/]+/(.+)", name):
             code.setdefault(shipped[1], name)
-    tops = sorted({"".join(name.partition("/")[:2]) for name in set(files) - set(code.values())})
+    tops = sorted({"".join(name.partition("/")[:2]) for name in set(files) - {*code.values(), *taken}})
     left += [f"other files in {top}" if "/" in top else f"file {top}" for top in tops]
     return code

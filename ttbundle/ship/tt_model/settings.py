@@ -8,7 +8,9 @@ from __future__ import annotations
 import json
 import re
 import shlex
+from collections.abc import Collection
 from contextlib import suppress
+from posixpath import normpath
 
 from pydantic import ValidationError
 
@@ -33,6 +35,7 @@ _STOCK = ("TT_VLLM_BUILTIN_MODELS", "TT_METAL_VISIBLE_DEVICES")
 _LOADED = ("MODEL_WEIGHTS_DIR", "HF_MODEL")
 """The chips load what the first of these names, whatever --model says."""
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TEMPLATE = "chat_template.jinja"
 
 
 class Launch:
@@ -41,6 +44,8 @@ class Launch:
     def __init__(self, manifest: Manifest, script: str, left: list[str]) -> None:
         """Read run.sh's text, or else the manifest. What cannot be carried over is added to `left`."""
         self.manifest, self.left, self.env = manifest, left, dict[str, str]()
+        self.copies: dict[str, str] = {}
+        """The bundle's files that the arguments name, by their paths beside the spec."""
         command = _COMMAND.search(script)
         words = _words(command[1].replace("\\\n", " ")) if command else []
         if _SERVER in words:
@@ -71,8 +76,11 @@ class Launch:
         if re.search(r"^[^#\n]*(CMD\+=|\bunset\s|\bsource\s)", script, re.MULTILINE):
             self.left.append("run.sh: its lines with CMD+=, unset or source")
 
-    def tables(self, *, prepares: bool) -> Table:
-        """Return a spec but for its packages and code. A bundle that `prepares` makes its model's folder."""
+    def tables(self, names: Collection[str], *, prepares: bool) -> Table:
+        """Return a spec but for its packages and code, for a bundle with files of these `names`.
+
+        A bundle that `prepares` makes its model's folder.
+        """
         return {
             "weights": self._weights(prepares),
             "target": self._target(),
@@ -80,7 +88,7 @@ class Launch:
                 "arch": self.manifest.arch_name or None,
                 "main_class": self.manifest.main_class or None,
             },
-            "serve": self._serve(),
+            "serve": self._serve(names),
             "drafter": self._drafter(),
             "env": self.env,
         }
@@ -142,7 +150,22 @@ class Launch:
         exported = {key: value for key, value in self._take_variables("target").items() if value}
         return {"kind": _TARGET.kind, "arch": manifest.arch, "mesh": mesh, **exported, "config": config}
 
-    def _serve(self) -> Table:
+    def _template(self, names: Collection[str]) -> list[str]:
+        """Carry over a chat template. If only its host has it, the spec does not build until it is named."""
+        if (template := self._take("--chat-template")) is None:
+            return []
+        path = normpath(re.sub(r"^\$(HERE|\{HERE\})/", "", template))
+        if path in names:
+            self.copies[_TEMPLATE] = path
+        elif re.search(r"\{[{%#]", template) and not has_secret(template):
+            return ["--chat-template", template]
+        else:
+            self.left.append(
+                f"argument --chat-template: its file is not in the bundle; save it as {_TEMPLATE}"
+            )
+        return ["--chat-template", _TEMPLATE]
+
+    def _serve(self, names: Collection[str]) -> Table:
         serve: Table = {}
         for key in [key for key in Serve.model_fields if key != "args"]:
             flag = "--" + key.replace("_", "-")
@@ -156,7 +179,7 @@ class Launch:
                     self._remove(given)
         if "tool_call_parser" in serve:
             self._take("--enable-auto-tool-choice")
-        args: list[str] = []
+        args = self._template(names)
         for option in self.flags:
             name = f"argument {option.flag}" if option.flag else "an argument"
             if not option.flag or any(has_secret(word) or "\0" in word for word in option.words):
