@@ -36,6 +36,15 @@ def test_the_defaults_are_loopback_the_specs_name_and_no_telemetry(tiny):
     assert plan.argv[3] == plan.env["HF_MODEL"] == plan.env["MODEL_WEIGHTS_DIR"]
 
 
+def test_callers_share_a_prefix_cache_only_with_a_key_or_by_choice(tiny):
+    def flags(*args, **environ):
+        return [word for word in plan_of(tiny, *args, **environ).argv if word.endswith("-prefix-caching")]
+
+    assert flags() == ["--no-enable-prefix-caching"]
+    assert flags("--enable-prefix-caching")[-1] == "--enable-prefix-caching"
+    assert flags(VLLM_API_KEY="a-long-enough-key") == flags("--no-auth") == []
+
+
 def test_stray_variables_change_nothing_and_are_named(tiny):
     stray = dict.fromkeys(["PYTHONPATH", "PYTHONHOME", "HOME", "TMPDIR", "HF_TOKEN", "https_proxy"], "/x")
     named = dict.fromkeys(["VLLM_PLUGINS", "TINY_SWITCH", "TINY_OTHER", "TT_METAL_HOME"], "")

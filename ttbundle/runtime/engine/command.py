@@ -41,6 +41,11 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     ]
 
 
+def privacy_args(exposure: Exposure, *, no_auth: bool) -> list[str]:
+    """Return the arguments that keep a host's users from probing each other's prompts. Later ones win."""
+    return [] if exposure.key or no_auth else ["--no-enable-prefix-caching"]
+
+
 def lora_args(folders: Mapping[str, Path], rank: int | None) -> list[str]:
     """Return the arguments that serve each LoRA adapter under its name, all in one batch."""
     if not folders:

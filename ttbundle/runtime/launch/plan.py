@@ -12,7 +12,13 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine.arguments import profile_args
-from ttbundle.runtime.engine.command import lora_args, model_id, server_command, server_variables
+from ttbundle.runtime.engine.command import (
+    lora_args,
+    model_id,
+    privacy_args,
+    server_command,
+    server_variables,
+)
 from ttbundle.runtime.engine.exposure import Exposure, exposure_in, with_key
 from ttbundle.runtime.engine.owned import operator_args
 from ttbundle.runtime.launch import environment
@@ -114,7 +120,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     rules = _guard_rules(launch, options, target_plan)
     env |= server_variables(exposure, rules, target_plan.engine_modules, plain=options.plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
-    adapters = launch.weights.lora_dirs
+    privacy, adapters = privacy_args(exposure, no_auth=options.no_auth), launch.weights.lora_dirs
     rank = max(
         (lora.room_for(each) for each in adapters.values() if (each / lora.CONFIG).is_file()), default=None
     )
@@ -123,7 +129,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
         argv=server_command(
             launch.bundle,
             target_plan.model_dir or launch.weights.model_dir,
-            [*target_plan.args, *lora_args(adapters, rank), *launch.vllm_args],
+            [*privacy, *target_plan.args, *lora_args(adapters, rank), *launch.vllm_args],
             exposure,
         ),
         cwd=home,
