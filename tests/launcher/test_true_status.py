@@ -183,7 +183,7 @@ def test_a_server_on_another_host_of_a_network_disk_is_seen_and_its_files_are_ke
         assert is_in_use(folder)
         with pytest.raises(Failure, match="a server is running"):
             not_in_use(folder)
-    assert snapshot._claim_folder(root / ".run") != Path(status.snapshot)
+    assert snapshot._claim_folder(root) != Path(status.snapshot)
     scene.must("stop", "a")
     assert not is_in_use(Path(status.venv))
 

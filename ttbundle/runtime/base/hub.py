@@ -202,7 +202,7 @@ def _library() -> Any:
 
     # Its warnings hold signed addresses, and its 10 MB chunks would make a slow link look like a dead one.
     huggingface_hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 18
+    huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 16
     try:
         huggingface_hub.get_session()
     except (OSError, ValueError, ImportError) as error:
