@@ -109,6 +109,7 @@ class ServeSubcommand:
         parser.add_argument("model")
         parser.add_argument("--port", type=int)
         parser.add_argument("--enforce-eager", action="store_true")
+        parser.add_argument("--no-enable-prefix-caching", action="store_true")
         for flag in (
             *("host", "served-model-name", "shutdown-timeout", "disable-access-log-for-endpoints"),
             *("allowed-origins", "max-model-len", "max-num-seqs", "middleware", "additional-config"),
