@@ -185,7 +185,9 @@ def test_the_key_shows_nowhere(host):
     assert seen["env"]["VLLM_API_KEY"] == key
     pids = (process.pid, seen["supervisor"], seen["server"], seen["engine"])
     texts = [Path(f"/proc/{pid}/cmdline").read_text() for pid in pids]
-    texts += [path.read_text() for path in folder_of(host.state, host.port).iterdir()]
+    for path in folder_of(host.state, host.port).iterdir():
+        with suppress(FileNotFoundError):  # The file of the boot's phase goes once it is ready.
+            texts.append(path.read_text())
     texts += [host.run(flag, VLLM_API_KEY=key).stdout for flag in ("--print", "--print-json", "--status")]
     assert "loading with key ********" in host.output
     assert key not in "".join([host.output, *texts])
