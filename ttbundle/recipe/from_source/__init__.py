@@ -108,7 +108,7 @@ def _require_name(name: str | None, tree: SourceTree) -> None:
 
 
 def _build_with_uv(source: Path, shown: str, store: Store, scratch: Path, output: Path) -> None:
-    """Build a folder or an sdist, and write its wheel into `output` without the times of this build."""
+    """Build a folder or an sdist, and write its wheel into `output` with no timestamps of this build."""
     say(f"Building a wheel from {shown}")
     built = scratch / "built"
     try:

@@ -143,7 +143,7 @@ def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tu
 
 
 def _after_rollback(bundle: Bundle, first: Status) -> Status:
-    """Add the version that this port's server went back to, if the folder still holds what it left."""
+    """Add the version that this port was rolled back to, unless the bundle has changed since."""
     last = status.read_status(bundle.state, first.port)
     if not (last and last.rolled_back_from and last.rolled_back_from == snapshot.version_in(bundle.root)):
         return first

@@ -70,7 +70,7 @@ def import_bundle(where: str, output: Path | None) -> Imported:
         remote = {file.path: file for file in hub.list_files(ref)}
         sizes = {name: file.size for name, file in remote.items()}
     if PLAN in sizes:
-        raise BadUsage("that is already a ttbundle bundle", "Its bundle.toml is a spec.")
+        raise BadUsage("that is already a ttbundle bundle", "Serve it, or build from its bundle.toml.")
     if MANIFEST not in sizes:
         raise BadUsage(
             f"that is not a tt-model bundle: it has no {MANIFEST}", "For a model, use `ttbundle init`."
