@@ -13,7 +13,8 @@ from statistics import median
 from benchmarks.processes import Sample
 from benchmarks.rows import BASELINE, OURS, SECONDS, Row, select
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.files import json_bytes, write_atomic
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.records import write_record
 
 _HEAD = ("Work", "ttbundle", "Against", "Takes", "Ratio", "Runs")
 
@@ -68,7 +69,7 @@ class Results:
             }
             for row in self.rows
         ]
-        write_atomic(self.folder / "results.json", json_bytes({"format": 1, "host": host(), "rows": rows}))
+        write_record(self.folder / "results.json", 1, host=host(), rows=rows)
         write_atomic(self.folder / "results.md", self.markdown().encode())
 
     def markdown(self) -> str:

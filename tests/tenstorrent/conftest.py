@@ -10,7 +10,8 @@ from support.bundles import run, succeeds, ttbundle
 from support.cards import Cards, put
 
 from ttbundle.recipe.render import launcher_files
-from ttbundle.runtime.base.files import json_bytes, write_atomic
+from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.records import write_record
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.spec.load import load_spec
@@ -87,7 +88,7 @@ def make_bundle(tmp_path):
             ):
                 put(bundle.site_packages / name, "raise SystemExit('imported')\n")
             put(bundle.site_packages / "ttnn/tt_metal/sfpi-version", SFPI_VERSION)
-            write_atomic(bundle.venv / STAMP, json_bytes({"format": 1, "lock": lock.digest}))
+            write_record(bundle.venv / STAMP, 1, lock=lock.digest)
             put(bundle.python, f'#!/bin/sh\nexec "{sys.executable}" "$@"\n').chmod(0o755)
         return bundle
 

@@ -10,11 +10,12 @@ from support.plans import prepare_launch
 
 from ttbundle.operate.maintain import caches_of
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.bundle.parts import Report
-from ttbundle.runtime.launch.host import lay_out, make_private
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent, tensors
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
 from ttbundle.runtime.targets.tenstorrent.stored_caches import Caches

@@ -8,8 +8,9 @@ import pytest
 from support.cards import put
 from support.plans import prepare_launch
 
+from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.launch.host import lay_out, make_private
+from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import exposure_for, plan_launch
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent

@@ -10,8 +10,9 @@ from support.hub import LocalHub
 from support.small import copy_local
 
 import ttbundle
-from ttbundle.runtime.base.files import json_bytes, write_atomic
+from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.records import write_record
 from ttbundle.runtime.bundle import LOCK, PLAN, STAMP, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock, Request
 from ttbundle.runtime.bundle.plan import Drafter, Plan, Profile, Weights
@@ -50,7 +51,7 @@ class Folder:
         lock = Lock(Request("3.12", "2.34", (), "vllm==0.26.0", True), ())
         write_atomic(self.root / PLAN, Plan("tiny", "cpu", weights, profiles).to_bytes())
         write_atomic(self.root / LOCK, lock.to_bytes())
-        write_atomic(self.root / "venv" / STAMP, json_bytes({"format": 1, "lock": lock.digest}))
+        write_record(self.root / "venv" / STAMP, 1, lock=lock.digest)
         write_atomic(
             self.root / "venv/bin/python", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n'.encode(), 0o777
         )

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hints import point_hints_at
+from ttbundle.runtime.base.records import read_memo, read_record, write_record
 from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle, state_of
 from ttbundle.runtime.bundle import plan as plan_file
 from ttbundle.runtime.packages.store import open_store
@@ -92,9 +92,7 @@ def _server(pid: int, launched_from: str, record: re.Match[str]) -> Server | Non
 
 
 def _name_of(root: str | Path) -> str:
-    with suppress(OSError, Failure, KeyError):
-        return str(read_versioned(Path(root, PLAN), plan_file.FORMAT, "")["name"])
-    return ""
+    return read_memo(Path(root, PLAN), plan_file.FORMAT, lambda plan: str(plan["name"])) or ""
 
 
 def _place(root: Path, state: Path) -> Place:
@@ -107,17 +105,15 @@ def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) 
     note = _notes(environ) / f"{_tag(_place(root, root).name)}-{_tag(str(root))}.json"
     with suppress(OSError, UnicodeError):  # No command fails for want of a note.
         if state or not note.exists():
-            noted = {"format": _FORMAT, "bundle": str(root), "state": str(state or root)}
-            write_atomic(note, json_bytes(noted))
+            write_record(note, _FORMAT, bundle=str(root), state=str(state or root))
 
 
 def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[Place]:
     """List the noted bundles that are still there, or those with this `name`, and forget the others."""
     found = {}
     for note in _notes(environ).glob(f"{_tag(name)}-*.json" if name else "*.json"):
-        with suppress(OSError, Failure, KeyError, TypeError):
-            noted = read_versioned(note, _FORMAT, "")
-            root, state = Path(noted["bundle"]), Path(noted["state"])
+        with suppress(OSError, Failure):
+            root, state = read_record(note, _FORMAT, lambda data: (Path(data["bundle"]), Path(data["state"])))
             if is_bundle(root):
                 found[root] = _place(root, state if state.is_dir() else root)
             else:

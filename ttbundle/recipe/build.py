@@ -14,9 +14,9 @@ from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, PLAN, open_bundle
+from ttbundle.runtime.bundle import LOCAL_WEIGHTS, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock
-from ttbundle.runtime.bundle.plan import Plan, read_plan
+from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.supervise.origin import Watched, note_origin
 from ttbundle.runtime.weights.local import Staged, local_files, stage_local
@@ -56,7 +56,7 @@ def build(
     loaded = with_needed_task(loaded, folder, ask_hub=online)
     with writer.opened(folder), ExitStack() as staging:
         # A bundle's own spec may say anything. Another may rename it only if it changes nothing else.
-        other = None if loaded.bundle and loaded.bundle.samefile(folder) else _plan_in(folder)
+        other = None if loaded.bundle and loaded.bundle.samefile(folder) else writer.plan_in(folder)
         lock, files = locking.lock_for_build(loaded, folder, store, wheels, upgrade=upgrade)
         spec = pinned(loaded.spec, lock.revisions)
         if other:  # Refuse now if possible, and not after copying gigabytes.
@@ -86,13 +86,6 @@ def build(
     return Built(folder, lock, updated)
 
 
-def _plan_in(folder: Path) -> Plan | None:
-    try:
-        return read_plan(folder / PLAN)
-    except (FileNotFoundError, Failure):
-        return None  # A rebuild is how a damaged bundle is fixed.
-
-
 def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
     if new.name != old.name and replace(new, name=old.name).to_bytes() != old.to_bytes():
         raise BadUsage(
@@ -103,7 +96,7 @@ def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
 
 def _require_same_shards(bundle: Path, spec: Spec, digests: Mapping[str, str]) -> None:
     """Refuse to take a changed shard of a bundle's own weights for the model, as it may be damage."""
-    own, plan = bundle / LOCAL_WEIGHTS, _plan_in(bundle)
+    own, plan = bundle / LOCAL_WEIGHTS, writer.plan_in(bundle)
     if not (plan and spec.weights.path and Path(spec.weights.path).resolve() == own.resolve()):
         return
     for name, sha256 in plan.weights.files.items():

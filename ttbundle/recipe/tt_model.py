@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ttbundle import __version__
-from ttbundle.runtime.base.files import json_bytes
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.records import json_bytes
 from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan

@@ -11,22 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import (
-    flush,
-    flush_tree,
-    json_bytes,
-    read_versioned,
-    remove_tree,
-    stays_inside,
-    swap_in,
-    undo_half_swap,
-)
+from ttbundle.runtime.base.files import flush, flush_tree, remove_tree, stays_inside, swap_in, undo_half_swap
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
+from ttbundle.runtime.base.records import json_bytes, read_record
 from ttbundle.runtime.base.tree import link_files, make_parents, walk
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS, is_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
-from ttbundle.runtime.bundle.plan import read_plan
+from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import (
     CHANGES,
     NO_SWAPS,
@@ -95,13 +87,19 @@ def _empty(staging: Path) -> None:
         remove_tree(leftover)
 
 
-def require_name(folder: Path, name: str, source: str) -> None:
-    """Refuse a folder that holds a bundle of another name. One too damaged to tell may be replaced."""
-    found = name
+def plan_in(folder: Path) -> Plan | None:
+    """Return a folder's plan, or None if that is missing or damaged. Such a bundle may be replaced."""
     with suppress(Failure, FileNotFoundError):
-        found = read_plan(folder / PLAN).name
-    if found != name:
-        raise BadUsage(f"{folder} holds {found}, and {source} holds {name}", "Name another folder with -o.")
+        return read_plan(folder / PLAN)
+    return None
+
+
+def require_name(folder: Path, name: str, source: str) -> None:
+    """Refuse a folder that has a bundle of another name."""
+    if (plan := plan_in(folder)) and plan.name != name:
+        raise BadUsage(
+            f"{folder} holds {plan.name}, and {source} holds {name}", "Name another folder with -o."
+        )
 
 
 def recorded_in(folder: Path) -> dict[str, str]:
@@ -192,10 +190,10 @@ def require_movable(root: Path, names: Iterable[str]) -> None:
 
 def _adopted_in(folder: Path) -> set[str]:
     try:
-        return set(read_versioned(folder / ADOPTED, _ADOPTED_FORMAT, "")["names"])
+        return read_record(folder / ADOPTED, _ADOPTED_FORMAT, lambda data: set(data["names"]))
     except FileNotFoundError:
         return set()
-    except (Failure, KeyError, TypeError):
+    except Failure:
         return set(recorded_in(folder))  # Any of them may be an edit.
 
 

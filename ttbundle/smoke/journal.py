@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Event, Thread
@@ -15,9 +15,10 @@ from typing import IO, Any
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.progress import Phase, Progress
+from ttbundle.runtime.base.records import json_bytes, read_memo
 from ttbundle.runtime.bundle import open_bundle, state_of
 from ttbundle.runtime.supervise import logs
 from ttbundle.runtime.supervise.status import RUN
@@ -53,9 +54,8 @@ def emptied(folder: Path) -> Iterator[None]:
         for name in _FILES:
             (folder / name).unlink(missing_ok=True)
         for path in (folder / _ENTRIES).glob("*.json"):
-            with suppress(Failure, IsADirectoryError):  # Whatever is not a result of ours stays.
-                if read_versioned(path, sys.maxsize, "").get("name") == path.stem:
-                    path.unlink()
+            if read_memo(path, results.FORMAT, itemgetter("name")) == path.stem:  # Any other file stays.
+                path.unlink()
         with suppress(OSError):
             (folder / _ENTRIES).rmdir()
         yield

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -15,10 +14,9 @@ from threading import Event, Thread
 from typing import Any
 
 from ttbundle.runtime.base.console import size
-from ttbundle.runtime.base.errors import Damaged, Failure
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tree import walk
 
-_MAX_RECORD = 256_000_000
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
@@ -47,28 +45,6 @@ def make_private(folder: Path) -> None:
             f"{folder} is not a folder that only you can write to",
             "Remove it, or set TTBUNDLE_RUNTIME_DIR to another place for it.",
         )
-
-
-def json_bytes(value: object) -> bytes:
-    """Return a value as the indented UTF-8 JSON in which records are stored."""
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
-
-
-def read_versioned(path: Path, version: int, remedy: str) -> dict[str, Any]:
-    """Read one of our JSON files, all of which carry their version under "format"."""
-    if path.stat().st_size > _MAX_RECORD:
-        raise Damaged(f"{path} is damaged: it is larger than {size(_MAX_RECORD)}", remedy)
-    try:
-        data: dict[str, Any] = json.loads(path.read_bytes())
-        newer = data["format"] > version
-    except (ValueError, KeyError, TypeError, RecursionError, MemoryError):
-        raise Damaged(f"{path} is damaged", remedy) from None
-    if newer:
-        raise Failure(
-            f"{path} has format {data['format']}, and this ttbundle reads up to {version}",
-            "Upgrade ttbundle.",
-        )
-    return data
 
 
 def remove_tree(path: Path) -> None:

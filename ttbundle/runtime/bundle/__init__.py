@@ -7,11 +7,12 @@ import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
-from ttbundle.runtime.base.files import read_versioned
 from ttbundle.runtime.base.locks import is_in_use
+from ttbundle.runtime.base.records import read_optional
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import finish_update
@@ -82,11 +83,10 @@ def no_bundle(folder: Path) -> Failure:
 
 def installed_from(venv: Path, lock: Lock) -> bool:
     """Tell whether an environment was installed from this lock."""
-    try:
-        stamp = read_versioned(venv / STAMP, STAMP_FORMAT, "")
-    except (FileNotFoundError, NotADirectoryError, Failure):
-        return False
-    return stamp.get("lock") == lock.digest and (venv / "bin/python").exists()
+    return (
+        read_optional(venv / STAMP, STAMP_FORMAT, itemgetter("lock")) == lock.digest
+        and (venv / "bin/python").exists()
+    )
 
 
 def side_environments(root: Path) -> list[Path]:

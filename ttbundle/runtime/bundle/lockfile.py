@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import read_versioned
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.records import read_record
+from ttbundle.runtime.base.tables import Table
 
 FORMAT = 1
 _REMEDY = "Restore it from version control, or delete it and run `ttbundle lock` or `ttbundle build` again."
@@ -117,7 +117,6 @@ class Lock:
     def to_bytes(self) -> bytes:
         """Return the file's content, with one package to a line, so that a diff shows what changed."""
         request = asdict(self.request)
-        # The first release ignores an unknown key up here, but calls one in "request" damage.
         head = {"format": FORMAT, "target": request.pop("target"), "request": request}
         head |= {"revisions": dict(self.revisions)}
         head |= {"based_on": self.based_on} if self.based_on else {}
@@ -130,26 +129,17 @@ class Lock:
 
 def read_lock(path: Path) -> Lock:
     """Read a lock of this release or an earlier one."""
-    data = read_versioned(path, FORMAT, _REMEDY)
-    try:
-        lock = Lock(
-            request=Request(**_frozen(data["request"]), target=_target_of(data)),
-            packages=tuple(Package(**_frozen(row)) for row in data["packages"]),
-            revisions=dict(data["revisions"]),
-            based_on=data.get("based_on", ""),
-        )
-        # A hash names a folder in the store.
-        whole = all(len(bytes.fromhex(package.sha256)) == 32 for package in lock.packages)
-    except (KeyError, TypeError, AttributeError, ValueError):
-        whole = False
-    if not whole:
-        raise Failure(f"{path} is damaged", _REMEDY)
-    return lock
+    return read_record(path, FORMAT, _lock, _REMEDY)
 
 
-def _target_of(data: dict[str, Any]) -> str:
-    # The first release did not record it. Of its two targets, only one took vLLM from the sdist.
-    return str(data.get("target") or ("tenstorrent" if data["request"]["vllm_from_sdist"] else "cpu"))
+def _lock(data: Table) -> Lock:
+    # The first release did not record the target. Of its two, only one took vLLM from the sdist.
+    target = data.get("target") or ("tenstorrent" if data["request"]["vllm_from_sdist"] else "cpu")
+    packages = tuple(Package(**_frozen(row)) for row in data["packages"])
+    if any(len(bytes.fromhex(each.sha256)) != 32 for each in packages):  # It names a folder in the store.
+        raise ValueError
+    request = Request(**_frozen(data["request"]), target=str(target))
+    return Lock(request, packages, dict(data["revisions"]), data.get("based_on", ""))
 
 
 def _frozen(row: dict[str, Any]) -> dict[str, Any]:

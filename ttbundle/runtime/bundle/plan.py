@@ -7,16 +7,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned
+from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.records import json_bytes, read_record
+from ttbundle.runtime.base.tables import Table
+from ttbundle.runtime.bundle.recipe_files import REBUILD
 
 FORMAT = 2
-"""Only a plan with LoRA adapters has this format, as a reader of format 1 would leave them out."""
+"""Format 2 adds LoRA adapters, the task, the model's name and the keys of other targets."""
 DEFAULT_PROFILE = "default"
 UNNAMED = "model-dir"
 """The name under which tt-model and the first release show every model's weights to its code."""
-_REMEDY = "Make the bundle again with `ttbundle build`."
 
 
 @dataclass(frozen=True)
@@ -100,34 +101,38 @@ class Plan:
             )
         return self.profiles[name]
 
+    @property
+    def hub_sources(self) -> list[tuple[HubRef, str]]:
+        """List each repo of the Hub that some profile reads, with what it is for."""
+        uses = [
+            (self.weights.hub, "weights"),
+            (self.weights.config_from, "config"),
+            *((each.drafter.weights, "drafter") for each in self.profiles.values() if each.drafter),
+            *((adapter.hub, "lora") for adapter in self.lora.values()),
+        ]
+        return [(ref, role) for ref, role in uses if ref]
+
     def to_bytes(self) -> bytes:
         """Return the file's content."""
-        data = asdict(self)
-        for profile in data["profiles"].values():
-            if not profile["hardware"]:  # The first release would call the key damage.
-                del profile["hardware"]
-        for key in ("task", "lora"):
-            if not data[key]:
-                del data[key]
-        return json_bytes({"format": FORMAT if self.lora else 1, **data})
+        return json_bytes({"format": FORMAT, **asdict(self)})
 
 
 def read_plan(path: Path) -> Plan:
     """Read a bundle's plan."""
-    data = read_versioned(path, FORMAT, _REMEDY)
-    try:
-        return Plan(
-            name=data["name"],
-            kind=data["kind"],
-            weights=_weights(data["weights"]),
-            profiles={name: _profile(profile) for name, profile in data["profiles"].items()},
-            adapter=data["adapter"] and Adapter(**data["adapter"]),
-            smoke=data["smoke"],
-            task=data.get("task"),
-            lora={name: _weights(each) for name, each in data.get("lora", {}).items()},
-        )
-    except (KeyError, TypeError, AttributeError):
-        raise Failure(f"{path} is damaged", _REMEDY) from None
+    return read_record(path, FORMAT, _plan, REBUILD)
+
+
+def _plan(data: Table) -> Plan:
+    return Plan(
+        name=data["name"],
+        kind=data["kind"],
+        weights=_weights(data["weights"]),
+        profiles={name: _profile(profile) for name, profile in data["profiles"].items()},
+        adapter=data["adapter"] and Adapter(**data["adapter"]),
+        smoke=data["smoke"],
+        task=data.get("task"),
+        lora={name: _weights(each) for name, each in data.get("lora", {}).items()},
+    )
 
 
 def _weights(data: dict[str, Any]) -> Weights:

@@ -13,17 +13,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import Damaged, Failure
-from ttbundle.runtime.base.files import flush_tree, json_bytes, read_versioned, remove_tree, stays_inside
+from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.base.files import flush_tree, remove_tree, stays_inside
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import not_ours, remove_files, save_aside, save_latecomers
+from ttbundle.runtime.base.records import json_bytes, read_record
+from ttbundle.runtime.base.tables import Table
 
 FORMAT = 1
 RECIPE_FILES = ".ttbundle/files.json"
 PENDING = ".ttbundle/pending"
 CHANGES = "changes.json"
 STAGING = ".ttbundle.new"
+REBUILD = "Make the bundle again with `ttbundle build`."
 
 
 class Swaps(NamedTuple):
@@ -59,11 +62,13 @@ class Changes(NamedTuple):
 
 def read_recipe_files(root: Path) -> dict[str, str]:
     """Return the sha256 of every file of the recipe but the list itself."""
-    remedy = "Make the bundle again with `ttbundle build`."
-    files = read_versioned(root / RECIPE_FILES, FORMAT, remedy).get("files")
-    if not isinstance(files, dict) or not all(map(stays_inside, files)):
-        raise Damaged(f"{root / RECIPE_FILES} is damaged", remedy)
-    return files
+
+    def parse(data: Table) -> dict[str, str]:
+        if not all(map(stays_inside, data["files"].keys())):
+            raise ValueError
+        return dict(data["files"])
+
+    return read_record(root / RECIPE_FILES, FORMAT, parse, REBUILD)
 
 
 def recipe_files_bytes(digests: Mapping[str, str]) -> bytes:

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttbundle.runtime.base.errors import Damaged
-from ttbundle.runtime.base.files import read_versioned, stays_inside, write_atomic
+from ttbundle.runtime.base.files import stays_inside, write_atomic
 from ttbundle.runtime.base.ownership import is_bytecode
+from ttbundle.runtime.base.records import read_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.base.tree import Tree, differing, walk
 from ttbundle.runtime.base.workers import batches, workers
 
@@ -43,11 +44,11 @@ def write_contents(venv: Path, trees: Mapping[str, Tree]) -> None:
 
 def read_contents(venv: Path) -> dict[str, Tree]:
     """Read what `write_contents` recorded."""
-    data = read_versioned(venv / CONTENTS, FORMAT, _REMEDY)
-    try:
+
+    def parse(data: Table) -> dict[str, Tree]:
         return {sha256: Tree.from_json(tree) for sha256, tree in data["packages"].items()}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise Damaged(f"{venv / CONTENTS} is damaged", _REMEDY) from None
+
+    return read_record(venv / CONTENTS, FORMAT, parse, _REMEDY)
 
 
 def listed_by(info: Path, prefix: Path) -> set[str]:

@@ -13,19 +13,10 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
-from ttbundle.runtime.base.files import (
-    json_bytes,
-    read_versioned,
-    remove_tree,
-    write_atomic,
-)
+from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.base.locks import locked, not_in_use
-from ttbundle.runtime.base.ownership import (
-    is_bytecode,
-    not_ours,
-    save_aside,
-    source_of,
-)
+from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
+from ttbundle.runtime.base.records import read_optional, write_record
 from ttbundle.runtime.base.staging import clear_staging, commit, discard, staged, staging_of
 from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.base.workers import workers
@@ -143,8 +134,7 @@ def _replace_environment(bundle: Bundle, store: Store, *, borrow: bool) -> None:
         write_contents(staging, new.trees)
         if borrow or any(map(bytecode.uncompiled, new.trees.values())):
             write_atomic(staging / UNCOMPILED, b"")
-        stamp = {"format": STAMP_FORMAT, "lock": bundle.lock.digest, "whole": new.whole}
-        write_atomic(staging / STAMP, json_bytes(stamp))
+        write_record(staging / STAMP, STAMP_FORMAT, lock=bundle.lock.digest, whole=new.whole)
         # With its record gone, whatever differs from the new environment may be an edit.
         commit(venv, venv.parent, partial(_users_files, venv, old or new.trees))
         # The old environment now lies in the staging folder, and one core is slow to remove it.
@@ -163,10 +153,7 @@ def _other_environments(bundle: Bundle) -> list[Path]:
 
 def _whole_in(venv: Path) -> list[str]:
     """Return the store's names for the packages of which an environment has every file."""
-    try:
-        return list(read_versioned(venv / STAMP, STAMP_FORMAT, "").get("whole", ()))
-    except (Failure, FileNotFoundError):
-        return []
+    return read_optional(venv / STAMP, STAMP_FORMAT, lambda stamp: list(stamp["whole"])) or []
 
 
 def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree]) -> dict[Package, Tree]:

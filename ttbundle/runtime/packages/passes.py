@@ -8,11 +8,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of
+from ttbundle.runtime.base.records import read_record, write_record
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.packages.contents import read_contents
 from ttbundle.runtime.packages.names import name_of
@@ -25,22 +26,22 @@ _PLUGINS = re.compile(rb"^\s*\[(?!(console|gui)_scripts\])", re.MULTILINE)
 
 def has_passed(bundle: Bundle, passes: Path) -> bool:
     """Return whether the folder `passes` has one for this lock, or for the same packages in sight."""
-    with suppress(OSError, Failure, KeyError, TypeError):
+    with suppress(OSError, Failure):
         if (passes / bundle.lock.digest).exists():
             return True
-        latest = max(passes.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime_ns, default=None)
-        record = read_versioned(latest, _FORMAT, "") if latest else {}
-        if _in_sight(bundle, record["asked_for"]) == record["in_sight"]:
-            write_atomic(passes / bundle.lock.digest, json_bytes(record))
-            return True
+        if latest := max(passes.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime_ns, default=None):
+            seen, asked_for = read_record(latest, _FORMAT, itemgetter("in_sight", "asked_for"))
+            if _in_sight(bundle, asked_for) == seen:
+                write_record(passes / bundle.lock.digest, _FORMAT, in_sight=seen, asked_for=asked_for)
+                return True
     return False
 
 
 def remember_pass(bundle: Bundle, passes: Path, asked_for: Collection[str]) -> None:
     """Record a pass, with the top-level modules and the distributions that the check looked for."""
     with suppress(OSError, Failure):  # With a read-only store, it is checked again next time.
-        record = {"format": _FORMAT, "in_sight": _in_sight(bundle, asked_for), "asked_for": sorted(asked_for)}
-        write_atomic(passes / bundle.lock.digest, json_bytes(record))
+        seen = _in_sight(bundle, asked_for)
+        write_record(passes / bundle.lock.digest, _FORMAT, in_sight=seen, asked_for=sorted(asked_for))
 
 
 def _in_sight(bundle: Bundle, asked_for: Collection[str]) -> str:

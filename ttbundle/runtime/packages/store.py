@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure, chown_hint
-from ttbundle.runtime.base.files import read_versioned, remove_tree
+from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
+from ttbundle.runtime.base.records import read_memo
 from ttbundle.runtime.base.tree import Tree, scan, walk
 from ttbundle.runtime.bundle.lockfile import Package, Request
 
@@ -48,10 +49,7 @@ class Entry(NamedTuple):
 
     def tree(self) -> Tree | None:
         """Return what the entry should hold, or None if it is missing or its list is damaged."""
-        try:
-            return Tree.from_json(read_versioned(self.folder / _LISTING, _LISTING_FORMAT, ""))
-        except (OSError, Failure, KeyError, TypeError, ValueError, AttributeError):
-            return None
+        return read_memo(self.folder / _LISTING, _LISTING_FORMAT, Tree.from_json)
 
     def commit(self, staging: Path) -> None:
         """List the `files/` of a scratch folder, and make that folder this entry."""

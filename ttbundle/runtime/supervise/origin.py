@@ -13,8 +13,8 @@ from shlex import quote
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.base.records import read_record, write_record
 from ttbundle.runtime.bundle import LOCAL_LORA
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
@@ -77,14 +77,14 @@ def note_origin(
     code = [file for name, file in recipe.items() if name.startswith(_ADAPTERS) and isinstance(file, Path)]
     with suppress(OSError):  # A build needs no store that it can write to.
         files = {str(path): sha256_file(path) for path in (*specs, *code)}
-        note = {"format": _FORMAT, "spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files}
-        write_atomic(_note_of(store, root), json_bytes(note | {"watched": watched}))
+        note = {"spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files, "watched": watched}
+        write_record(_note_of(store, root), _FORMAT, **note)
 
 
 def origin_of(store: Store, root: Path) -> Origin | None:
     """Return None if this recipe was not built here from a spec that still exists, as after a pull."""
     with suppress(OSError, Failure, KeyError):
-        note = read_versioned(_note_of(store, root), _FORMAT, "")
+        note = read_record(_note_of(store, root), _FORMAT, dict)
         if note["recipe"] == _recipe_digest(root) and Path(note["spec"]).is_file():
             changed = (path for path, sha256 in note["sources"].items() if _differs(Path(path), sha256))
             first = next(changed, None) or next(iter(Watched(*note["watched"]).changes()), None)

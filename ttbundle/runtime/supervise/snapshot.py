@@ -9,13 +9,13 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, remove_tree, write_atomic
+from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed, digest_of, sha256_file
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, remove_files, save_aside
+from ttbundle.runtime.base.records import read_memo, write_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
@@ -116,14 +116,12 @@ def _stamp_of_copy(folder: Path) -> str:
     return _stamp(folder, (name for name, _ in walk(folder) if name != _LIST))
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, Failure):
-        return read_versioned(folder / _LIST, _FORMAT, "")
-    return {"files": {}}
+def _read(folder: Path) -> Table:
+    return read_memo(folder / _LIST, _FORMAT, dict) or {"files": {}}
 
 
 def _write(folder: Path, files: Mapping[str, str], stamps: Iterable[str] = ()) -> None:
-    write_atomic(folder / _LIST, json_bytes({"format": _FORMAT, "files": files, "stamps": [*stamps]}))
+    write_record(folder / _LIST, _FORMAT, files=files, stamps=[*stamps])
 
 
 def _copy(root: Path, folder: Path, state: Path) -> None:

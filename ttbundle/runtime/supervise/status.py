@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.base.progress import PHASE
+from ttbundle.runtime.base.records import read_optional, read_record, write_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.engine.exposure import port_taken
 
 FORMAT = 2
@@ -119,15 +120,19 @@ class Restart(NamedTuple):
 
     def write(self, folder: Path) -> None:
         """Store it beside the server's record."""
-        write_atomic(folder / RESTART, json_bytes({"format": _RESTART_FORMAT, **self._asdict()}))
+        write_record(folder / RESTART, _RESTART_FORMAT, **self._asdict())
 
 
 def read_restart(folder: Path) -> Restart | None:
     """Return a server's last restart, or None if it has had none."""
-    with suppress(FileNotFoundError):
-        data = read_versioned(folder / RESTART, _RESTART_FORMAT, f"Delete {folder / RESTART}.")
-        return Restart(*(data[name] for name in Restart._fields))
-    return None
+    return read_optional(
+        folder / RESTART, _RESTART_FORMAT, lambda data: Restart(**_known(data, Restart._fields))
+    )
+
+
+def _known(data: Table, fields: Sequence[str]) -> Table:
+    """Leave out unknown fields. After a restart, a newer launcher than this one may be writing the record."""
+    return {name: value for name, value in data.items() if name in fields}
 
 
 def read_incoming(folder: Path) -> Status | None:
@@ -148,13 +153,8 @@ def is_alive(folder: Path) -> bool:
 
 
 def _read(folder: Path, file: str = _STATUS) -> Status:
-    remedy = f"Delete {folder / file}."
-    data = read_versioned(folder / file, FORMAT, remedy)
-    try:
-        # After a restart, a newer launcher than this one may be writing it.
-        status = Status(**{name: value for name, value in data.items() if name in Status._fields})
-    except TypeError:
-        raise Failure(f"{folder / file} is damaged", remedy) from None
+    path = folder / file
+    status = read_record(path, FORMAT, lambda data: Status(**_known(data, Status._fields)), f"Delete {path}.")
     # A bundle that is its own state is stored as ".", so that its records move with it.
     bundle = status.bundle and str(folder.parents[1] / status.bundle)
     return status._replace(log=str(folder / LOG), bundle=bundle)
@@ -260,11 +260,11 @@ class Record:
         self.status = self.status._replace(
             **{"state": state, "changed_at": time.time(), "detail": "", **changes}
         )
-        stored = {"format": FORMAT, **self.status._asdict()}
+        stored = self.status._asdict()
         if self.status.bundle == str(self.folder.parents[1]):
             stored["bundle"] = "."
         if not self.paused:
-            write_atomic(self.folder / (INCOMING if self.is_incoming else _STATUS), json_bytes(stored))
+            write_record(self.folder / (INCOMING if self.is_incoming else _STATUS), FORMAT, **stored)
 
     def try_update(self, state: str, **changes: Any) -> None:
         """Update the record if the disk has room, since a full disk must not end a server or a clean-up."""

@@ -18,15 +18,7 @@ from ttbundle.runtime.base.tree import link_files, make_parents
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
-from ttbundle.runtime.weights.folders import (
-    COMMITS,
-    MODEL_DIR,
-    Place,
-    Source,
-    override_of,
-    pinned,
-    places,
-)
+from ttbundle.runtime.weights.folders import COMMITS, MODEL_DIR, Place, Source, override_of, pinned, places
 from ttbundle.runtime.weights.gather import FileSources, Wanted, gather
 from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.console import say, size
-from ttbundle.runtime.base.errors import Damaged, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, stays_inside, write_atomic
+from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.progress import track
+from ttbundle.runtime.base.records import read_memo, read_optional, write_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.weights.selection import is_essential, is_unneeded
 
@@ -61,38 +62,35 @@ class Marker:
     def write(self, folder: Path) -> None:
         """Store this as the folder's marker."""
         version = FORMAT if self.by_content else 1  # The first release would take them for the commit's.
-        write_atomic(folder / MARKER, json_bytes({"format": version, **asdict(self)}))
+        write_record(folder / MARKER, version, **asdict(self))
 
 
 def read_marker(folder: Path) -> Marker | None:
     """Read a folder's marker. A damaged one counts as none, as preparing again fixes it."""
-    try:
-        data = read_versioned(folder / MARKER, FORMAT, "")
-        files = {
-            name: Entry(row["sha256"], row["size"], row["hub"] and HubRef(**row["hub"]))
-            for name, row in data["files"].items()
-        }
-        # A marker without this key is from 0.1.0, which took only some of a commit's files.
-        confirmed = data.get("confirmed", not any(entry.hub for entry in files.values()))
-        marker = Marker(
-            data["identity"], files, confirmed, data.get("by_content", False), {**data.get("accepted", {})}
-        )
-        return marker if all(map(stays_inside, files)) else None
-    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, AttributeError, Damaged):
+    return read_optional(folder / MARKER, FORMAT, _marker)
+
+
+def _marker(data: Table) -> Marker | None:
+    files = {
+        name: Entry(row["sha256"], row["size"], row["hub"] and HubRef(**row["hub"]))
+        for name, row in data["files"].items()
+    }
+    if not all(map(stays_inside, files)):
         return None
+    # A marker without this key is from the first release, which took only some of a commit's files.
+    confirmed = data.get("confirmed", not any(entry.hub for entry in files.values()))
+    by_content, accepted = data.get("by_content", False), {**data.get("accepted", {})}
+    return Marker(data["identity"], files, confirmed, by_content, accepted)
 
 
 def read_note(base: Path, name: str) -> dict[str, Any]:
     """Read a note. A missing or damaged one is empty, as all that it held can be found out again."""
-    try:
-        return dict(read_versioned(base / NOTES / f"{name}.json", _NOTE_FORMAT, "")["rows"])
-    except (OSError, Failure, KeyError, TypeError, ValueError):
-        return {}
+    return read_memo(base / NOTES / f"{name}.json", _NOTE_FORMAT, lambda note: dict(note["rows"])) or {}
 
 
 def write_note(base: Path, name: str, rows: dict[str, Any]) -> None:
     """Replace a note."""
-    write_atomic(base / NOTES / f"{name}.json", json_bytes({"format": _NOTE_FORMAT, "rows": rows}))
+    write_record(base / NOTES / f"{name}.json", _NOTE_FORMAT, rows=rows)
 
 
 def weights_lock(state: Path) -> AbstractContextManager[object]:

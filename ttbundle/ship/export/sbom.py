@@ -12,13 +12,12 @@ from packaging.licenses import InvalidLicenseExpression, canonicalize_license_ex
 from ttbundle import __version__
 from ttbundle.recipe.tt_model import ADAPTERS
 from ttbundle.runtime.base import hub
-from ttbundle.runtime.base.files import json_bytes
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.records import json_bytes
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Package
-from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.runtime.weights.folders import Place, places
 from ttbundle.runtime.weights.marker import Digests
@@ -34,7 +33,8 @@ Component = dict[str, Any]
 def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
     """Return a bundle's CycloneDX document. `ask_hub` looks up the licences that the spec leaves out."""
     plan, lock = bundle.plan, bundle.lock
-    roles = _roles(plan)
+    uses = plan.hub_sources
+    roles = {ref: sorted({role for other, role in uses if other == ref}) for ref, _ in uses}
     licences = {ref: plan.weights.license if ref == plan.weights.hub else None for ref in roles}
     if ask_hub:
         licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
@@ -82,17 +82,6 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
         remedy = "" if ask_hub else " --ask-hub reads it from the model's card."
         notes.append(f"No licence is stated for {', '.join(unknown)}.{remedy}")
     return Export(json_bytes(head | body).decode(), notes)
-
-
-def _roles(plan: Plan) -> dict[HubRef, list[str]]:
-    """List each repo of the Hub that some profile reads, with what it is for."""
-    uses = [
-        (plan.weights.hub, "weights"),
-        (plan.weights.config_from, "config"),
-        *((each.drafter.weights, "drafter") for each in plan.profiles.values() if each.drafter),
-        *((adapter.hub, "lora") for adapter in plan.lora.values()),
-    ]
-    return {ref: sorted({role for other, role in uses if other == ref}) for ref, _ in uses if ref}
 
 
 def _component(kind: str, key: str, name: str, properties: Mapping[str, str], **fields: Any) -> Component:

@@ -17,7 +17,7 @@ from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.bundle import LOCK, PLAN, open_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
-from ttbundle.runtime.bundle.recipe_files import PENDING, RECIPE_FILES, read_recipe_files
+from ttbundle.runtime.bundle.recipe_files import PENDING, REBUILD, RECIPE_FILES, read_recipe_files
 from ttbundle.runtime.packages.install import compile_launcher
 from ttbundle.runtime.packages.store import open_store
 
@@ -83,10 +83,7 @@ def read_listing(root: Path, where: object) -> dict[str, str]:
     for name in files:
         ours = name == RECIPE_FILES or name.startswith(PENDING)
         if ours or not (stays_inside(name) and _RECIPE.fullmatch(name)):
-            raise Failure(
-                f"{RECIPE_FILES} in {where} lists {name!r}, which is no part of a recipe",
-                "Make the bundle again with `ttbundle build`.",
-            )
+            raise Failure(f"{RECIPE_FILES} in {where} lists {name!r}, which is no part of a recipe", REBUILD)
     return files
 
 

@@ -95,8 +95,8 @@ def _card_in(folder: Path) -> str:
 
 
 def _require_portable(bundle: Bundle) -> None:
-    plan, weights = bundle.plan, bundle.plan.weights
-    if weights.hub is None:
+    plan = bundle.plan
+    if plan.weights.hub is None:
         raise BadUsage(
             f"{plan.name} has local weights, and a push carries only the recipe",
             "Upload them with `hf upload` and set weights.repo, or ship the folder with `ttbundle pack`.",
@@ -106,9 +106,7 @@ def _require_portable(bundle: Bundle) -> None:
             f"the LoRA adapter {local[0]} is local, and a push publishes no weights",
             "Upload it with `hf upload` and name that repo under [lora], or ship it with `ttbundle pack`.",
         )
-    drafters = (profile.drafter.weights for profile in plan.profiles.values() if profile.drafter)
-    refs = (weights.hub, weights.config_from, *drafters, *(adapter.hub for adapter in plan.lora.values()))
-    floating = {str(ref) for ref in refs if ref and not hub.is_commit(ref.revision)}
+    floating = {str(ref) for ref, _ in plan.hub_sources if not hub.is_commit(ref.revision)}
     if unpinned := sorted({*floating, *bundle.lock.unpinned.values()}):
         raise BadUsage(
             f"{plan.name} has sources that are not pinned: {', '.join(unpinned)}",

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, make_private, read_versioned, write_atomic
+from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.processes import boot_id
+from ttbundle.runtime.base.records import read_memo, write_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import chips, mock, sfpi
 from ttbundle.runtime.targets.tenstorrent.environment import CONTAINED, ONE_CHIP_GRAPH
@@ -22,7 +23,7 @@ from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 Links = dict[str, list[str]]
 """Each chip's neighbours, by UMD's own ids for chips."""
 
-_FILE = "cabling.json"
+_FILE, _FORMAT = "cabling.json", 1
 _ASK_SECONDS = 120
 _ASK = """\
 import json, ttnn, yaml
@@ -61,11 +62,10 @@ class Cabling:
         return linked_sets(mesh, free, self._known())
 
     def _known(self) -> dict[str, Links]:
-        with suppress(OSError, Failure):
-            stored = read_versioned(self._launch.private_dir / _FILE, 1, "")
-            if stored.get("boot") == boot_id():
-                return dict(stored["devices"])
-        return {}
+        def of_this_boot(stored: Table) -> dict[str, Links]:
+            return dict(stored["devices"]) if stored["boot"] == boot_id() else {}
+
+        return read_memo(self._launch.private_dir / _FILE, _FORMAT, of_this_boot) or {}
 
     def _learn(self, free: Sequence[Device]) -> None:
         devices = [device for device in free if device not in self._asked]
@@ -84,8 +84,7 @@ class Cabling:
                 say(f"The cables of {device} have changed.")
             known[_key(device)] = links
         self._answered.update(found)
-        stored = {"format": 1, "boot": boot_id(), "devices": known}
-        write_atomic(self._launch.private_dir / _FILE, json_bytes(stored))
+        write_record(self._launch.private_dir / _FILE, _FORMAT, boot=boot_id(), devices=known)
 
 
 def forget(launch: Launch) -> None:

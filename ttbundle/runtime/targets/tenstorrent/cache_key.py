@@ -11,9 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.base.records import read_memo, write_record
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import sfpi
@@ -136,12 +135,12 @@ def _recall(bundle: Bundle, subject: str, files: list[_File], remember: bool) ->
     memo = f".cache/{subject}-digests.json"
     seen = digest_of([(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, _, each in files])
     for folder in (bundle.state, bundle.root):
-        with suppress(OSError, Failure, KeyError, TypeError):
-            return _Code(*read_versioned(folder / memo, 1, "")[seen])
+        if code := read_memo(folder / memo, 1, lambda stored: _Code(*stored[seen])):
+            return code
     code = _read(files)
     if remember:
         with suppress(OSError):
-            write_atomic(bundle.state / memo, json_bytes({"format": 1, seen: code}))
+            write_record(bundle.state / memo, 1, **{seen: code})
     return code
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned, write_atomic
+from ttbundle.runtime.base.records import read_record, write_record
+from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import CACHE_PATHS
@@ -42,9 +43,9 @@ class Cache(NamedTuple):
 
     def record(self) -> dict[str, Any]:
         """Read the cache's record. A missing or damaged one lists nothing."""
-        blank = {"format": FORMAT, "about": "", "bundles": [], "booted": False, "tensors": {}}
+        blank: Table = {"about": "", "bundles": [], "booted": False, "tensors": {}}
         try:
-            return blank | read_versioned(self.folder / RECORD, FORMAT, "")
+            return blank | read_record(self.folder / RECORD, FORMAT, dict)
         except (FileNotFoundError, Failure):
             return blank
 
@@ -53,7 +54,7 @@ class Cache(NamedTuple):
         record: dict[str, Any] = self.record() | fields
         if user:
             record["bundles"] = sorted({*record["bundles"], owner_of(user)})
-        write_atomic(self.folder / RECORD, json_bytes(record))
+        write_record(self.folder / RECORD, FORMAT, **record)
 
     def lock_path(self, purpose: str) -> Path:
         """Return a lock file. It lies beside the folder, so that pruning does not take it from its holder."""

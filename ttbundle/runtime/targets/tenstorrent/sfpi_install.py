@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.download import certificates, download
-from ttbundle.runtime.base.errors import Damaged, Failure
-from ttbundle.runtime.base.files import json_bytes, read_versioned
+from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import not_ours
+from ttbundle.runtime.base.records import read_optional, write_record
 from ttbundle.runtime.base.staging import commit, discard, staged
 from ttbundle.runtime.base.tree import Tree, scan
 from ttbundle.runtime.bundle import Bundle
@@ -56,7 +56,7 @@ def _install(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], 
             archive = staging / release.file_name(host)
             _obtain(bundle, release, environ, archive)
             _unpack(archive, release)
-            (staging / RECORD).write_bytes(json_bytes({"format": FORMAT, **scan(staging).to_json()}))
+            write_record(staging / RECORD, FORMAT, **scan(staging).to_json())
             commit(target, bundle.root, partial(_edits_in, target))
             for old, record in _releases(bundle).items():
                 if old != target and record:  # With no record, it may not be ours.
@@ -102,10 +102,7 @@ def _releases(bundle: Bundle) -> dict[Path, Tree | None]:
 
 
 def _record(folder: Path) -> Tree | None:
-    try:
-        return Tree.from_json(read_versioned(folder / RECORD, FORMAT, ""))
-    except (FileNotFoundError, NotADirectoryError, Damaged, KeyError, TypeError, AttributeError):
-        return None
+    return read_optional(folder / RECORD, FORMAT, Tree.from_json)
 
 
 def _differences(folder: Path, recorded: Tree) -> list[Difference]:
