@@ -14,13 +14,13 @@ import ttbundle
 
 IN_FORK = """
 import os, threading, time
-from ttbundle.runtime.engine.fork import start_in_fork
+from ttbundle.runtime.base.safe_fork import start_in_fork
 {before}
 print(start_in_fork(lambda: {work})())
 """
 SPAWN = """
 import multiprocessing, os, signal, sys, time
-from ttbundle.runtime.engine.fork import open_descriptors
+from ttbundle.runtime.base.safe_fork import open_descriptors
 from ttbundle.runtime.engine.prefork import prefork_engine
 import early
 

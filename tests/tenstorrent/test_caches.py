@@ -9,6 +9,7 @@ from support.cards import put
 from support.plans import prepare_launch
 
 from ttbundle.operate.maintain import caches_of
+from ttbundle.runtime.base import hashes
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hashes import sha256_file
@@ -364,7 +365,7 @@ def test_a_users_own_tensors_and_kernels_are_never_lost(make_bundle, warm, boot,
 def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boot, monkeypatch):
     root, read = make_bundle().root, []
     tensor = warm(root)["TT_CACHE_PATH"] / TENSOR
-    monkeypatch.setattr(tensors, "sha256_file", lambda path: read.append(path) or sha256_file(path))
+    monkeypatch.setattr(hashes, "sha256_file", lambda path: read.append(path) or sha256_file(path))
     for touch, reads in ((False, []), (True, [tensor]), (False, [tensor])):
         if touch:
             os.utime(tensor, (0, 0))
@@ -450,9 +451,9 @@ def test_servers_share_kernels_at_once_only_if_their_sources_agree(make_bundle, 
 def test_only_a_start_beside_another_bundles_server_looks_at_ttnns_kernel_sources(
     make_bundle, warm, boot, tmp_path, monkeypatch
 ):
-    shared, listed, listdir = {"TT_CACHE_PATH": str(tmp_path / "shared")}, [], os.listdir
+    shared, listed, scandir = {"TT_CACHE_PATH": str(tmp_path / "shared")}, [], os.scandir
     first, second = make_bundle(), make_bundle(OTHER_WEIGHTS)
-    monkeypatch.setattr(os, "listdir", lambda path: listed.append(str(path)) or listdir(path))
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
     warm(first.root, **shared)
     with boot(first.root, **shared):
         for bundle, argv in ((first, ["--profile", "sampling"]), (second, [])):

@@ -40,7 +40,8 @@ def doctor(bundle: Path | None, profile: str | None, as_json: bool, **for_target
     """Check that this host can serve BUNDLE, or any bundle, and say what fixes it if not."""
     from ttbundle.operate.maintain import examine_bundle, examine_host
     from ttbundle.runtime.bundle import open_bundle
-    from ttbundle.runtime.launch.options import Options, profile_in
+    from ttbundle.runtime.bundle.plan import profile_in
+    from ttbundle.runtime.launch.options import Options
 
     given = {f"--{name.replace('_', '-')}": "" if on is True else on for name, on in for_target.items() if on}
     if bundle:

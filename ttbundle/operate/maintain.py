@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from ttbundle.runtime import control
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import free_space
+from ttbundle.runtime.base.host import host_root, memory_in
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.launch.host import lay_out
@@ -18,7 +18,6 @@ from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of, preview, without_overrides
 from ttbundle.runtime.packages.install import require_platform
 from ttbundle.runtime.targets import TARGETS, target_for
-from ttbundle.runtime.targets.devices import host_root
 from ttbundle.runtime.targets.interface import Finding, StoredCache
 from ttbundle.spec.catalog import CATALOG
 
@@ -73,13 +72,13 @@ def _platform(lock: Lock) -> Finding:
 
 
 def _memory(root: Path, weights: int) -> Finding:
-    path = root / "proc/meminfo"
-    rows = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+)", path.read_text() if path.exists() else "", re.M)
-    free, needed = 1024 * sum(map(int, rows)), _SERVER_BYTES + weights
-    if rows and free < needed:
+    free, needed = memory_in(root / "proc/meminfo", "MemAvailable", "SwapFree"), _SERVER_BYTES + weights
+    if free is None:
+        return Finding("memory", "not reported")
+    if free < needed:
         message = f"{size(free)} of memory is free, and loading the model takes about {size(needed)}"
         return Finding.failed("memory", Failure(message, "Stop other programs, or add swap."))
-    return Finding("memory", f"{size(free)} free" if rows else "not reported")
+    return Finding("memory", f"{size(free)} free")
 
 
 def _disk(folder: Path, needed: int) -> Finding:

@@ -2,13 +2,12 @@
 
 Running servers are found through /proc, whoever started them. Other bundles are known by notes in the store.
 """
-# ruff: noqa: PTH115, PTH116, PTH123, PTH208 - a host has thousands of processes, and Path is slow
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,14 +18,14 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.hints import point_hints_at
+from ttbundle.runtime.base.processes import all_pids, command_line, open_files
 from ttbundle.runtime.base.records import read_memo, read_record, write_record
-from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle, state_of
+from ttbundle.runtime.bundle import PLAN, STATE_DIR, is_bundle, launched_from, state_of
 from ttbundle.runtime.bundle import plan as plan_file
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise.status import RUN, Status, read_status
 
 _FORMAT = 1
-_LAUNCHER = b"/.ttbundle/main.py\0"
 _RECORD = re.compile(rf"(.*)/{re.escape(RUN)}/(\d+)( \(deleted\))?", re.DOTALL)
 
 
@@ -56,38 +55,27 @@ def running_servers(name: str | None = None) -> list[Server]:
     """Find this user's servers, or those with this `name`, by the record that each launcher keeps open."""
     found: dict[str, Server | None] = {}
     names = cache(_name_of)
-    for pid in sorted(map(int, filter(str.isdecimal, os.listdir("/proc")))):
+    for pid in all_pids():
         with suppress(OSError, Failure):  # It has just ended, is in a container, or is of a newer version.
+            is_mine = os.stat(f"/proc/{pid}").st_uid == os.getuid()  # noqa: PTH116 - thousands of times
             # A folder that has been moved since the start tells no name.
-            if (folder := _launched_from(pid)) and (not name or names(folder) in (name, "")):
-                for record in _open_records(pid):
+            if (
+                is_mine
+                and (folder := launched_from(command_line(pid)))
+                and (not name or names(folder) in (name, ""))
+            ):
+                for record in filter(None, map(_RECORD.fullmatch, open_files(pid).values())):
                     found[record[0]] = found.get(record[0]) or _server(pid, folder, record)
     return sorted(each for each in found.values() if each and name in (None, each.place.name))
 
 
-def _launched_from(pid: int) -> str:
-    """Return the folder whose launcher a process of this user's is, or "" if it is none."""
-    if os.stat(f"/proc/{pid}").st_uid != os.getuid():
-        return ""
-    with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-        before, is_launcher, _ = file.read().partition(_LAUNCHER)
-    return os.fsdecode(before.rpartition(b"\0")[2]) if is_launcher else ""
-
-
-def _open_records(pid: int) -> Iterator[re.Match[str]]:
-    for descriptor in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(FileNotFoundError):
-            if record := _RECORD.fullmatch(os.readlink(f"/proc/{pid}/fd/{descriptor}")):
-                yield record
-
-
-def _server(pid: int, launched_from: str, record: re.Match[str]) -> Server | None:
+def _server(pid: int, folder: str, record: re.Match[str]) -> Server | None:
     state, port, deleted = Path(record[1]), int(record[2]), record[3]
     status = None if deleted else read_status(state, port)
     if not (deleted or (status and status.running)):
         return None
     # A record of format 1 names no bundle.
-    root = (status and status.bundle) or os.path.realpath(launched_from)
+    root = (status and status.bundle) or os.path.realpath(folder)
     return Server(_place(Path(root), state), port, pid, status)
 
 

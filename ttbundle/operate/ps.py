@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ttbundle.operate.names import Place, Server, known_bundles, running_servers
 from ttbundle.runtime.base.console import duration, report, size
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.tree import bytes_in
 from ttbundle.runtime.supervise.display import news_of, print_servers
 from ttbundle.runtime.supervise.status import STOPPED, all_statuses
 
@@ -81,6 +81,6 @@ def _last_state(place: Place) -> str:
 def _size(row: Row) -> int | None:
     folders = [row.folder, *([] if row.state_dir.is_relative_to(row.folder) else [row.state_dir])]
     try:
-        return sum(entry.stat(follow_symlinks=False).st_size for each in folders for _, entry in walk(each))
+        return bytes_in(*folders)
     except OSError:
         return None  # Part of it is another user's, or is being replaced.

@@ -14,7 +14,7 @@ from ttbundle.recipe.render import render
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.bundle import LOCAL_WEIGHTS, open_bundle
+from ttbundle.runtime.bundle import LAUNCHER, LOCAL_WEIGHTS, open_bundle
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.packages.store import Store
@@ -75,7 +75,7 @@ def build(
         updated = writer.update(recipe, folder, weights.swaps)
         if not loaded.bundle:
             note_origin(store, folder, loaded.lineage, recipe, watched)
-    launcher_changed = any(name.startswith(".ttbundle/ttbundle/") for name in updated.written)
+    launcher_changed = any(name.startswith(f"{LAUNCHER}/") for name in updated.written)
     if launcher_changed and (bundle := open_bundle(folder, {})).installed:
         from ttbundle.runtime.packages.install import compile_launcher  # Most builds need not import this.
 

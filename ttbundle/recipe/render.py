@@ -7,8 +7,18 @@ from pathlib import Path
 
 from ttbundle.recipe.card import model_card
 from ttbundle.recipe.tt_model import tt_model_files
-from ttbundle.recipe.writer import PROGRAMS
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle import (
+    ADAPTERS,
+    CARD,
+    LAUNCHER,
+    LOCAL_LORA,
+    LOCK,
+    MAIN,
+    PLAN,
+    PROGRAMS,
+    SPEC,
+    WHEELS,
+)
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import Plan
@@ -22,10 +32,10 @@ _SHIMS = Path(__file__).with_name("shims")
 def launcher_files() -> dict[str, bytes | Path]:
     """Return the files that are the same in every recipe, by their paths."""
     files: dict[str, bytes | Path] = {name: _SHIMS / name for name in PROGRAMS}
-    files[".ttbundle/main.py"] = _SHIMS / "main.py"
-    files[".ttbundle/ttbundle/__init__.py"] = _PACKAGE / "__init__.py"
+    files[MAIN] = _SHIMS / "main.py"
+    files[f"{LAUNCHER}/__init__.py"] = _PACKAGE / "__init__.py"
     return files | {
-        f".ttbundle/ttbundle/runtime/{name}": path for name, path in code_in(_PACKAGE / "runtime").items()
+        f"{LAUNCHER}/runtime/{name}": path for name, path in code_in(_PACKAGE / "runtime").items()
     }
 
 
@@ -34,7 +44,7 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     files = launcher_files()
     if spec.adapter and spec.adapter.code:
         code = code_in(Path(spec.adapter.code))
-        files |= {f"vllm_models/{spec.name}/{name}": path for name, path in code.items()}
+        files |= {f"{ADAPTERS}/{spec.name}/{name}": path for name, path in code.items()}
     for name, adapter in plan.lora.items():
         files |= {f"{LOCAL_LORA}/{name}/{file}": Path(spec.lora[name], file) for file in adapter.files}
     files |= {f"{WHEELS}/{name}": path for name, path in wheels.items()}
@@ -43,8 +53,8 @@ def render(spec: Spec, plan: Plan, lock: Lock, wheels: Mapping[str, Path]) -> di
     }
     return files | {
         **tt_model_files(plan, lock),
-        "bundle.toml": to_toml(spec, {**lock.request.hub_wheels, **local}),
-        "README.md": model_card(plan, lock).encode(),
+        SPEC: to_toml(spec, {**lock.request.hub_wheels, **local}),
+        CARD: model_card(plan, lock).encode(),
         LOCK: lock.to_bytes(),
         PLAN: plan.to_bytes(),
     }

@@ -7,15 +7,13 @@ from dataclasses import replace
 from ttbundle import __version__
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.records import json_bytes
-from ttbundle.runtime.bundle import LOCK, WHEELS
+from ttbundle.runtime.bundle import ADAPTERS, LOCK, METADATA, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Plan
 from ttbundle.runtime.engine.arguments import profile_args
 from ttbundle.runtime.targets import target_for
 
 MANIFEST = "tt_kernel_manifest.json"
-METADATA = "vllm_metadata.json"
-ADAPTERS = "vllm_models"
 SCHEMA = "6"
 RESOURCES = ("max_model_len", "max_num_seqs", "block_size")
 CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasoning_parser"}

@@ -16,7 +16,7 @@ from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
 from ttbundle.runtime.base.records import json_bytes, read_record
 from ttbundle.runtime.base.tree import link_files, make_parents, walk
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, WHEELS, is_bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, LOCK, PLAN, PROGRAMS, WHEELS, is_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import (
@@ -36,7 +36,6 @@ from ttbundle.runtime.bundle.recipe_files import (
 from ttbundle.runtime.weights.local import modes_allowed_in
 
 Files = Mapping[str, bytes | Path]
-PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
 ADOPTED = ".ttbundle/adopted.json"
 """Names the user's edits that a build took into the recipe. They are listed, but still not ours."""
 _ADOPTED_FORMAT = 1

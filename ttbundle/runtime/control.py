@@ -16,13 +16,15 @@ from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.processes import (
     ProcessTree,
     children,
+    command_line,
     descendants,
     identity,
     is_running,
     lock_owners,
     send,
+    wait_until,
 )
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle import Bundle, launched_from
 from ttbundle.runtime.supervise import logs, watchdog
 from ttbundle.runtime.supervise import status as record
 from ttbundle.runtime.supervise.status import READY, Status, is_alive
@@ -66,10 +68,9 @@ def _serves(status: Status, bundle: Bundle) -> bool:
         return Path(status.bundle) == bundle.root
     if status.running and bundle.state != bundle.root:
         # A record of format 1 names no bundle, but its launcher's command line does.
-        with suppress(OSError, StopIteration):
-            words = map(os.fsdecode, Path(f"/proc/{status.pid}/cmdline").read_bytes().split(b"\0"))
-            main = next(Path(word) for word in words if word.endswith("/.ttbundle/main.py"))
-            return main.parents[1].resolve() == bundle.root
+        with suppress(OSError):
+            if folder := launched_from(command_line(status.pid)):
+                return Path(folder).resolve() == bundle.root
     return True
 
 
@@ -191,24 +192,15 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
         # Something may have started another server on its port since.
         return not is_alive(status.folder) or latest().started_at != status.started_at
 
-    _within(_BRIEF_SECONDS, lambda: ended() or bool(latest().process))
+    wait_until(lambda: ended() or latest().process, _BRIEF_SECONDS)
     if not ended():
         launcher = _ask_to_stop(latest(), force) | set(lock_owners(status.folder))
         if launcher and not force:
             patience = status.stop_seconds + watchdog.BRIEF_GRACE
-            _within(patience, lambda: ended() or not descendants(*launcher))
-        if not _within(_BRIEF_SECONDS, ended):
+            wait_until(lambda: ended() or not descendants(*launcher), patience, _POLL_SECONDS)
+        if not wait_until(ended, _BRIEF_SECONDS):
             _kill(status, lock_owners(status.folder) or [*_ask_to_stop(latest(), True)])
     return latest()
-
-
-def _within(seconds: float, condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
 
 
 def _ask_to_stop(status: Status, force: bool) -> set[int]:
@@ -244,7 +236,7 @@ def _kill(status: Status, launcher: Sequence[int]) -> None:
     tree = ProcessTree(*launcher)
     pids = [*tree.look(), *launcher]
     send(pids, signal.SIGKILL)
-    if not _within(2 * watchdog.BRIEF_GRACE, lambda: not any(map(is_running, pids))):
+    if not wait_until(lambda: not any(map(is_running, pids)), 2 * watchdog.BRIEF_GRACE):
         raise Failure(
             f"the server on port {status.port} outlasts SIGKILL",
             "It is stuck in a driver or on a disk: see `dmesg`.",

@@ -14,8 +14,9 @@ from ttbundle.operate.names import locate
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle, open_bundle
+from ttbundle.runtime.bundle.plan import profile_in
 from ttbundle.runtime.engine.exposure import KEY, key_in
-from ttbundle.runtime.launch.options import parse_options, profile_in
+from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
 from ttbundle.runtime.supervise import watchdog
 from ttbundle.runtime.supervise.status import READY, Status, read_status

@@ -20,7 +20,8 @@ from ttbundle.runtime.base import programs
 from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.base.processes import identity
-from ttbundle.runtime.bundle import PLAN, STATE_DIR, Bundle, open_bundle
+from ttbundle.runtime.bundle import ADAPTERS, PLAN, STATE_DIR, Bundle, open_bundle
+from ttbundle.runtime.bundle.plan import PROFILE
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.client import Client
 from ttbundle.runtime.engine.exposure import KEY, key_in
@@ -31,6 +32,7 @@ from ttbundle.runtime.supervise.snapshot import version_in
 from ttbundle.runtime.supervise.status import RUN, STOPPING, Status
 from ttbundle.runtime.targets import TARGETS, target_for
 from ttbundle.runtime.weights import locate
+from ttbundle.runtime.weights.folders import REVISION
 from ttbundle.smoke.journal import Journal
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}
@@ -40,8 +42,8 @@ _LIST_SECONDS = 30
 _TASK_SECONDS = 600
 # These were set for the bundle under test, and would make the reference wrong in the same way.
 _NOT_FOR_THE_OTHER = (
-    "TTBUNDLE_PROFILE",
-    "TT_MODEL_WEIGHTS_REVISION",
+    PROFILE,
+    REVISION,
     *(name for target in TARGETS.values() for name in (*target.setting_overrides, *target.cache_overrides)),
 )
 
@@ -141,7 +143,7 @@ def bundle_server(
     """Yield the bundle's running server. With none, or with `args`, start one that ends with the block."""
     profile = parse_options(args, environ).profile
     live = [each for each in control.servers(bundle) if each.running and each.state != STOPPING]
-    any_profile = not environ.get("TTBUNDLE_PROFILE")
+    any_profile = not environ.get(PROFILE)
     usable = [each for each in live if port in (None, each.port) and (any_profile or each.profile == profile)]
     started_here = bool(args) or not usable
 
@@ -209,9 +211,7 @@ def _is_outdated(status: Status, bundle: Bundle) -> bool:
     if status.version:
         return status.version != version_in(bundle.root)
     # Its launcher is too old to say.
-    files = (
-        name for name in read_recipe_files(bundle.root) if name == PLAN or name.startswith("vllm_models/")
-    )
+    files = (name for name in read_recipe_files(bundle.root) if name.startswith((PLAN, f"{ADAPTERS}/")))
     times = ((bundle.root / name).stat() for name in files)
     # An archive can bring an mtime from the future, and a new link moves the ctime.
     edited = any(min(each.st_mtime, each.st_ctime) > status.started_at for each in times)

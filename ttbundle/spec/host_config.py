@@ -10,6 +10,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationError
 
+from ttbundle.runtime.base.host import home
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
 from ttbundle.spec.load import read_toml
 from ttbundle.spec.paths import absolute_source
@@ -34,8 +35,9 @@ class _Config(Section):
 
 def config_path(environ: Mapping[str, str]) -> Path:
     """Return where this user's config.toml is, or would be."""
-    home = Path("/", os.path.expanduser("~"), ".config")  # noqa: PTH111 - Path raises for a user with no home
-    return Path(environ.get("XDG_CONFIG_HOME") or home, "ttbundle/config.toml").absolute()
+    return Path(
+        environ.get("XDG_CONFIG_HOME") or home(environ) / ".config", "ttbundle/config.toml"
+    ).absolute()
 
 
 def host_wheels(path: Path, wanted: set[str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
 from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, without
-from ttbundle.runtime.bundle import is_bundle
+from ttbundle.runtime.bundle import SPEC, is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
 from ttbundle.runtime.targets import DEFAULT_KIND
@@ -33,7 +33,6 @@ from ttbundle.spec.values import NAME, WrittenFloat
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 24
 MAX_LINEAGE = 8
-_BUNDLE_SPEC = "bundle.toml"
 _OF_THE_WEIGHTS = ("name", "description", "task", "weights", "lora", "serve.served_model_name")
 _OF_THE_TARGET = ("target", "packages", "adapter", "drafter", "profiles")
 
@@ -52,7 +51,7 @@ class LoadedSpec:
     def bundle(self) -> Path | None:
         """The bundle whose own bundle.toml this is."""
         path = self.lineage[0]
-        return Path(_shown(path.parent)) if path.name == _BUNDLE_SPEC and is_bundle(path.parent) else None
+        return Path(_shown(path.parent)) if path.name == SPEC and is_bundle(path.parent) else None
 
 
 def names_a_model(source: str) -> bool:
@@ -117,8 +116,8 @@ def _find(ref: str, folder: Path) -> Path:
         return path.resolve()
     if ref in catalog():
         return catalog()[ref]
-    if os.path.isfile(path / _BUNDLE_SPEC):
-        return (path / _BUNDLE_SPEC).resolve()
+    if os.path.isfile(path / SPEC):
+        return (path / SPEC).resolve()
     if os.path.isdir(path):
         raise ValueError("is a folder, and not a bundle; name a TOML file")
     nearby = [each.name for each in folder.glob("*.toml")]

@@ -12,7 +12,7 @@ import tomli_w
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.tables import Key, Table, at, merged, split, without
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, plan
+from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, LOCAL_WEIGHTS, plan
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, UNNAMED, Plan, Profile
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.weights.lora import local_adapter_files
@@ -95,7 +95,7 @@ def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
         data["weights"] |= {"path": LOCAL_WEIGHTS, "model_name": model_name(spec)}
         data = Spec.model_validate(data).written()  # This puts the keys in the order of the next build.
     if spec.adapter and spec.adapter.code:
-        data["adapter"]["code"] = f"vllm_models/{spec.name}"
+        data["adapter"]["code"] = f"{ADAPTERS}/{spec.name}"
     for name, source in spec.lora.items():
         data["lora"][name] = f"./{LOCAL_LORA}/{name}" if is_lora_path(source) else source
     if wheels:

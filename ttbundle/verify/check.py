@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.bundle import LOCK, PLAN, Bundle, is_bundle, no_bundle, open_bundle
+from ttbundle.runtime.bundle import CARD, LOCK, PLAN, Bundle, is_bundle, no_bundle, open_bundle
 from ttbundle.runtime.bundle.parts import Difference, Part, Report
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, finish_update, read_recipe_files
 from ttbundle.runtime.engine.part import ModelInfo
@@ -20,7 +20,6 @@ from ttbundle.verify.recipe import check_recipe
 
 RECIPE = "recipe"
 COMMON_PARTS = (Packages(), Weights(), ModelInfo())
-_CARD = "README.md"
 
 
 class Problem(NamedTuple):
@@ -75,9 +74,9 @@ class Findings:
         edits = {
             (part, file.name, file.found or "")
             for part, file in problems
-            if (part, file.name) != (RECIPE, _CARD) and part not in self.caches
+            if (part, file.name) != (RECIPE, CARD) and part not in self.caches
         }
-        recipe = {name: sha256 for name, sha256 in self.recipe.items() if name != _CARD}
+        recipe = {name: sha256 for name, sha256 in self.recipe.items() if name != CARD}
         return f"sha256:{digest_of([recipe, sorted(edits)])}"
 
 

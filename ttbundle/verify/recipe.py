@@ -14,7 +14,8 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.ownership import is_bytecode
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, PLAN, WHEELS
+from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, LOCAL_WEIGHTS, LOCK, PLAN, SPEC, WHEELS
+from ttbundle.runtime.bundle.code import is_generated
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Difference, Report
 from ttbundle.runtime.bundle.plan import read_plan
@@ -24,7 +25,7 @@ from ttbundle.spec.catalog import catalog
 from ttbundle.spec.load import load_spec
 from ttbundle.spec.resolve import pinned, to_plan
 
-_FOLDERS = (".ttbundle", "vllm_models", LOCAL_LORA, WHEELS)
+_FOLDERS = (".ttbundle", ADAPTERS, LOCAL_LORA, WHEELS)
 _IMPORTABLE = (".py", ".pyc", ".so")
 
 
@@ -43,19 +44,19 @@ def strays(root: Path, recorded: Collection[str], others: Collection[str] | None
     """Name the unlisted files in the recipe's folders, and those that a server could import from the top."""
     names = [name for top in _FOLDERS if (root / top).is_dir() for name, _ in walk(root / top, f"{top}/")]
     if others is not None:
-        names += _modules(root, "", {*_FOLDERS, *others})
+        names += _modules(root, {*_FOLDERS, *others})
     listed = {*recorded, RECIPE_FILES, writer.ADOPTED}
     return [name for name in names if name not in listed and not is_bytecode(name)]
 
 
-def _modules(folder: Path, prefix: str, skipped: Collection[str] = ()) -> Iterator[str]:
-    for path in sorted(folder.iterdir()):
-        if path.is_symlink() or not path.is_dir():
-            if path.name.endswith(_IMPORTABLE) or (path.is_dir() and (path / "__init__.py").exists()):
-                yield prefix + path.name
-        elif path.name.isidentifier() and path.name not in skipped and os.access(path, os.R_OK | os.X_OK):
-            is_environment = any((path / sign).exists() for sign in ("pyvenv.cfg", ".ttbundle"))
-            yield from () if is_environment else _modules(path, f"{prefix}{path.name}/")
+def _modules(root: Path, skipped: Collection[str]) -> Iterator[str]:
+    def skip(name: str, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_dir(follow_symlinks=False):
+            return not (name.endswith(_IMPORTABLE) or Path(entry, "__init__.py").exists())
+        is_package = entry.name.isidentifier() and name not in skipped and os.access(entry, os.R_OK | os.X_OK)
+        return not is_package or is_generated(entry)
+
+    return (name for name, _ in walk(root, skip=skip))
 
 
 def repair_recipe(root: Path, recorded: Mapping[str, str], differences: Sequence[Difference]) -> None:
@@ -76,7 +77,7 @@ def repair_recipe(root: Path, recorded: Mapping[str, str], differences: Sequence
 def _renderings(root: Path) -> Iterator[writer.Files]:
     """Render the launcher, the bundle's own spec and lock, and those of its namesake in the catalog."""
     yield launcher_files()
-    specs, marker = [root / "bundle.toml"], read_marker(root / LOCAL_WEIGHTS)
+    specs, marker = [root / SPEC], read_marker(root / LOCAL_WEIGHTS)
     local: Mapping[str, str] = marker.digests if marker else {}
     with suppress(Failure, OSError):
         plan = read_plan(root / PLAN)

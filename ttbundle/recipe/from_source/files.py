@@ -16,6 +16,7 @@ from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.bundle.code import is_generated
 from ttbundle.spec.paths import require_shippable
 
 MAX_FILES = 50_000
@@ -28,8 +29,6 @@ MEDIA = (
 )
 """The endings of pictures, sound, film, documents and weights, which a plain package leaves out."""
 _LITTER = ("__pycache__", ".pyc", ".egg-info", "~")
-_NOT_SOURCE = ("pyvenv.cfg", ".ttbundle")
-"""A folder that holds one of these is an environment or a bundle."""
 
 
 class SourceTree(NamedTuple):
@@ -64,8 +63,7 @@ def read_tree(folder: Path, shown: str) -> SourceTree:
         if entry.name.startswith(".") or entry.name.endswith(_LITTER):
             return True
         if entry.is_dir():
-            is_output = project and name in ("build", "dist")
-            return is_output or any(Path(entry, sign).exists() for sign in _NOT_SOURCE)
+            return (project and name in ("build", "dist")) or is_generated(entry)
         return not project and entry.name.rpartition(".")[2].lower() in MEDIA
 
     files, strays, total = {}, [], 0

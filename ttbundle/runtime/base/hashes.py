@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _FICLONE = 0x40049409
@@ -24,6 +25,15 @@ def sha256_file(path: str | Path) -> str:
         while chunk := file.read(_CHUNK):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def sha256_files(paths: Sequence[str | Path]) -> Iterator[str]:
+    """Hash large files side by side, and yield each one's sha256 in turn."""
+    if paths:
+        from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and a start seldom hashes.
+
+        with ThreadPoolExecutor() as pool:
+            yield from pool.map(sha256_file, paths)
 
 
 def copy_hashed(source: str | Path, target: str | Path, mode: int = 0o666) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.tree import link_files, walk
+from ttbundle.runtime.base.tree import bytes_in, link_files, walk
 
 SAVED = ".saved"
 SCRATCH = "ttbundle-scratch-"
@@ -81,8 +81,7 @@ def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None 
         say(f"Saved your {path.relative_to(aside)} as {path}")
     if len(saved) > _NAMED:
         say(f"Saved {len(saved) - _NAMED} more of your files in {aside}")
-    total = sum(each.stat(follow_symlinks=False).st_size for _, each in walk(home / SAVED))
-    if total > _LARGE:
+    if (total := bytes_in(home / SAVED)) > _LARGE:
         say(f"{size(total)} is saved there so far. To free it: rm -r {shlex.quote(str(home / SAVED))}")
     return saved
 

@@ -1,4 +1,4 @@
-"""Finding and ending processes, and what they leave in /dev/shm."""
+"""Finding, forking and ending processes, and what they leave in /dev/shm."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ import mmap
 import os
 import re
 import signal
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from ttbundle.runtime.base.errors import exit_code_of
+
+# ruff: noqa: PTH115, PTH123, PTH208 - a host has thousands of processes, and Path is slow
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,9 +26,43 @@ _SHM = Path("/dev/shm")
 _PRIVATE_SHM = ("psm_", "sem.mp-", "sem.loky-", "open_mpi.", "sm_segment.", "torch_")
 
 
-def signal_on_parent_death(number: int) -> None:
-    """Have the kernel send this process a signal when the thread that started it ends."""
+def signal_on_parent_death(number: int, parent: int | None = None) -> None:
+    """Have the kernel send this process a signal when the thread that started it ends.
+
+    If that was in the process `parent`, which is gone already, this one ends at once.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+    if parent not in (None, os.getppid()):
+        os._exit(1)
+
+
+def fork_session(work: Callable[[], int], orphaned: int | None = None) -> int:
+    """Do `work` in a forked child with a session of its own, and return its pid.
+
+    The child exits with the work's code. If this process dies first, it gets the signal `orphaned`, if any.
+    """
+    parent, code = os.getpid(), 1
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        if orphaned:
+            signal_on_parent_death(orphaned, parent)
+        code = exit_code_of(work)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(code)
+
+
+def wait_until(condition: Callable[[], object], seconds: float, pause: float = 0.02) -> bool:
+    """Poll for a condition, and return False if it does not come about within so many seconds."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+    return True
 
 
 def adopt_orphans() -> None:
@@ -51,12 +90,17 @@ def identity(pid: int) -> str | None:
     return f"{boot_id()}/{int(fields[19])}"
 
 
+def all_pids() -> list[int]:
+    """List the host's processes, in the order of their ids."""
+    return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+
+
 def descendants(*roots: int) -> list[int]:
     """Return the processes below `roots`, or else below this process, but for the roots themselves."""
     children = defaultdict(list)
-    for entry in Path("/proc").iterdir():
-        if entry.name.isdigit() and (fields := _stat(entry.name)):
-            children[int(fields[1])].append(int(entry.name))
+    for pid in all_pids():
+        if fields := _stat(pid):
+            children[int(fields[1])].append(pid)
     roots = roots or (os.getpid(),)
     found = list(roots)
     for pid in found:
@@ -84,14 +128,29 @@ def finished_work(pids: Iterable[int]) -> int:
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[13:15])
 
 
+def command_line(pid: int) -> list[str]:
+    """Return the arguments of a process, or raise OSError if it is gone."""
+    with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+        return os.fsdecode(file.read()).split("\0")
+
+
+def open_files(pid: int | str = "self") -> dict[int, str]:
+    """Return what each descriptor of a process refers to, or raise OSError if it cannot be looked into."""
+    found = {}
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError):
+            found[int(descriptor)] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return found
+
+
 def lock_owners(path: Path) -> list[int]:
     """Return the processes that have the exclusive lock on `path`, of those that this user may look into."""
-    owners, real = [], path.resolve()
-    for process in Path("/proc").glob("[0-9]*"):
+    owners, real = [], str(path.resolve())
+    for pid in all_pids():
         with suppress(OSError):
-            for link in (process / "fd").iterdir():
-                if link.readlink() == real and " WRITE " in (process / "fdinfo" / link.name).read_text():
-                    owners.append(int(process.name))
+            on_it = (descriptor for descriptor, name in open_files(pid).items() if name == real)
+            if any(" WRITE " in Path(f"/proc/{pid}/fdinfo/{each}").read_text() for each in on_it):
+                owners.append(pid)
     return owners
 
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any, TypeVar
 
@@ -58,12 +59,7 @@ def start(
     the signal `orphaned`.
     """
     say_verbose(f"$ {_shown(command)}")
-    parent = os.getpid()
-
-    def die_with_parent() -> None:
-        signal_on_parent_death(orphaned)
-        if os.getppid() != parent:
-            os._exit(1)
+    die_with_parent = partial(signal_on_parent_death, orphaned, os.getpid())
 
     try:
         process = subprocess.Popen(command, preexec_fn=die_with_parent, **options)

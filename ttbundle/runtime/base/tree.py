@@ -1,9 +1,10 @@
-"""A folder's files by hash, and copying them so that every hash is checked."""
+"""Walking a folder, listing its files by hash, and copying them so that every hash is checked."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +38,11 @@ class Tree(NamedTuple):
         return cls({name: File(*row) for name, row in data["files"].items()}, dict(data["links"]))
 
 
+Skip = Callable[[str, os.DirEntry[str]], bool]
+
+
 def walk(
-    root: str | Path, prefix: str = "", skip: Callable[[str, os.DirEntry[str]], bool] | None = None
+    root: str | Path, prefix: str = "", skip: Skip | None = None
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Yield every file and link below `root`, by its relative path. Links are not followed.
 
@@ -55,6 +59,38 @@ def walk(
             yield from walk(entry.path, f"{prefix}{entry.name}/", skip)
         else:
             yield prefix + entry.name, entry
+
+
+def walk_through_links(
+    root: str | Path, prefix: str = "", skip: Skip | None = None, above: Sequence[str] = ()
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Walk into linked folders too. A link back to a folder on the way is yielded, and not followed.
+
+    Links can make a walk endless, and `skip` may raise to end it. `above` are the folders that led here.
+    """
+    for name, entry in walk(os.path.realpath(root), prefix, skip):
+        if not entry.is_dir():
+            yield name, entry
+            continue
+        on_the_way, real = (*above, entry.path.rpartition("/")[0]), os.path.realpath(entry)
+        if any(Path(folder).is_relative_to(real) for folder in on_the_way):
+            yield name, entry
+        else:
+            yield from walk_through_links(real, f"{name}/", skip, on_the_way)
+
+
+def statuses(folder: Path) -> dict[str, os.stat_result]:
+    """Return the status of each file and link below a folder, by its relative path."""
+    found = {}
+    for name, entry in walk(folder):
+        with suppress(FileNotFoundError):  # A running server may rename its temporary file.
+            found[name] = entry.stat(follow_symlinks=False)
+    return found
+
+
+def bytes_in(*folders: Path) -> int:
+    """Return the size of all the files below these folders."""
+    return sum(status.st_size for folder in folders for status in statuses(folder).values())
 
 
 def scan(root: Path) -> Tree:

@@ -52,9 +52,7 @@ def workers(most: int = _MOST_WORKERS) -> Iterator[ProcessPoolExecutor]:
 
 def _start_worker(parent: int) -> None:
     # An orphan would keep its parent's locks, or write where the next run is clearing up.
-    signal_on_parent_death(signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+    signal_on_parent_death(signal.SIGKILL, parent)
     signal.signal(_STOP, _stop)
 
 

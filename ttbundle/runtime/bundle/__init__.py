@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from operator import itemgetter
@@ -17,7 +17,16 @@ from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import finish_update
 
+PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
+MAIN = ".ttbundle/main.py"
+"""Where those programs enter the launcher."""
+LAUNCHER = ".ttbundle/ttbundle"
 PLAN = ".ttbundle/plan.json"
+SPEC = "bundle.toml"
+CARD = "README.md"
+ADAPTERS = "vllm_models"
+METADATA = "vllm_metadata.json"
+"""In each folder of ADAPTERS: which class it has, for the plugin."""
 LOCK = "bundle.lock"
 LOCAL_WEIGHTS = "weights"
 LOCAL_LORA = "lora"
@@ -79,6 +88,11 @@ def no_bundle(folder: Path) -> Failure:
     """Return the refusal of a folder that is not a bundle."""
     hint = "`ttbundle ps --all` lists your bundles, and `ttbundle build` makes one."
     return BadUsage(f"{folder} is not a bundle", hint)
+
+
+def launched_from(command_line: Sequence[str]) -> str | None:
+    """Return the bundle's folder, if this is the command line of a launcher."""
+    return next((word.removesuffix(f"/{MAIN}") for word in command_line if word.endswith(f"/{MAIN}")), None)
 
 
 def installed_from(venv: Path, lock: Lock) -> bool:

@@ -16,6 +16,7 @@ from ttbundle.runtime.bundle.recipe_files import REBUILD
 FORMAT = 2
 """Format 2 adds LoRA adapters, the task, the model's name and the keys of other targets."""
 DEFAULT_PROFILE = "default"
+PROFILE = "TTBUNDLE_PROFILE"
 UNNAMED = "model-dir"
 """The name under which tt-model and the first release show every model's weights to its code."""
 
@@ -115,6 +116,11 @@ class Plan:
     def to_bytes(self) -> bytes:
         """Return the file's content."""
         return json_bytes({"format": FORMAT, **asdict(self)})
+
+
+def profile_in(environ: Mapping[str, str]) -> str:
+    """Return the profile that is meant when no option names one."""
+    return environ.get(PROFILE) or DEFAULT_PROFILE
 
 
 def read_plan(path: Path) -> Plan:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.bundle import ADAPTERS
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 
 Frame = tuple[str, int]
@@ -33,7 +34,7 @@ _CLEANING_UP = ", in cleanup_dist_env_and_memory"
 """With no GPU, this step of an engine's shutdown can raise an error of its own, whatever ended the engine."""
 _PREFIX = r"(?:\((\w+) pid=\d+\) ?)?(?:([A-Z]+) (?:[\d-]+ [\d:]+ )?\[[^]]*\] ?)?(.*)"
 _FRAME = r'\s+File "(.+)", line (\d+)'
-_AUTHORS_CODE = ("/vllm_models/", "-packages/models/")
+_AUTHORS_CODE = (f"/{ADAPTERS}/", "-packages/models/")
 """The adapter's folder, and then tt-metal's package of models."""
 _LONGEST = 500
 

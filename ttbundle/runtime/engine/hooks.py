@@ -20,8 +20,8 @@ from threading import Timer
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+from ttbundle.runtime.base.safe_fork import gc_paused, start_in_fork
 from ttbundle.runtime.engine import BOOTED_VERSIONS, NO_COMPILER
-from ttbundle.runtime.engine.fork import gc_paused, start_in_fork
 
 _INDEXER = "transformers.utils.import_utils"
 _HEAD_START_SECONDS = 0.2

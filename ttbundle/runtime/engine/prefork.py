@@ -23,9 +23,9 @@ from threading import Thread
 from typing import NoReturn
 
 from ttbundle.runtime.base.console import say
-from ttbundle.runtime.base.processes import signal_on_parent_death
+from ttbundle.runtime.base.processes import open_files, signal_on_parent_death
+from ttbundle.runtime.base.safe_fork import ForkUnsafe, fork, gc_paused, kill_child
 from ttbundle.runtime.engine import NO_COMPILER
-from ttbundle.runtime.engine.fork import ForkUnsafe, discard, fork, gc_paused, open_descriptors
 
 _SPAWNED = "--multiprocessing-fork"
 _HARMLESS = (
@@ -66,7 +66,7 @@ def _changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
 
 def _divert_spawn(pid: int, channel: socket.socket) -> None:
     """Send the first "spawn" to the waiting child. From then on, multiprocessing is as it was."""
-    spawn, at_fork, taken = util.spawnv_passfds, dict(os.environ), open_descriptors()
+    spawn, at_fork, taken = util.spawnv_passfds, dict(os.environ), open_files()
     harmless = {*_HARMLESS, *(_HARMLESS_WITHOUT_COMPILER if at_fork.get(NO_COMPILER) == "1" else ())}
 
     def spawn_or_hand_over(path: bytes, args: Sequence[str], passfds: Sequence[int]) -> int:
@@ -86,7 +86,7 @@ def _divert_spawn(pid: int, channel: socket.socket) -> None:
             f"{', '.join(unknown)} changed after the fork" if unknown else "the fork cannot take its work"
         )
         say(f"The engine will import vLLM again: {reason}.")
-        discard(pid)
+        kill_child(pid)
         return spawn(path, args, passfds)
 
     util.spawnv_passfds = spawn_or_hand_over  # type: ignore[assignment]
@@ -117,7 +117,7 @@ def _wait_for_work(channel: socket.socket, modules: Iterable[str]) -> NoReturn:
     )
     for each in (*received, channel.detach()):
         os.close(each)
-    if open_descriptors().keys() & wanted:
+    if open_files().keys() & wanted:
         os._exit(0)
     for source, target in zip(moved, wanted, strict=True):
         os.dup2(source, target)

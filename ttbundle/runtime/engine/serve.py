@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import signal
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
@@ -14,9 +13,8 @@ from importlib import import_module
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.processes import signal_on_parent_death
+from ttbundle.runtime.base.processes import open_files
 from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, LISTENER, PLAIN, hooks
-from ttbundle.runtime.engine.fork import open_descriptors
 from ttbundle.runtime.engine.gate import Gate
 from ttbundle.runtime.engine.hooks import is_booted_version
 from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
@@ -27,7 +25,6 @@ def main() -> None:
     """Serve with the arguments in `sys.argv`, using the start-up hooks where they are known to be right."""
     listener = None
     if descriptor := os.environ.pop(LISTENER, None):
-        signal_on_parent_death(signal.SIGTERM)
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
     gate = Gate()
@@ -46,7 +43,7 @@ def main() -> None:
 
 
 def _serve_with_hooks(listener: socket.socket | None, gate: Gate) -> None:
-    inherited = open_descriptors()
+    inherited = open_files()
     with hooks.quick_imports():
         if booted := is_booted_version():
             from vllm.entrypoints.cli import serve

@@ -13,8 +13,8 @@ from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.engine.owned import VARIABLES as ENGINE_VARIABLES
 from ttbundle.runtime.targets import TARGETS
 from ttbundle.runtime.targets.interface import Launch
+from ttbundle.runtime.weights.folders import REVISION
 
-REVISION = "TT_MODEL_WEIGHTS_REVISION"
 _CACHES = {
     "HF_HOME": ".hf",
     "XDG_CACHE_HOME": ".cache",

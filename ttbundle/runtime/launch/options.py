@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.console import wrap
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
+from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, profile_in
 from ttbundle.runtime.engine.arguments import Option, convert, split_options, within
 from ttbundle.runtime.targets import TARGET_OPTIONS
 from ttbundle.runtime.targets.devices import parse_cpu_list
@@ -131,11 +131,6 @@ def help_text() -> str:
     return "".join(
         f"{line[:_HELP_COLUMN]}{wrap(line[_HELP_COLUMN:], 79, _HELP_COLUMN)}\n" for line in _HELP.splitlines()
     )
-
-
-def profile_in(environ: Mapping[str, str]) -> str:
-    """Return the profile that is meant when no option names one."""
-    return environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE
 
 
 def parse_options(argv: Sequence[str], environ: Mapping[str, str]) -> Options:

@@ -26,6 +26,7 @@ from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.weights import Located, locate, lora
+from ttbundle.runtime.weights.folders import REVISION
 
 _LONGEST_PRIVATE_DIR = 56
 """A socket's whole path has 107 characters at most."""
@@ -89,7 +90,7 @@ def _check_options(bundle: Bundle, options: Options) -> None:
 
 def without_overrides(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the caller's environment without the variables that replace a setting of the spec."""
-    overrides = (environment.REVISION, *target_for(bundle.plan.kind).setting_overrides)
+    overrides = (REVISION, *target_for(bundle.plan.kind).setting_overrides)
     return {name: value for name, value in environ.items() if name not in overrides}
 
 

@@ -21,12 +21,14 @@ from ttbundle.runtime.base.staging import clear_staging, commit, discard, staged
 from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.base.workers import workers
 from ttbundle.runtime.bundle import (
+    LAUNCHER,
     LOCK,
     SIDE_ENVIRONMENTS,
     STAMP,
     STAMP_FORMAT,
     UNCOMPILED,
     Bundle,
+    is_bundle,
     side_environments,
 )
 from ttbundle.runtime.bundle.lockfile import Lock, Package
@@ -105,7 +107,7 @@ def _require_room_for_environment(venv: Path) -> None:
         )
     if venv.exists() and not os.access(venv, os.W_OK):
         raise Failure(f"cannot replace {venv}", chown_hint(venv) or "Check the permissions of that folder.")
-    if (venv / ".ttbundle/plan.json").exists():
+    if is_bundle(venv):
         raise BadUsage(f"{venv} is a bundle, not an environment", f"Name a folder such as {venv / 'venv'}.")
 
 
@@ -239,12 +241,9 @@ def finish_bytecode(bundle: Bundle, store: Store) -> None:
 def compile_launcher(bundle: Bundle) -> None:
     """Compile the launcher. run.sh writes no bytecode, and compiling on each start would triple its time."""
     python = bundle.lock.request.python
-    sources = [name for name in read_recipe_files(bundle.root) if name.startswith(".ttbundle/ttbundle/")]
-    missing = [
-        n
-        for n in sources
-        if n.endswith(".py") and not (bundle.root / bytecode.bytecode_name(n, python)).exists()
-    ]
+    launcher = (name for name in read_recipe_files(bundle.root) if name.startswith(f"{LAUNCHER}/"))
+    sources = (name for name in launcher if name.endswith(".py"))
+    missing = [name for name in sources if not (bundle.root / bytecode.bytecode_name(name, python)).exists()]
     if missing and os.access(bundle.root / ".ttbundle", os.W_OK):
         with changing(bundle.root):
             bytecode.compile_bytecode(bundle.python, bundle.root, missing)

@@ -17,10 +17,11 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import Failure, chown_hint
 from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.hashes import copy_hashed
+from ttbundle.runtime.base.host import cache_home
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import SCRATCH, not_ours, save_aside
 from ttbundle.runtime.base.records import read_memo
-from ttbundle.runtime.base.tree import Tree, scan, walk
+from ttbundle.runtime.base.tree import Tree, bytes_in, scan, walk
 from ttbundle.runtime.bundle.lockfile import Package, Request
 
 LAYOUT = 2
@@ -177,8 +178,7 @@ class Store(NamedTuple):
     def usage(self) -> Usage:
         """Count the packages, and the bytes of all that we keep."""
         folders = [path for path in self._entries() if path.is_dir()]
-        size = sum(file.stat(follow_symlinks=False).st_size for path in folders for _, file in walk(path))
-        return Usage(self.root, sum(path.parent.name == "packages" for path in folders), size)
+        return Usage(self.root, sum(path.parent.name == "packages" for path in folders), bytes_in(*folders))
 
     def prune(self, days: float) -> Usage:
         """Remove what no install has used for that many days, and return how much that was."""
@@ -193,9 +193,7 @@ class Store(NamedTuple):
 
 def open_store(environ: Mapping[str, str]) -> Store:
     """Return the store that these variables name. Nothing is made or read yet."""
-    # Path.home() raises for a container's user who has no home. Only using the store may fail.
-    caches = environ.get("XDG_CACHE_HOME") or Path("/", os.path.expanduser("~"), ".cache")  # noqa: PTH111
-    return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or Path(caches, "ttbundle")).resolve())
+    return Store(Path(environ.get("TTBUNDLE_CACHE_DIR") or cache_home(environ) / "ttbundle").resolve())
 
 
 def _key(package: Package, request: Request) -> str:

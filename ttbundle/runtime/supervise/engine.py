@@ -8,10 +8,12 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from threading import Event, Thread
 
+from ttbundle.runtime.base import programs
 from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.processes import (
     ProcessTree,
@@ -74,9 +76,15 @@ class Engine:
         self._finished_work = 0
         reader, writer = os.pipe()
         self._gate = Keeper(standby=standby)
+        self._program = ExitStack()
         with self._gate.theirs:
-            variables = self._gate.variables | {LISTENER: str(listener.fileno())}
-            self._pid = _spawn(plan, variables, (listener, self._gate.theirs), writer)
+            env = {**plan.env, **self._gate.variables, LISTENER: str(listener.fileno())}
+            streams = {"stdin": DEVNULL, "stdout": writer, "stderr": writer}
+            sockets = listener.fileno(), self._gate.theirs.fileno()
+            vllm = programs.start(
+                plan.argv, signal.SIGTERM, env=env, cwd=plan.cwd, pass_fds=sockets, **streams
+            )
+            self._pid = self._program.enter_context(vllm).pid
         os.close(writer)
         Thread(target=self._pump, args=(reader,), daemon=True).start()
 
@@ -159,6 +167,7 @@ class Engine:
     def close(self) -> None:
         """End whatever is left of it, and clear up."""
         self._tree.end(watchdog.BRIEF_GRACE)
+        self._program.close()
         self._output_ended.wait(1)
         self.guards.close()
         self._gate.close()
@@ -245,22 +254,3 @@ class Engine:
             time.sleep(1)
         time.sleep(0.2)
         self._trouble = self._diagnose
-
-
-def _spawn(
-    plan: LaunchPlan, variables: Mapping[str, str], sockets: Iterable[socket.socket], output: int
-) -> int:
-    os.chdir(plan.cwd)
-    for each in sockets:
-        each.set_inheritable(True)
-    return os.posix_spawn(
-        plan.argv[0],
-        list(plan.argv),
-        {**plan.env, **variables},
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_DUP2, output, 1),
-            (os.POSIX_SPAWN_DUP2, output, 2),
-        ],
-        setsigmask=(),
-    )

@@ -7,7 +7,6 @@ import os
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +14,8 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.locks import keep_in_use
-from ttbundle.runtime.bundle import Bundle, ensure_installed
+from ttbundle.runtime.base.processes import open_files
+from ttbundle.runtime.bundle import ADAPTERS, Bundle, ensure_installed
 from ttbundle.runtime.engine import GUARD
 from ttbundle.runtime.engine.exposure import exposure_in
 from ttbundle.runtime.launch.environment import aliases
@@ -77,7 +77,7 @@ def _environment(launch: Launch, plan: LaunchPlan) -> dict[str, str]:
     root = launch.bundle.root
     root = next((alias for alias, folder in aliases(launch).items() if folder == root), root)
     # In a server, the plugin puts these on the path.
-    adapters = sorted(map(str, filter(Path.is_dir, root.glob("vllm_models/*"))))
+    adapters = sorted(map(str, filter(Path.is_dir, root.glob(f"{ADAPTERS}/*"))))
     return {
         **{name: value for name, value in plan.env.items() if name not in ("TMPDIR", GUARD)},
         "PYTHONPATH": ":".join([plan.env["PYTHONPATH"], *adapters]),
@@ -90,10 +90,9 @@ def _environment(launch: Launch, plan: LaunchPlan) -> dict[str, str]:
 
 def _become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Hand this process over with its locks, which so last exactly as long as the command."""
-    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
-        with suppress(OSError):  # The listing's own is closed by now.
-            if not os.get_inheritable(descriptor):
-                fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_LOCK)
+    for descriptor in open_files():
+        if not os.get_inheritable(descriptor):
+            fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_LOCK)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
         signal.signal(number, signal.SIG_DFL)
     try:

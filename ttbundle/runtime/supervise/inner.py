@@ -14,11 +14,13 @@ from queue import SimpleQueue
 
 from ttbundle.runtime.base.errors import Failure, NoDevices, as_failure
 from ttbundle.runtime.base.files import remove_tree
+from ttbundle.runtime.base.host import available_memory, host_root, memory_in
 from ttbundle.runtime.base.locks import keep_in_use
-from ttbundle.runtime.base.processes import ProcessTree, send
+from ttbundle.runtime.base.processes import ProcessTree, descendants, send
 from ttbundle.runtime.base.progress import publish_in, publishing
 from ttbundle.runtime.base.secrets import MASK
-from ttbundle.runtime.bundle import UNCHECKED, compiling_meanwhile, ensure_installed
+from ttbundle.runtime.base.tree import bytes_in
+from ttbundle.runtime.bundle import ADAPTERS, UNCHECKED, compiling_meanwhile, ensure_installed
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.host import lay_out, pin, require_host, seed_caches
@@ -27,18 +29,20 @@ from ttbundle.runtime.launch.plan import launch_of, plan_launch, scratch_dir, se
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise import snapshot, status, watchdog
 from ttbundle.runtime.supervise.engine import Engine
-from ttbundle.runtime.supervise.handover import Handover, has_memory
+from ttbundle.runtime.supervise.handover import Handover
 from ttbundle.runtime.supervise.logs import Log, Output
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
 from ttbundle.runtime.supervise.supervisor import Supervisor, stop_seconds
 from ttbundle.runtime.targets import target_for
-from ttbundle.runtime.targets.devices import LOCKED_HERE, host_root
+from ttbundle.runtime.targets.devices import LOCKED_HERE
 from ttbundle.runtime.targets.interface import Claim, Launch, TargetPlan
 from ttbundle.runtime.weights.prepare import ensure
 
+_MEMORY_MARGIN = 1.25
+
 
 class _Stopped(BaseException):
-    pass
+    """A request to stop has come before there is an engine to end."""
 
 
 class Server:
@@ -192,11 +196,18 @@ class Server:
             each for each in (weights.model_dir, weights.drafter_dir, *weights.lora_dirs.values()) if each
         ]
 
+    def _has_memory(self) -> bool:
+        """Guess whether there is memory for another version like those that run, and for these weights."""
+        others = set(descendants(os.getppid())).difference(descendants())
+        used = sum(memory_in(Path(f"/proc/{pid}/status"), "VmRSS") or 0 for pid in others)
+        needed = max(used, bytes_in(*self._weights())) * _MEMORY_MARGIN
+        return needed <= available_memory(host_root(self.launch.environ))
+
     def _claim(self, stack: ExitStack) -> Claim:
         """Lock the devices. If another version must end first, vLLM gets as far as it can before that."""
         launch = self.launch
         if self._takes_over:
-            if has_memory(self._weights(), host_root(launch.environ)):
+            if self._has_memory():
                 with suppress(NoDevices):
                     return stack.enter_context(self._target.claim(launch._replace(wait=0), self._waiting))
             self.record.update(status.LOADING)
@@ -247,7 +258,7 @@ class Server:
         # A traceback then leads to files that can be edited, and not to their copies.
         bundle, replacements = self.launch.bundle, {self.exposure.key: MASK}
         if source := self.launch.environ.get(ADAPTER_SOURCE):
-            replacements[f"{bundle.code}/vllm_models/{bundle.plan.name}/"] = f"{source}/"
+            replacements[f"{bundle.code}/{ADAPTERS}/{bundle.plan.name}/"] = f"{source}/"
         replacements[f"{bundle.code}/"] = f"{bundle.root}/"
         return Output(self.log, replacements, detached=self.options.action == "detach")
 

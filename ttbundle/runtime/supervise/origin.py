@@ -15,15 +15,14 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.records import read_record, write_record
-from ttbundle.runtime.bundle import LOCAL_LORA
+from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, SPEC
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.weights.selection import is_essential
 
 _FORMAT = 1
-_ADAPTERS = ("vllm_models/", f"{LOCAL_LORA}/")
-_OWN_SPEC = "bundle.toml"
+_AUTHORS = (f"{ADAPTERS}/", f"{LOCAL_LORA}/")
 
 
 class Origin(NamedTuple):
@@ -74,7 +73,7 @@ def note_origin(
     store: Store, root: Path, specs: Sequence[Path], recipe: Mapping[str, bytes | Path], watched: Watched
 ) -> None:
     """Remember what a bundle was just built from: its spec, those that it extends, and its adapters."""
-    code = [file for name, file in recipe.items() if name.startswith(_ADAPTERS) and isinstance(file, Path)]
+    code = [file for name, file in recipe.items() if name.startswith(_AUTHORS) and isinstance(file, Path)]
     with suppress(OSError):  # A build needs no store that it can write to.
         files = {str(path): sha256_file(path) for path in (*specs, *code)}
         note = {"spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files, "watched": watched}
@@ -95,12 +94,12 @@ def origin_of(store: Store, root: Path) -> Origin | None:
 def refuse_edited_spec(root: Path) -> None:
     """Refuse a bundle whose own spec was edited, since a start reads only what a build made of it."""
     try:
-        built, found = read_recipe_files(root)[_OWN_SPEC], sha256_file(root / _OWN_SPEC)
+        built, found = read_recipe_files(root)[SPEC], sha256_file(root / SPEC)
     except (OSError, Failure, KeyError):
         return  # A server needs neither file, and `verify` reports on both.
     if found != built:
         raise BadUsage(
-            f"{root / _OWN_SPEC} was edited after the last build",
+            f"{root / SPEC} was edited after the last build",
             f"`ttbundle build {quote(str(root))}` applies the edit. With no ttbundle here, undo it, "
             "and give run.sh the setting as an argument.",
         )
@@ -116,4 +115,4 @@ def _note_of(store: Store, root: Path) -> Path:
 
 def _recipe_digest(root: Path) -> str:
     files = read_recipe_files(root)
-    return digest_of({name: files[name] for name in files if name.startswith((_OWN_SPEC, *_ADAPTERS))})
+    return digest_of({name: files[name] for name in files if name.startswith((SPEC, *_AUTHORS))})

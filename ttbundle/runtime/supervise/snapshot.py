@@ -17,13 +17,12 @@ from ttbundle.runtime.base.ownership import is_bytecode, not_ours, remove_files,
 from ttbundle.runtime.base.records import read_memo, write_record
 from ttbundle.runtime.base.tables import Table
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import LOCK, PLAN, Bundle
+from ttbundle.runtime.bundle import ADAPTERS, LAUNCHER, LOCK, MAIN, METADATA, PLAN, Bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.supervise.status import RUN, rollbacks
 
 _LIST, _FORMAT = "snapshot.json", 1
-_LAUNCHER, _ADAPTERS = ".ttbundle", "vllm_models"
 
 
 def unchanging(root: Path) -> AbstractContextManager[object]:
@@ -37,7 +36,7 @@ def take_snapshot(bundle: Bundle) -> Bundle:
     # Most starts find the last one's copy, with neither side touched since.
     if _read(folder).get("stamps") != [_stamp(bundle.root, _names(bundle.root)), _stamp_of_copy(folder)]:
         _copy(bundle.root, folder, bundle.state)
-    _import_from(str(bundle.root / _LAUNCHER), str(folder / _LAUNCHER))
+    _import_from(str((bundle.root / LAUNCHER).parent), str((folder / LAUNCHER).parent))
     return replace(bundle, snapshot=folder)
 
 
@@ -46,7 +45,7 @@ def take_adapter_again(bundle: Bundle) -> bool:
     changes = _digests(bundle.root).items() ^ _read(bundle.code)["files"].items()
     changed = {name for name, _ in changes if not is_bytecode(name)}
     # The plugin reads the metadata while it is imported.
-    if any(not name.startswith(f"{_ADAPTERS}/") or name.endswith("/vllm_metadata.json") for name in changed):
+    if any(not name.startswith(f"{ADAPTERS}/") or name.endswith(f"/{METADATA}") for name in changed):
         return False
     _copy(bundle.root, bundle.code, bundle.state)
     return True
@@ -85,9 +84,8 @@ def _version(files: Mapping[str, str]) -> str:
 
 
 def _names(root: Path) -> list[str]:
-    folders = (f"{_LAUNCHER}/ttbundle", _ADAPTERS)
-    code = (name for folder in folders for name, _ in walk(root / folder, f"{folder}/"))
-    return [PLAN, LOCK, f"{_LAUNCHER}/main.py", *code]
+    code = (name for folder in (LAUNCHER, ADAPTERS) for name, _ in walk(root / folder, f"{folder}/"))
+    return [PLAN, LOCK, MAIN, *code]
 
 
 def _digests(root: Path) -> dict[str, str]:

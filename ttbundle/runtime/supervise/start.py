@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ttbundle import runtime
-from ttbundle.runtime.base.errors import Failure, as_failure, chown_hint, exit_code_of, shell_code
+from ttbundle.runtime.base.errors import Failure, as_failure, chown_hint, shell_code
 from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.base.processes import identity
+from ttbundle.runtime.base.processes import fork_session, identity
 from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle, state_of
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.host import require_host, take_priority
@@ -163,16 +163,15 @@ def _after_rollback(bundle: Bundle, first: Status) -> Status:
 
 def _detach(server: Server) -> int:
     recorded, notify = os.pipe()
-    if os.fork() == 0:
-        try:
-            os.setsid()
-            # ssh and CI runners wait for all that has their pipes open.
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.dup2(server.log.descriptor, 1)
-            os.dup2(server.log.descriptor, 2)
-            exit_code_of(lambda: _run(server, notify))
-        finally:
-            os._exit(0)
+
+    def serve() -> int:
+        # ssh and CI runners wait for all that has their pipes open.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(server.log.descriptor, 1)
+        os.dup2(server.log.descriptor, 2)
+        return _run(server, notify)
+
+    fork_session(serve)
     os.close(notify)
     server.listener.close()
     server.record.release()

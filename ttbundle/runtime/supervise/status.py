@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.locks import is_locked, try_lock
+from ttbundle.runtime.base.processes import wait_until
 from ttbundle.runtime.base.progress import PHASE
 from ttbundle.runtime.base.records import read_optional, read_record, write_record
 from ttbundle.runtime.base.tables import Table
@@ -236,12 +237,8 @@ class Record:
         # What a crash left must be gone before the locks could vouch for it.
         for name in (_STATUS, RESTART):
             (folder / name).unlink(missing_ok=True)
-        deadline = time.monotonic() + 1
-        while not all(map(try_lock, locks)):
-            # A reader has one for an instant.
-            if time.monotonic() > deadline:
-                raise port_taken(status.port)
-            time.sleep(0.005)
+        if not wait_until(lambda: all(map(try_lock, locks)), 1, 0.005):  # A reader has one for an instant.
+            raise port_taken(status.port)
         return cls(folder, status._replace(log=str(folder / LOG)), locks)
 
     @classmethod

@@ -17,15 +17,23 @@ from typing import NamedTuple, NoReturn
 
 from ttbundle.runtime.base.errors import Failure, as_failure, shell_code
 from ttbundle.runtime.base.locks import keep_in_use, mark
-from ttbundle.runtime.base.processes import ProcessTree, adopt_orphans, descendants, is_running, send
+from ttbundle.runtime.base.processes import (
+    ProcessTree,
+    adopt_orphans,
+    descendants,
+    fork_session,
+    is_running,
+    send,
+    wait_until,
+)
+from ttbundle.runtime.bundle import LAUNCHER, MAIN
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.supervise import status, watchdog
 from ttbundle.runtime.supervise.handover import Handover
 from ttbundle.runtime.supervise.snapshot import keep_snapshot, version_in
 from ttbundle.runtime.supervise.status import Record, Restart, Status
 
-_MAIN = ".ttbundle/main.py"
-_TAKES_OVER = ".ttbundle/ttbundle/runtime/supervise/handover.py"
+_TAKES_OVER = f"{LAUNCHER}/runtime/supervise/versions.py"
 _SPARE_BYTES = 1 << 20
 
 
@@ -74,7 +82,11 @@ class Versions:
         return self._code
 
     def _fork(self, work: Callable[[], int]) -> int:
-        pid = watchdog.fork_inner(work)
+        def inner() -> int:
+            adopt_orphans()
+            return work()
+
+        pid = fork_session(inner, watchdog.ORPHANED)
         self._inner[pid] = self._handover.generation, ProcessTree(pid)
         self._handover = self._handover._replace(generation=self._handover.generation + 1)
         return pid
@@ -90,7 +102,7 @@ class Versions:
         def take_over() -> NoReturn:
             for descriptor in (handover.listener, handover.log):
                 os.set_inheritable(descriptor, True)
-            os.execv(python, [python, "-I", "-S", "-B", f"{code}/{_MAIN}", "take-over", handover.to_word()])
+            os.execv(python, [python, "-I", "-S", "-B", f"{code}/{MAIN}", "take-over", handover.to_word()])
 
         return self._fork(take_over)
 
@@ -229,11 +241,9 @@ class Versions:
 
     def _end_strays(self) -> None:
         """End what a killed inner launcher has left behind, and nothing of the others."""
-        deadline = time.monotonic() + watchdog.BRIEF_GRACE
         strays = set(descendants()).difference(self._inner, *map(descendants, self._inner))
         send(strays, signal.SIGTERM)
-        while any(map(is_running, strays)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until(lambda: not any(map(is_running, strays)), watchdog.BRIEF_GRACE)
         send(strays, signal.SIGKILL)
 
     def _record_gap(self) -> None:

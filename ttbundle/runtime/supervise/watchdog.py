@@ -6,13 +6,9 @@ session of its own, where a terminal's Ctrl-C cannot reach the engine before it 
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Callable
 from types import FrameType
-
-from ttbundle.runtime.base.errors import exit_code_of
-from ttbundle.runtime.base.processes import adopt_orphans, signal_on_parent_death
 
 ORPHANED = signal.SIGUSR2
 """What the inner process gets when the outer one dies."""
@@ -56,23 +52,3 @@ def awaited_signals() -> set[int]:
     """List the signals that the outer process acts on."""
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     return {*_ALL} - ignored
-
-
-def fork_inner(work: Callable[[], int]) -> int:
-    """Start an inner process that does `work`, and return its pid."""
-    outer, inner = os.getpid(), os.fork()
-    if inner == 0:
-        code = 1
-        try:
-            os.setsid()
-            adopt_orphans()
-            signal_on_parent_death(ORPHANED)
-            if os.getppid() == outer:
-                code = exit_code_of(work)
-        except BaseException:
-            import traceback
-
-            traceback.print_exc()
-        finally:
-            os._exit(code)
-    return inner

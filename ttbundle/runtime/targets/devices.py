@@ -10,18 +10,20 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.host import read_attribute
 from ttbundle.runtime.base.locks import is_locked, locked, mark_on
+from ttbundle.runtime.base.processes import command_line
+from ttbundle.runtime.bundle import launched_from
 from ttbundle.runtime.engine.arguments import within
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.25
-_SHIM = "/.ttbundle/main.py"
 LOCKED_HERE: list[Path] = []
 """The folders of the devices that this process has locked.
 
@@ -31,19 +33,6 @@ A server's outer launcher marks them with its pid, so that between two versions 
 
 class Unusable(NoDevices):
     """The devices are free and will not do, so there is no point in waiting."""
-
-
-def host_root(environ: Mapping[str, str]) -> Path:
-    """Return the folder that holds the host's /sys, /proc and /dev. Tests lay out one of their own."""
-    return Path(environ.get("TTBUNDLE_HOST_ROOT") or "/").absolute()
-
-
-def read_attribute(path: Path) -> str:
-    """Return the text of a kernel's file, or "" if it is missing or fails, as it may during a reset."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def parse_cpu_list(text: str) -> frozenset[int]:
@@ -120,13 +109,11 @@ def describe_holders(pids: Collection[int]) -> str:
 
 
 def _describe(pid: int) -> str:
-    process = Path(f"/proc/{pid}")
     try:
-        words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-        user = str(process.stat().st_uid)
+        folder, user = launched_from(command_line(pid)), str(Path(f"/proc/{pid}").stat().st_uid)
     except OSError:
         return f"process {pid}" if pid else "a process in another container (pid 0)"
     with suppress(KeyError):
         user = pwd.getpwuid(int(user)).pw_name
-    name = next((word.removesuffix(_SHIM) for word in words if word.endswith(_SHIM)), program_name(pid))
+    name = folder or program_name(pid)
     return f"{name if name.isprintable() else repr(name)} (pid {pid}, user {user})"

@@ -21,7 +21,7 @@ DRAFTER_DIR = "drafter-dir"
 LORA_DIR = "lora-dir"
 FOLDERS = (MODEL_DIR, *(f"{name}-{'[0-9a-f]' * 12}" for name in (MODEL_DIR, DRAFTER_DIR, LORA_DIR)))
 """The names that we give to folders of weights. A user's `model-dir.bak` is not among them."""
-OVERRIDE = "TT_MODEL_WEIGHTS_REVISION"
+REVISION = "TT_MODEL_WEIGHTS_REVISION"
 COMMITS = "commits"
 """The note that maps `repo@branch` to the commit that it last named."""
 
@@ -81,11 +81,11 @@ class Place(NamedTuple):
 
 def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
     """Return the revision that the environment asks for in place of the spec's, if any."""
-    revision, hub = environ.get(OVERRIDE, "").strip(), bundle.plan.weights.hub
+    revision, hub = environ.get(REVISION, "").strip(), bundle.plan.weights.hub
     if not revision:
         return None
     if hub is None:
-        raise BadUsage(f"{OVERRIDE} is set, but {bundle.plan.name} has local weights", f"Unset {OVERRIDE}.")
+        raise BadUsage(f"{REVISION} is set, but {bundle.plan.name} has local weights", f"Unset {REVISION}.")
     return HubRef(hub.repo, revision)
 
 

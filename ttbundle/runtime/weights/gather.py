@@ -16,6 +16,7 @@ from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, require_space, stays_inside
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.host import cache_home
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.progress import track
@@ -43,8 +44,7 @@ class FileSources:
     """Where a bundle's weights can come from: its own folders, huggingface_hub's caches, and the Hub."""
 
     def __init__(self, bundle: Bundle, environ: Mapping[str, str], *, has_client: bool) -> None:
-        cache_home = environ.get("XDG_CACHE_HOME") or f"{environ.get('HOME') or '~'}/.cache"
-        home = environ.get("HF_HOME") or f"{cache_home}/huggingface"
+        home = environ.get("HF_HOME") or f"{cache_home(environ)}/huggingface"
         users = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
         expanded = Path(os.path.expanduser(users))  # noqa: PTH111 - Path's own raises for a user with no home
         # `tt-model pull` fills the bundle's own cache, or in some versions its weights/.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.staging import disk_time, staged
-from ttbundle.runtime.base.tree import make_parents, walk
+from ttbundle.runtime.base.tree import make_parents, walk_through_links
+from ttbundle.runtime.bundle.code import is_generated
 from ttbundle.runtime.bundle.recipe_files import NO_SWAPS, Swaps
 from ttbundle.runtime.weights.assemble import seal
 from ttbundle.runtime.weights.checks import check_model, read_index
@@ -41,13 +42,17 @@ def local_files(source: Path) -> list[str]:
     """List the files to take from a model's folder, and refuse a model that is not whole."""
     if not source.is_dir():
         raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that holds the model.")
-    found = list(islice(_names(source, "", (source.resolve(),)), MAX_FILES + 1))
-    if len(found) > MAX_FILES:
-        raise BadUsage(
-            f"{source} has more files than the limit of {MAX_FILES:,}",
-            "Set weights.path to a folder that holds only the model.",
-        )
-    found = [name for name in found if not name.endswith("/")]
+    seen = count(1)
+
+    def skip(name: str, entry: os.DirEntry[str]) -> bool:
+        if next(seen) > MAX_FILES:
+            raise BadUsage(
+                f"{source} has more files than the limit of {MAX_FILES:,}",
+                "Set weights.path to a folder that holds only the model.",
+            )
+        return entry.is_dir() and (is_unneeded(f"{name}/") or is_generated(entry))
+
+    found = [name for name, entry in walk_through_links(source, skip=skip) if not entry.is_dir()]
     names = serving_files(found, read_index(source, source) if INDEX in found else None, source)
     check_model(source, names, source, "Copy or download it again.")
     secrets = [name for name in names if not is_shard(name) and is_secret_file(source / name)]
@@ -56,23 +61,6 @@ def local_files(source: Path) -> list[str]:
     for name in secrets:
         say(f"Leaving out {source / name}, which holds a token or a key")
     return [name for name in names if name not in secrets]
-
-
-def _names(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
-    """List a model's files, through links to folders too. `above` are the folders that led here."""
-
-    def skip(name: str, entry: os.DirEntry[str]) -> bool:
-        signs = (f"{entry.path}/{sign}" for sign in (".ttbundle", "pyvenv.cfg"))  # A bundle, an environment.
-        return entry.is_dir() and (is_unneeded(f"{name}/") or any(map(os.path.exists, signs)))
-
-    for name, entry in walk(folder, prefix, skip):
-        if not entry.is_dir():
-            yield name
-            continue
-        real = Path(entry).resolve()
-        if real not in above and real not in above[0].parents:
-            yield f"{name}/"  # It counts towards the limit, which also ends a walk through links to no file.
-            yield from _names(real, f"{name}/", (*above, real))
 
 
 @contextmanager

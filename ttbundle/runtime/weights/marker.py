@@ -10,7 +10,7 @@ from typing import Any
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.files import stays_inside
-from ttbundle.runtime.base.hashes import digest_of, sha256_file
+from ttbundle.runtime.base.hashes import digest_of, sha256_file, sha256_files
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.progress import track
@@ -105,11 +105,8 @@ def files_in(folder: Path) -> list[str]:
 
 def hash_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
     """Hash these files of a folder side by side, and show the progress."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(16) as pool:
-        hashes = pool.map(sha256_file, (folder / name for name in names))
-        return dict(zip(names, track("Checking the weights", hashes, len(names), "files"), strict=True))
+    hashes = sha256_files([folder / name for name in names])
+    return dict(zip(names, track("Checking the weights", hashes, len(names), "files"), strict=True))
 
 
 class Digests:

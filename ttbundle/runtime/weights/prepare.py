@@ -26,7 +26,7 @@ from ttbundle.runtime.bundle import (
     leave_outdated_python,
     open_bundle,
 )
-from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE, Profile
+from ttbundle.runtime.bundle.plan import Profile, profile_in
 from ttbundle.runtime.weights import lora
 from ttbundle.runtime.weights.checks import (
     check_modules,
@@ -181,9 +181,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
         prog="prepare_model_dir.py", description="Fetch and check the weights, and print their folder."
     )
     parser.add_argument(
-        "--profile",
-        default=os.environ.get("TTBUNDLE_PROFILE") or DEFAULT_PROFILE,
-        help="whose drafter to fetch too (default: %(default)s)",
+        "--profile", default=profile_in(os.environ), help="whose drafter to fetch too (default: %(default)s)"
     )
     parser.add_argument(
         "--accept-changes", action="store_true", help="serve the shards that you changed, as they are now"

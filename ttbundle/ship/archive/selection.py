@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.hashes import sha256_file
+from ttbundle.runtime.base.hashes import sha256_files
 from ttbundle.runtime.base.secrets import holds_secret, is_secret_file
 from ttbundle.runtime.base.tree import File, Tree
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle import PROGRAMS, Bundle
 from ttbundle.runtime.bundle.code import is_litter
 from ttbundle.runtime.bundle.parts import Listing
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
@@ -70,9 +67,7 @@ class Selection:
     def in_order(self) -> Iterator[Member]:
         """Yield the members with every hash filled in, and each folder before what is in it."""
         unhashed = [path for path, member in self.members.items() if not member.value]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            sources = (self.sources[path] for path in unhashed)
-            hashes = dict(zip(unhashed, pool.map(sha256_file, sources), strict=True))
+        hashes = dict(zip(unhashed, sha256_files([self.sources[path] for path in unhashed]), strict=True))
         folders, shards = set[str](), dict[tuple[str, str, int], str]()
         # run.sh is last, so that what plain tar leaves of half an archive cannot be started.
         for path in sorted(self.members, key=lambda path: path == "run.sh"):

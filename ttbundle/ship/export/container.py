@@ -7,11 +7,9 @@ import re
 from collections.abc import Sequence
 from shlex import quote
 
-from ttbundle.recipe.tt_model import ADAPTERS
-from ttbundle.recipe.writer import PROGRAMS
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.secrets import SECRET_FILE_NAME
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, LOCK, Bundle
+from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, LOCAL_WEIGHTS, LOCK, PROGRAMS, SPEC, Bundle
 from ttbundle.runtime.engine.exposure import KEY, is_loopback
 from ttbundle.runtime.packages.additions import SIGNS, additions_in
 from ttbundle.runtime.packages.contents import CONTENTS
@@ -25,7 +23,7 @@ STATE = "/state"
 UID = 10001
 IS_READY = (RUN_SH, "--status")
 """Succeeds once the model has answered, and until its engine dies."""
-_RECIPE = (*PROGRAMS, "bundle.toml", LOCK)
+_RECIPE = (*PROGRAMS, SPEC, LOCK)
 _TAKE_OUT = "No image builds until the spec names it, or `ttbundle verify --repair` takes it out."
 # `build` puts none of these into a recipe, so they were left there by hand.
 _PRIVATE = rf"\( -name '.*' -o -type f -regextype egrep -iregex '.*/({SECRET_FILE_NAME}|.*\.log)' \)"

@@ -10,12 +10,11 @@ from urllib.parse import quote
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from ttbundle import __version__
-from ttbundle.recipe.tt_model import ADAPTERS
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.hub import HubRef
 from ttbundle.runtime.base.records import json_bytes
-from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
+from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.lockfile import Package
 from ttbundle.runtime.packages.additions import additions_in

@@ -14,14 +14,13 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.hub import HubFile, HubRef
-from ttbundle.runtime.bundle import LOCK, PLAN, open_bundle
+from ttbundle.runtime.bundle import CARD, LOCK, PLAN, open_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import PENDING, REBUILD, RECIPE_FILES, read_recipe_files
 from ttbundle.runtime.packages.install import compile_launcher
 from ttbundle.runtime.packages.store import open_store
 
-CARD = "README.md"
 # Nothing else travels, so no list can reach the state, the environment or a file of the user's.
 _RECIPE = re.compile(
     r"(\.ttbundle|vllm_models|wheels)/.+|run\.sh|install\.sh|prepare_model_dir\.py"

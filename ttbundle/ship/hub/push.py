@@ -11,7 +11,6 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
-from ttbundle.recipe.tt_model import ADAPTERS, METADATA
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
@@ -19,12 +18,12 @@ from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.hub import HubFile, HubRef
 from ttbundle.runtime.base.secrets import is_secret_file
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle import ADAPTERS, CARD, METADATA, Bundle
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, recipe_files_bytes
 from ttbundle.runtime.packages.additions import additions_in
 from ttbundle.ship.hub.card import has_marks, merged_card
-from ttbundle.ship.hub.pull import CARD, read_listing, remote_listing, repo_ref
+from ttbundle.ship.hub.pull import read_listing, remote_listing, repo_ref
 
 _SILENT_SECONDS = 300
 _REBUILD = "Run `ttbundle build` again, with any change made in the spec. It saves your edits aside."

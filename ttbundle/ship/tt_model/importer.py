@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from ttbundle.recipe.tt_model import MANIFEST, METADATA
+from ttbundle.recipe.tt_model import MANIFEST
 from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import remove_tree
@@ -22,7 +22,7 @@ from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.tables import Table, without
 from ttbundle.runtime.base.tree import walk
-from ttbundle.runtime.bundle import PLAN, WHEELS
+from ttbundle.runtime.bundle import METADATA, PLAN, WHEELS
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.ship.tt_model.manifest import Manifest, read_manifest
 from ttbundle.ship.tt_model.settings import Launch

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
+from ttbundle.runtime.base.host import cache_home
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
@@ -81,9 +82,7 @@ def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Re
 
 
 def _data_folder(environ: Mapping[str, str]) -> Path:
-    cache = Path(
-        environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME") or Path.home(), ".cache")
-    ).absolute()
+    cache = cache_home(environ)
     # tt-model keeps to its former folder only until the new one exists: making that would hide its models.
     former, current = cache / "tt-kernel", cache / "tt-model"
     return former if former.exists() and not current.exists() else current

@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager
 
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.host import read_attribute
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.targets.cuda.host import Gpu, Host, pci_address
 from ttbundle.runtime.targets.cuda.settings import GRANT, ORDER
 from ttbundle.runtime.targets.cuda.wheels import Needs
-from ttbundle.runtime.targets.devices import describe_holders, lock_devices, lock_holders, read_attribute
+from ttbundle.runtime.targets.devices import describe_holders, lock_devices, lock_holders
 
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 _IDLE_BYTES = 256 << 20

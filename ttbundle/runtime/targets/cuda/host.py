@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.host import host_root, in_container, read_attribute
 from ttbundle.runtime.base.programs import ProgramFailed, run
-from ttbundle.runtime.targets.devices import host_root, read_attribute
 
 LIBCUDA = "libcuda.so.1"
 _VENDOR = "0x10de"
@@ -23,8 +23,6 @@ _LIBRARIES = "/usr/lib/x86_64-linux-gnu:/usr/lib64:/usr/lib:/usr/local/nvidia/li
 _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-(ml|ptxjitcompiler|nvvm\d*|gpucomp))\.so\.[\d.]+")
 _FIELDS = "uuid,pci.bus_id,compute_cap,mig.mode.current,display_active,memory.used,memory.total,name"
 _SECONDS = 60
-_HOSTS_NAMESPACE = "pid:[4026531836]"
-"""The kernel gives its first namespace of process ids this fixed number."""
 _INSTALL_HINT = "Install NVIDIA's driver. In a container, start it with --gpus all."
 
 
@@ -101,8 +99,7 @@ class Host:
 
     def in_container(self) -> bool:
         """Tell whether processes have other ids here than the driver knows them by."""
-        namespace = self.root / "proc/self/ns/pid"
-        return not namespace.is_symlink() or str(namespace.readlink()) != _HOSTS_NAMESPACE
+        return in_container(self.root, "pid") is not False
 
     def _search_path(self, variable: str, usual: str) -> list[Path]:
         entries = f"{self.environ.get(variable, '')}:{usual}".split(":")

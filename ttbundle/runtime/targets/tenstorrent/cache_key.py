@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,7 +12,8 @@ from typing import NamedTuple
 
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
 from ttbundle.runtime.base.records import read_memo, write_record
-from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.base.tree import walk_through_links
+from ttbundle.runtime.bundle import ADAPTERS, METADATA, Bundle
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.settings import SIZES, Settings
@@ -160,7 +160,7 @@ def _adapter(bundle: Bundle) -> list[_File]:
     folders = {
         # A bundle's name shapes nothing.
         "." if folder.name == bundle.plan.name else f"./{folder.name}": folder
-        for folder in bundle.code.glob("vllm_models/*/")
+        for folder in bundle.code.glob(f"{ADAPTERS}/*/")
     }
     return _files(sorted(folders.items()))
 
@@ -189,21 +189,25 @@ def _lines(path: Path) -> list[str]:
 
 
 def _files(roots: Iterable[tuple[str, Path]]) -> list[_File]:
-    return [file for name, path in roots for file in _walk(name, str(path), ())]
+    """List the code at these paths, each under its name. This follows links, as Python's imports do."""
+    found: list[_File] = []
+    for top, root in roots:
+        if not os.access(root, os.R_OK):
+            continue
+        if root.is_dir():
+            entries = walk_through_links(root, f"{top}/", _is_left_out)
+            found += ((name, entry.path, entry.stat()) for name, entry in entries if entry.is_file())
+        elif root.is_file():
+            found.append((top, str(root), root.stat()))
+    return found
 
 
-def _walk(name: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[_File]:
-    """Yield the code files at `path`. Unlike `tree.walk`, this follows links, as Python's imports do."""
+def _is_left_out(name: str, entry: os.DirEntry[str]) -> bool:
+    # Editors' backup files are not code, and the metadata only repeats the plan.
+    if entry.name.startswith((".", "#")) or entry.name.endswith(("~", "__pycache__", METADATA)):
+        return True
     try:
-        status = os.stat(path)  # noqa: PTH116 - thousands, at every start
-        place = (status.st_dev, status.st_ino)
-        entries = os.listdir(path) if stat.S_ISDIR(status.st_mode) and place not in above else []  # noqa: PTH208
-    except OSError:
-        return
-    if stat.S_ISREG(status.st_mode):
-        yield name, path, status
-    for entry in sorted(entries):
-        # Editors' backup files are not code, and the metadata only repeats the plan.
-        stray = entry.startswith((".", "#")) or entry.endswith(("~", "__pycache__", "vllm_metadata.json"))
-        if not stray and f"{name}/{entry}" not in _READ_APART:
-            yield from _walk(f"{name}/{entry}", f"{path}/{entry}", (*above, place))
+        entry.stat()
+    except OSError:  # It has just gone, or is a link to nothing.
+        return True
+    return name in _READ_APART or (entry.is_dir() and not os.access(entry, os.R_OK))

@@ -5,17 +5,14 @@ Converted tensors and compiled kernels make the difference between a boot of min
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.records import read_record, write_record
 from ttbundle.runtime.base.tables import Table
-from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import CACHE_PATHS
 from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
@@ -101,17 +98,3 @@ def describe(launch: Launch) -> str:
 def owner_of(launch: Launch) -> str:
     """Return a bundle's name among those that share a cache. A digest keeps host paths out of archives."""
     return key_of(str(launch.bundle.root))
-
-
-def files_in(folder: Path) -> dict[str, os.stat_result]:
-    """Return the status of each file below a folder, by its relative path."""
-    found = {}
-    for name, entry in walk(folder):
-        with suppress(FileNotFoundError):  # A running server may rename its temporary file.
-            found[name] = entry.stat(follow_symlinks=False)
-    return found
-
-
-def bytes_in(folder: Path) -> int:
-    """Return the size of all the files below a folder."""
-    return sum(status.st_size for status in files_in(folder).values())

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
+from ttbundle.runtime.bundle import ADAPTERS
 from ttbundle.runtime.engine import NO_COMPILER
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import (
@@ -108,7 +109,7 @@ def _defaults(launch: Launch, chosen: Sequence[Device], converted: Path, root: P
 
 def _model_class(launch: Launch, root: Path) -> dict[str, str]:
     if launch.bundle.plan.adapter:
-        return {"EXTRA_MODELS_DIR": str(launch.bundle.code / "vllm_models"), "TT_VLLM_BUILTIN_MODELS": "0"}
+        return {"EXTRA_MODELS_DIR": str(launch.bundle.code / ADAPTERS), "TT_VLLM_BUILTIN_MODELS": "0"}
     extra = launch.profile.hardware.get("extra_models")
     return {"EXTRA_MODELS_DIR": str(root / extra)} if extra else {}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.runtime.base.errors import NoDevices
-from ttbundle.runtime.targets.devices import host_root, read_attribute
+from ttbundle.runtime.base.host import host_root, in_container, read_attribute
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 
 _VENDOR = "0x1e52"
@@ -26,8 +26,6 @@ _LOCK_CALL = struct.Struct("<IIB3xB3x")
 """tt-kmd's tenstorrent_lock_ctl: the answer's size, the action, the lock's number, and the answer."""
 _OUR_LOCK = 63
 """The driver has 64 locks for each device, and keeps the first 16 for its Ethernet cores."""
-_HOST_IPC = "ipc:[4026531839]"
-"""Linux gives its first namespace this fixed number."""
 _OWNER_BITS = 0x3FFFFFFF
 """In the first word of a robust mutex. The kernel clears them when the owner dies."""
 
@@ -131,8 +129,7 @@ class Host(NamedTuple):
 
     def shares_ipc(self) -> bool:
         """Whether this process has the host's /dev/shm, where UMD keeps its locks."""
-        link = self.root / "proc/self/ns/ipc"
-        return not link.is_symlink() or str(link.readlink()) == _HOST_IPC
+        return not in_container(self.root, "ipc")
 
     def is_started(self, device: Device) -> bool:
         """Whether some ttnn is running on a device, by the mutex that UMD keeps for as long as it does."""

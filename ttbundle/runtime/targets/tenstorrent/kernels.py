@@ -23,18 +23,10 @@ from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.processes import boot_id
-from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.base.tree import bytes_in, walk
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.cache_key import Keys, key_of, ttnn_kernel_sources
-from ttbundle.runtime.targets.tenstorrent.caches import (
-    OWN,
-    RECORD,
-    Cache,
-    base_of,
-    bytes_in,
-    caches_in,
-    describe,
-)
+from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, base_of, caches_in, describe
 
 _TEMPORARY = re.compile(r"\.\d{15,}(_\d+)?\b")
 """ttnn writes each file under a name with a random number of 64 bits in it, and then renames it."""

@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.progress import BYTES
+from ttbundle.runtime.base.tree import statuses
 from ttbundle.runtime.engine.phases import LOADING_MODEL, Evidence, Gauge
 from ttbundle.runtime.targets.devices import cpus_near
 from ttbundle.runtime.targets.interface import Claim, Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent import aliases, boards, cabling, chips, kernels, mock, tensors
 from ttbundle.runtime.targets.tenstorrent.cache_key import keys_of
-from ttbundle.runtime.targets.tenstorrent.caches import Cache, Pair, base_of, files_in
+from ttbundle.runtime.targets.tenstorrent.caches import Cache, Pair, base_of
 from ttbundle.runtime.targets.tenstorrent.environment import target_plan
 from ttbundle.runtime.targets.tenstorrent.host import Device
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
@@ -74,7 +75,7 @@ def evidence_of(caches: Pair) -> Evidence:
     """Return what shows how far a boot is: the plugin's log, and the growth of the two caches."""
 
     def converted() -> Iterable[tuple[float, int]]:
-        return ((file.st_mtime, file.st_size) for file in files_in(caches.tensors.tensors).values())
+        return ((file.st_mtime, file.st_size) for file in statuses(caches.tensors.tensors).values())
 
     def compiled() -> Iterable[tuple[float, int]]:
         # A kernel is a folder NAME/HASH. A binary with more dots in its name is temporary, or a copy.

@@ -13,6 +13,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.locks import is_locked, try_lock
 from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.programs import run
+from ttbundle.runtime.base.tree import bytes_in, statuses
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.targets.interface import Launch, StoredCache
@@ -23,9 +24,7 @@ from ttbundle.runtime.targets.tenstorrent.caches import (
     Cache,
     Pair,
     base_of,
-    bytes_in,
     caches_in,
-    files_in,
     owner_of,
     shared_base,
 )
@@ -85,7 +84,7 @@ def _inspect(cache: Cache, launch: Launch, used: Mapping[str, Pair], prune: bool
 def _own_files(cache: Cache) -> list[str]:
     """List what ttbundle and its servers have written in a cache, the record last. The rest is the user's."""
     return [
-        *(name for name in files_in(cache.folder) if name.startswith(SCRATCH)),
+        *(name for name in statuses(cache.folder) if name.startswith(SCRATCH)),
         *(f"tensors/{name}" for name in tensors.own_tensors(cache)),
         *own_kernels(cache),
         RECORD,
@@ -114,7 +113,7 @@ class Caches(Part):
         checked, wrong = 0, []
         for cache in (cache for base in bases for cache in caches_in(base)):
             # A record may come from a stranger, so its names are never joined to a path.
-            present = files_in(cache.tensors).keys() & cache.record()["tensors"].keys()
+            present = statuses(cache.tensors).keys() & cache.record()["tensors"].keys()
             changed = present - tensors.intact(cache, quick=quick).keys()
             checked += len(present)
             wrong += [Difference("changed", cache.tensors, name, None) for name in sorted(changed)]
@@ -150,7 +149,7 @@ class Caches(Part):
             record, lock = old.record(), old.lock_path("use")
             # Warm tensors are the same as the archive's, but a new version may have come with new kernels.
             kept = (record["booted"] and "kernels" not in record) or (lock.exists() and is_locked(lock))
-            incoming[f"{OWN}/{key}"] = None if kept else sorted(files_in(old.folder).keys() - _own_files(old))
+            incoming[f"{OWN}/{key}"] = None if kept else sorted(statuses(old.folder).keys() - _own_files(old))
         return nullcontext(incoming)
 
 

@@ -17,13 +17,14 @@ from typing import IO, NamedTuple
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import free_space, remove_tree
-from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
+from ttbundle.runtime.base.hashes import copy_hashed, sha256_files
 from ttbundle.runtime.base.locks import locked, try_lock
 from ttbundle.runtime.base.ownership import SAVED, SCRATCH, remove_files, save_aside
 from ttbundle.runtime.base.staging import disk_time
+from ttbundle.runtime.base.tree import statuses
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
-from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, files_in, owner_of
+from ttbundle.runtime.targets.tenstorrent.caches import OWN, Cache, base_of, describe, owner_of
 from ttbundle.runtime.targets.tenstorrent.host import Device
 
 COLD = "cold: a boot must convert the weights, and compile the kernels that are not in their own cache."
@@ -110,7 +111,7 @@ def use_for_command(launch: Launch, key: str, card: str) -> Iterator[InUse]:
                 cache.update(launch, about=f"{describe(launch)} (exec)", exec=True)
                 if not kept:
                     remove_files(cache.tensors, own_tensors(cache))
-                    move_aside(cache, files_in(cache.tensors))
+                    move_aside(cache, statuses(cache.tensors))
                 yield InUse(cache, card, using)
                 return
 
@@ -143,7 +144,7 @@ def intact(cache: Cache, *, quick: bool = True) -> _Stamps:
 def own_tensors(cache: Cache) -> Collection[str]:
     """List the tensors that may be deleted: the weights that ttnn converted in a boot or a command."""
     if cache.record().get("exec"):
-        return _converted(files_in(cache.tensors))
+        return _converted(statuses(cache.tensors))
     return _converted(intact(cache) | _added_in_boot(cache))
 
 
@@ -171,7 +172,7 @@ def _added_in_boot(cache: Cache) -> _Stamps:
 def _look(cache: Cache) -> _Stamps:
     """Stamp the files that are there, each with its recorded sha256 if it is untouched."""
     recorded, found = cache.record().get("stamps", {}), {}
-    for name, status in files_in(cache.tensors).items():
+    for name, status in statuses(cache.tensors).items():
         sha256, *times = recorded.get(name, [""])
         now = status.st_mtime_ns, status.st_ctime_ns
         found[name] = (status.st_size, sha256 if tuple(times) == now else "", *now)
@@ -179,13 +180,8 @@ def _look(cache: Cache) -> _Stamps:
 
 
 def _hashed(cache: Cache, found: _Stamps, names: Sequence[str]) -> _Stamps:
-    if not names:
-        return {}
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor() as pool:
-        hashes = zip(names, pool.map(sha256_file, (cache.tensors / name for name in names)), strict=True)
-        return {name: (found[name][0], sha256, *found[name][2:]) for name, sha256 in hashes}
+    hashes = zip(names, sha256_files([cache.tensors / name for name in names]), strict=True)
+    return {name: (found[name][0], sha256, *found[name][2:]) for name, sha256 in hashes}
 
 
 def _record(cache: Cache, stamps: _Stamps, card: str = "") -> None:
@@ -203,7 +199,7 @@ def _keep_only_intact(cache: Cache) -> None:
     whole = intact(cache)
     # A boot whose launcher was killed has recorded nothing, and may have left gigabytes.
     remove_files(cache.tensors, _converted(_added_in_boot(cache)))
-    move_aside(cache, files_in(cache.tensors).keys() - whole.keys())
+    move_aside(cache, statuses(cache.tensors).keys() - whole.keys())
     _record(cache, whole)
 
 
@@ -236,7 +232,7 @@ def _copy_shipped(cache: Cache, shipped: Cache, card: str) -> None:
     say(f"Copying the warm tensors from {shipped.folder}")
     cache.tensors.mkdir(exist_ok=True)
     record, present, scratch = shipped.record(), intact(cache), cache.folder / f"{SCRATCH}tensor"
-    names = files_in(shipped.tensors).keys() & record["stamps"].keys() - present.keys()
+    names = statuses(shipped.tensors).keys() & record["stamps"].keys() - present.keys()
     hashes = {name: record["stamps"][name][0] for name in names if name.startswith(f"{card}/")}
     _record(cache, present | {name: (record["tensors"][name], hashes[name], 0, 0) for name in hashes})
     for name, sha256 in hashes.items():

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ttbundle.runtime.base.processes import openmp_entry, signal_on_parent_death
+from ttbundle.runtime.base.processes import open_files, openmp_entry, signal_on_parent_death
 
 T = TypeVar("T")
 
@@ -36,18 +36,9 @@ def gc_paused() -> Iterator[None]:
         atexit.register(gc.unfreeze)
 
 
-def open_descriptors() -> dict[int, str]:
-    """Return what each of this process's descriptors refers to."""
-    found = {}
-    for entry in list(Path("/proc/self/fd").iterdir()):
-        with suppress(FileNotFoundError):
-            found[int(entry.name)] = str(entry.readlink())
-    return found
-
-
 def fork(shared: Collection[int]) -> int:
     """Fork, unless there is another thread, MPI state, or an open handle that is not among `shared`."""
-    for descriptor, name in open_descriptors().items():
+    for descriptor, name in open_files().items():
         if descriptor not in shared and name not in (os.devnull, "/dev/urandom"):
             read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             if not (read_only and Path(name).is_file()):
@@ -60,12 +51,12 @@ def fork(shared: Collection[int]) -> int:
     pid = os.fork()
     # Counted after the fork, since libraries such as OpenBLAS stop their threads for it.
     if pid and (threads := len(list(Path("/proc/self/task").iterdir()))) > 1:
-        discard(pid)
+        kill_child(pid)
         raise ForkUnsafe(f"its imports left {threads} threads running")
     return pid
 
 
-def discard(pid: int) -> None:
+def kill_child(pid: int) -> None:
     """Kill a forked child that is not needed, and clear up after it."""
     os.kill(pid, signal.SIGKILL)
     _reap(pid)
@@ -86,7 +77,7 @@ def start_in_fork(work: Callable[[], T]) -> Callable[[], T | None]:
     """
     reader, writer = os.pipe()
     # The child uses none of them, but a driver may count each process that has a device open.
-    shared = [each for each, name in open_descriptors().items() if each < 3 or not name.startswith("/dev/")]
+    shared = [each for each, name in open_files().items() if each < 3 or not name.startswith("/dev/")]
     pid = None
     with os.fdopen(writer, "wb") as pipe, suppress(ForkUnsafe, OSError):
         if (pid := fork(shared)) == 0:
