@@ -15,7 +15,7 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.targets.cuda.caches import relocate_kernels
+from ttbundle.runtime.targets.cuda.start import relocate_kernels
 from ttbundle.runtime.targets.cuda.wheels import STOCK, read_code
 
 pytestmark = [pytest.mark.stack, pytest.mark.timeout(3600)]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from support.bundles import succeeds, ttbundle
 from support.words import arguments
 
-from ttbundle.runtime.supervise.supervisor import stop_seconds
+from ttbundle.runtime.engine.command import stop_seconds
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, MESHES, WORMHOLE
 from ttbundle.ship.export.kubernetes import Pods, manifests
 

@@ -109,7 +109,7 @@ def test_licences_that_the_spec_leaves_out_come_from_the_hub_when_asked(qwen36, 
         drafter.repo,
     }
     cards = {config: {"cardData": {"license": "apache-2.0"}}, drafter: {"tags": ["license:llama3"]}}
-    monkeypatch.setattr("ttbundle.runtime.base.hub.repo_info", cards.__getitem__)
+    monkeypatch.setattr("ttbundle.ship.export.sbom.repo_info", cards.__getitem__)
     text, notes = sbom(qwen36, ask_hub=True)
     roles = having(json.loads(text), "role")
     assert roles[config.repo, "config"]["licenses"] == [{"expression": "Apache-2.0"}]

@@ -13,7 +13,7 @@ from support.stand_in import run_sh
 from support.words import arguments
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.supervise.supervisor import stop_seconds
+from ttbundle.runtime.engine.command import stop_seconds
 from ttbundle.ship.export.systemd import unit
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.hub import LocalHub, safetensors
 
-from ttbundle.runtime.base import hub as client
 from ttbundle.runtime.base.errors import NeedsNetwork
-from ttbundle.runtime.base.hub import HubRef, split_hub
+from ttbundle.runtime.base.hub import HubFile, HubRef, split_hub, transfers
+from ttbundle.runtime.base.hub.client import find_file, list_files, resolve_commit
+from ttbundle.runtime.base.hub.transfers import fetch_all
 
 SHARD, DATA = "model.safetensors", safetensors(["a"], length=400_000)
 
@@ -39,7 +40,7 @@ def hub(monkeypatch):
 
 
 def downloaded(hub, folder):
-    client.download(hub.ref, SHARD, folder / SHARD)
+    transfers.fetch(hub.ref, find_file(hub.ref, SHARD), folder / SHARD)
     assert [path.name for path in folder.iterdir()] == [SHARD]
     return (folder / SHARD).read_bytes()
 
@@ -60,7 +61,7 @@ def test_an_outage_of_four_seconds_is_waited_out(monkeypatch):
     server.server_bind()  # Until it listens, connections are refused.
     threading.Timer(4, lambda: (server.server_activate(), server.__enter__())).start()
     try:
-        assert client.resolve_commit(HubRef("org/model", "main")) == commit
+        assert resolve_commit(HubRef("org/model", "main")) == commit
     finally:
         server.__exit__()
 
@@ -100,7 +101,7 @@ def test_a_shard_too_large_for_http_comes_through_xet(hub, tmp_path, monkeypatch
 
 
 def test_a_shard_is_hashed_as_it_arrives_and_not_read_again(hub, tmp_path, monkeypatch):
-    monkeypatch.delattr(client.HubFile, "check")
+    monkeypatch.delattr(HubFile, "check")
     hub.faults[SHARD] = ["cut"]  # The pause before it resumes is long enough to find the growing file.
     assert downloaded(hub, tmp_path) == DATA
 
@@ -115,8 +116,8 @@ def test_shards_download_side_by_side(hub, tmp_path):
     files = {f"{n}.safetensors": os.urandom(100) for n in range(16)}
     ref = HubRef("org/many", hub.add("org/many", files))
     hub.faults = {name: ["stall"] for name in files}
-    wanted = {tmp_path / file.path: (ref, file) for file in client.list_files(ref)}
-    fetching = threading.Thread(target=client.fetch_all, args=(wanted,))
+    wanted = {tmp_path / file.path: (ref, file) for file in list_files(ref)}
+    fetching = threading.Thread(target=fetch_all, args=(wanted,))
     fetching.start()
     deadline = time.monotonic() + 20
     while len(hub.downloads) < len(files) and time.monotonic() < deadline:

@@ -253,5 +253,5 @@ def test_a_server_on_other_chips_than_its_own_is_refused(tmp_path, opened):
     cards = Cards(tmp_path, "p300c", "p300c")
     for position in opened:
         cards.opened_by(position, 4242)
-    with pytest.raises(NoDevices, match=r"was given 0000:01:00\.0, 0000:02:00\.0, but holds"):
+    with pytest.raises(NoDevices, match=r"was given 0000:01:00\.0, 0000:02:00\.0, but runs on"):
         boards.confirm(cards.host, cards.host.devices()[:2], {4241, 4242})

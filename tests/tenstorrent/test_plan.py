@@ -226,6 +226,6 @@ def test_a_start_imports_only_what_it_needs_of_this_target():
         return {name.removeprefix(f"{package}.") for name in names if name.startswith(f"{package}.")}
 
     package = Tenstorrent.__module__
-    assert imported(package) == {"mesh"}
+    assert imported(package) == {"dflash", "mesh"}
     others = {"calls", "deploy", "doctor", "draft", "sfpi_install", "stored_caches", "supported"}
     assert not imported(f"{package}.checks", f"{package}.start") & others

@@ -77,7 +77,7 @@ def test_a_server_that_opens_other_chips_is_stopped(served, cards, environ):
     args = ("--port", "0", "--env", f"OPEN={cards.addresses(0, 1)}")
     done = run_sh(served("stray"), *args, TT_VISIBLE_DEVICES="2,3", **environ)
     assert done.returncode == 3
-    assert "was given 0000:03:00.0, 0000:04:00.0, but holds 0000:01:00.0, 0000:02:00.0" in done.stderr
+    assert "was given 0000:03:00.0, 0000:04:00.0, but runs on 0000:01:00.0, 0000:02:00.0" in done.stderr
 
 
 def test_with_no_card_run_sh_points_to_the_mock_before_any_download(tmp_path, environ):

@@ -63,7 +63,7 @@ def test_its_caches_are_listed_and_pruned_like_a_cards(make_bundle, environ):
         make_private(launch.private_dir)
         with Tenstorrent().claim(launch, print):
             pass
-    found = Tenstorrent().list_caches([prepare_launch(bundle, environ)[0]], prune=True)
+    found = Tenstorrent().list_caches(prepare_launch(bundle, environ)[0], prune=True)
     assert sorted(cache.pruned for cache in found) == [False, False, True]
     assert all("(simulator)" in cache.about for cache in found)
 

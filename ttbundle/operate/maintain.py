@@ -32,9 +32,9 @@ def examine_host(environ: Mapping[str, str]) -> list[Finding]:
     targets = [target for target in TARGETS.values() if target.is_present(environ)] or [*TARGETS.values()]
     locks = map(read_lock, CATALOG.glob("*.lock"))
     return [
-        _platform(max(locks, key=lambda lock: lock.request.glibc)),
-        _memory(host_root(environ), 0),
-        _disk(Path.cwd(), min(target.stack.installed_bytes for target in targets)),
+        Finding.of("platform", _platform, max(locks, key=lambda lock: lock.request.glibc)),
+        Finding.of("memory", _memory, host_root(environ), 0),
+        Finding.of("disk", _disk, Path.cwd(), min(target.stack.installed_bytes for target in targets)),
         *(finding for target in targets for finding in target.check_host(environ)),
     ]
 
@@ -47,9 +47,9 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], options: Options)
     room = (bundle.state, _STATE_BYTES) if bundle.installed else (bundle.root, target.stack.installed_bytes)
     later = "not yet; ./run.sh does that first"
     findings = [
-        _platform(bundle.lock),
-        _memory(host_root(environ), weights),
-        _disk(*room),
+        Finding.of("platform", _platform, bundle.lock),
+        Finding.of("memory", _memory, host_root(environ), weights),
+        Finding.of("disk", _disk, *room),
         Finding("installed", str(bundle.venv) if bundle.installed else f"{later}, and no device was opened"),
         Finding("weights", f"{size(weights)} in {model_dir}" if fetched else later),
         *target.check(launch),
@@ -62,32 +62,24 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], options: Options)
     return findings
 
 
-def _platform(lock: Lock) -> Finding:
-    try:
-        require_platform(lock)
-    except Failure as failure:
-        return Finding.failed("platform", failure)
-    libc = " ".join(platform.libc_ver())
-    return Finding("platform", f"{platform.system()} on {platform.machine()}, {libc}")
+def _platform(lock: Lock) -> str:
+    require_platform(lock)
+    return f"{platform.system()} on {platform.machine()}, {' '.join(platform.libc_ver())}"
 
 
-def _memory(root: Path, weights: int) -> Finding:
+def _memory(root: Path, weights: int) -> str:
     free, needed = memory_in(root / "proc/meminfo", "MemAvailable", "SwapFree"), _SERVER_BYTES + weights
-    if free is None:
-        return Finding("memory", "not reported")
-    if free < needed:
+    if free is not None and free < needed:
         message = f"{size(free)} of memory is free, and loading the model takes about {size(needed)}"
-        return Finding.failed("memory", Failure(message, "Stop other programs, or add swap."))
-    return Finding("memory", f"{size(free)} free")
+        raise Failure(message, "Stop other programs, or add swap.")
+    return "not reported" if free is None else f"{size(free)} free"
 
 
-def _disk(folder: Path, needed: int) -> Finding:
-    free = free_space(folder)
-    if free < needed:
+def _disk(folder: Path, needed: int) -> str:
+    if (free := free_space(folder)) < needed:
         message = f"{folder} has {size(free)} free, and needs {size(needed)} besides the weights"
-        hint = "Free some with `ttbundle cache prune` or `ttbundle caches BUNDLE --prune`."
-        return Finding.failed("disk", Failure(message, hint))
-    return Finding("disk", f"{size(free)} free at {folder}")
+        raise Failure(message, "Free some with `ttbundle cache prune` or `ttbundle caches BUNDLE --prune`.")
+    return f"{size(free)} free at {folder}"
 
 
 def caches_of(bundle: Bundle, environ: Mapping[str, str], *, prune: bool) -> Sequence[StoredCache]:
@@ -100,6 +92,5 @@ def caches_of(bundle: Bundle, environ: Mapping[str, str], *, prune: bool) -> Seq
     if prune:
         control.forget_previous(bundle)
     # An override that happens to be exported must not make the spec's own caches look unused.
-    plain = without_overrides(bundle, environ)
-    launches = [launch_of(bundle, plain, Options(profile=name)) for name in bundle.plan.profiles]
-    return target_for(bundle.plan.kind).list_caches(launches, prune=prune)
+    launch = launch_of(bundle, without_overrides(bundle, environ), Options())
+    return target_for(bundle.plan.kind).list_caches(launch, prune=prune)

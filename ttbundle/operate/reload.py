@@ -17,7 +17,7 @@ from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.bundle.code import code_in, is_litter
 from ttbundle.runtime.engine import ADAPTER_SOURCE
 from ttbundle.runtime.packages.store import open_store
-from ttbundle.runtime.supervise import watchdog
+from ttbundle.runtime.supervise import protocol
 from ttbundle.runtime.supervise.origin import origin_of
 from ttbundle.runtime.supervise.snapshot import version_in
 from ttbundle.runtime.supervise.status import FAILED, Status
@@ -55,7 +55,7 @@ class _Reloader:
         self._stopped = False
 
     def run(self, args: Sequence[str]) -> int:
-        watchdog.on_stop(self._pass_on)
+        protocol.on_stop(self._pass_on)
         say(f"Watching {self._loaded.lineage[0]} and its code.")
         while True:
             adapter = self._loaded.spec.adapter

@@ -23,7 +23,8 @@ from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.hub import is_commit, resolve_commit
+from ttbundle.runtime.base.hub import is_commit
+from ttbundle.runtime.base.hub.client import resolve_commit
 from ttbundle.runtime.bundle import LOCK, WHEELS
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request, read_lock
 from ttbundle.runtime.engine.tasks import TASKS

@@ -25,7 +25,7 @@ from ttbundle.runtime.base.processes import (
     wait_until,
 )
 from ttbundle.runtime.bundle import Bundle, launched_from
-from ttbundle.runtime.supervise import logs, watchdog
+from ttbundle.runtime.supervise import logs, protocol
 from ttbundle.runtime.supervise import status as record
 from ttbundle.runtime.supervise.status import READY, Status, is_alive
 
@@ -131,7 +131,7 @@ def restart(
             f"the server on port {status.port} has the launcher of an older ttbundle, which cannot restart",
             "Build the bundle again, then stop the server and start it.",
         )
-    _ask(bundle, status, watchdog.ROLLBACK if back else watchdog.RESTART, watch)
+    _ask(bundle, status, protocol.ROLLBACK if back else protocol.RESTART, watch)
     after = find(bundle, status.port)
     remove_leftovers(bundle, {*status.weights} - {*after.weights})
     return after
@@ -143,7 +143,7 @@ def forget_previous(bundle: Bundle) -> None:
 
     for status in servers(bundle):
         if status.state == READY and record.read_restart(status.folder):
-            _ask(bundle, status, watchdog.FORGET, lambda _: None)
+            _ask(bundle, status, protocol.FORGET, lambda _: None)
     remove_leftovers(bundle, ())
 
 
@@ -196,7 +196,7 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
     if not ended():
         launcher = _ask_to_stop(latest(), force) | set(lock_owners(status.folder))
         if launcher and not force:
-            patience = status.stop_seconds + watchdog.BRIEF_GRACE
+            patience = status.stop_seconds + protocol.BRIEF_GRACE
             wait_until(lambda: ended() or not descendants(*launcher), patience, _POLL_SECONDS)
         if not wait_until(ended, _BRIEF_SECONDS):
             _kill(status, lock_owners(status.folder) or [*_ask_to_stop(latest(), True)])
@@ -204,7 +204,7 @@ def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Sta
 
 
 def _ask_to_stop(status: Status, force: bool) -> set[int]:
-    return _signal(status, watchdog.AT_ONCE if force else signal.SIGTERM)
+    return _signal(status, protocol.AT_ONCE if force else signal.SIGTERM)
 
 
 def _signal(status: Status, number: int) -> set[int]:
@@ -236,7 +236,7 @@ def _kill(status: Status, launcher: Sequence[int]) -> None:
     tree = ProcessTree(*launcher)
     pids = [*tree.look(), *launcher]
     send(pids, signal.SIGKILL)
-    if not wait_until(lambda: not any(map(is_running, pids)), 2 * watchdog.BRIEF_GRACE):
+    if not wait_until(lambda: not any(map(is_running, pids)), 2 * protocol.BRIEF_GRACE):
         raise Failure(
             f"the server on port {status.port} outlasts SIGKILL",
             "It is stuck in a driver or on a disk: see `dmesg`.",

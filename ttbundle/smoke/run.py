@@ -18,7 +18,7 @@ from ttbundle.runtime.bundle.plan import profile_in
 from ttbundle.runtime.engine.exposure import KEY, key_in
 from ttbundle.runtime.launch.options import parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
-from ttbundle.runtime.supervise import watchdog
+from ttbundle.runtime.supervise import protocol
 from ttbundle.runtime.supervise.status import READY, Status, read_status
 from ttbundle.smoke import agreement, checks, servers
 from ttbundle.smoke.journal import Journal, emptied, folder_for
@@ -79,8 +79,8 @@ def _interruptible() -> Iterator[None]:
     def interrupt(number: int) -> None:
         raise _Interrupted(number)
 
-    before = {number: signal.getsignal(number) for number in watchdog.STOP_SIGNALS}
-    watchdog.on_stop(interrupt)
+    before = {number: signal.getsignal(number) for number in protocol.STOP_SIGNALS}
+    protocol.on_stop(interrupt)
     try:
         yield
     finally:

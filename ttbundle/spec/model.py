@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.base.hub import HubRef, split_hub
+from ttbundle.runtime.base.hub.client import NotOnHub, list_files, repo_info
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tables import Table, at
 from ttbundle.runtime.targets.drafting import Config, Model, model_size
@@ -52,7 +52,7 @@ def require_access(ref: HubRef) -> None:
 
     if not isinstance(try_to_load_from_cache(ref.repo, CONFIG, revision=ref.revision), str):
         with suppress(NeedsNetwork):
-            if any(file.path == CONFIG for file in hub.list_files(ref, retry=False)):
+            if any(file.path == CONFIG for file in list_files(ref, retry=False)):
                 read_hub_json(ref, CONFIG)
 
 
@@ -92,9 +92,9 @@ def _from_folder(folder: Path) -> tuple[Model, Table]:
 
 
 def _from_hub(asked: HubRef) -> tuple[Model, Table]:
-    info = hub.repo_info(asked)
+    info = repo_info(asked)
     ref = HubRef(asked.repo, info["sha"])
-    files = {file.path: file.size for file in hub.list_files(ref)}
+    files = {file.path: file.size for file in list_files(ref)}
     _require_whole_model(ref.repo, files)
     if not any(map(is_shard, files)):
         raise BadUsage(
@@ -149,8 +149,8 @@ def _bases(parent: str | None, config: Callable[[], Config]) -> Iterator[str]:
             return
         yield parent
         try:
-            parent = _parent(hub.repo_info(HubRef(parent, "main")))
-        except hub.NotOnHub:
+            parent = _parent(repo_info(HubRef(parent, "main")))
+        except NotOnHub:
             return
 
 

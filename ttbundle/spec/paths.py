@@ -10,7 +10,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.base.tables import Key, Table, walk
 from ttbundle.runtime.bundle.code import code_in
-from ttbundle.runtime.engine.arguments import Option, split_options
+from ttbundle.runtime.engine.arguments import CHAT_TEMPLATE, ROUTE_FLAGS, Option, split_options
 from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.weights.lora import local_adapter_files
 from ttbundle.spec.problems import Problem
@@ -20,8 +20,6 @@ from ttbundle.spec.values import is_lora_path, is_remote
 
 MAX_TEMPLATE = 100_000
 """It becomes one argument, and Linux allows 128 KiB."""
-_TEMPLATE = "--chat-template"
-_TAKE_ROUTES = ("--root-path", "--disable-access-log-for-endpoints")
 _RELATIVE = ("./", "../", "~/")
 _LOST = "which a bundle cannot carry; ship it in a wheel or with the weights, or give it to run.sh"
 
@@ -88,9 +86,9 @@ def _inline_template(args: list[object], folder: Path) -> None:
     end, lost = 0, []
     for option in split_options(map(str, args)):
         end += len(option.words)
-        if option.flag == _TEMPLATE and len(option.values) == 1:
+        if option.flag == CHAT_TEMPLATE and len(option.values) == 1:
             text = _template(option.values[0], folder)
-            args[end - 1] = text if len(option.words) == 2 else f"{_TEMPLATE}={text}"
+            args[end - 1] = text if len(option.words) == 2 else f"{CHAT_TEMPLATE}={text}"
         else:
             lost += _paths_in(option, folder)
     if lost:
@@ -117,7 +115,7 @@ def _template(value: str, folder: Path) -> str:
 
 
 def _paths_in(option: Option, folder: Path) -> list[str]:
-    if option.flag in _TAKE_ROUTES:
+    if option.flag in ROUTE_FLAGS:
         return []
     values = (value.rpartition("=")[2] for value in option.values)  # --lora-modules name=path
     return [

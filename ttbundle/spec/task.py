@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.hub import HubRef, is_commit, repo_info
-from ttbundle.runtime.base.tables import Table, at, without
-from ttbundle.runtime.engine import tasks
+from ttbundle.runtime.base.hub import HubRef, is_commit
+from ttbundle.runtime.base.hub.client import repo_info
+from ttbundle.runtime.base.tables import Table, without
+from ttbundle.runtime.engine.tasks import task_of
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.drafting import Config, Draft, Model
 from ttbundle.runtime.weights.checks import read_hub_json, read_model_json
@@ -25,25 +24,6 @@ from ttbundle.spec.schema import Spec
 _TOKENIZER = "tokenizer_config.json"
 _TEMPLATES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
 """With the last one, Mistral's own library formats a conversation."""
-_SPEECH = r"(?i:whisper|transcribe|\basr\b)|ASR|Asr"
-"""Speech recognition has such a word in the name of its class, and mostly in that of its repo."""
-
-
-def task_of(config: Config, files: Collection[str], has_template: Callable[[], bool]) -> tasks.Task:
-    """Return the task that vLLM would give a model, which it mostly tells by the name of its class."""
-    name, labels = str(at(config, ("architectures", 0))), config.get("id2label")
-    if re.search(_SPEECH, name):
-        return tasks.TRANSCRIPTION
-    if name.endswith("ForSequenceClassification"):
-        count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
-        return tasks.RERANKING if count == 1 else tasks.POOLING
-    if re.search("Classification|Reward", name):
-        return tasks.POOLING
-    if "modules.json" in files:  # It is from sentence-transformers, whatever its class.
-        return tasks.EMBEDDING
-    if has_template():
-        return tasks.CHAT
-    return tasks.EMBEDDING if re.search("(?<!LMHead)Model$|ForMaskedLM$", name) else tasks.COMPLETION
 
 
 def with_drafted_task(drafted: Draft, model: Model, weights: Table) -> Draft:

@@ -12,7 +12,7 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import CARD, LOCK, PLAN, Bundle, is_bundle, no_bundle, open_bundle
 from ttbundle.runtime.bundle.parts import Difference, Part, Report
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, finish_update, read_recipe_files
-from ttbundle.runtime.engine.part import ModelInfo
+from ttbundle.runtime.engine.caches import ModelInfo
 from ttbundle.runtime.packages.part import Packages
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.weights.part import Weights

@@ -12,12 +12,13 @@ from pathlib import Path
 from ttbundle.recipe.from_source.files import SourceTree, write_wheel
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.packages.names import TT_METAL_MODELS, name_of
+from ttbundle.runtime.packages.names import FOLDER_PACKAGES, metadata_text, name_of
+from ttbundle.runtime.targets import TARGETS
 from ttbundle.spec import adapter
 
 _TEST = re.compile(r"(^|/)(tests?/|(test_[^/]*|conftest)\.py$)")
 _ENTRY_POINT = re.compile(r"vllm[^/]*\.py$")
-_IN_EVERY_BUNDLE = ("torch", "torchvision", "tracy", "tt_lib", "ttnn", "vllm", "vllm_tt_plugin")
+_IN_EVERY_BUNDLE = ("torch", "torchvision", "vllm")
 _SAME_NAME = """
     accelerate blobfile click datasets diffusers einops ftfy huggingface_hub jinja2 librosa loguru matplotlib
     networkx numpy packaging pandas psutil pydantic pytest pytz qwen_vl_utils regex requests rich safetensors
@@ -55,6 +56,7 @@ def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[
     served = _reached([file for file in code if _ENTRY_POINT.search(file)] or code, files, imports)
     modules = {module.partition(".")[0] for file in served for module in imports(file)}
     modules -= {package, *sys.stdlib_module_names, *_IN_EVERY_BUNDLE}
+    modules -= {module for target in TARGETS.values() for module in target.stack.modules}
     if unknown := ", ".join(sorted(modules - _DISTRIBUTIONS.keys())):
         say(
             f"Parts of it also import {unknown}. If your model uses those, add them to packages.requirements."
@@ -66,16 +68,12 @@ def build(name: str | None, tree: SourceTree, scratch: Path, output: Path) -> No
     """Write the folder's wheel into `output`."""
     say(f"Building a wheel from {tree.shown}")
     package, (kept, requires) = tree.folder.name, contents(name, tree)
-    name = name or (TT_METAL_MODELS if package == "models" else name_of(package.strip("_")))
+    name = name or FOLDER_PACKAGES.get(package) or name_of(package.strip("_"))
     version = f"0+h{tree.sha256[:12]}"
     stem = f"{name.replace('-', '_')}-{version}"
-    headers = {
-        "METADATA": ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-        + [f"Requires-Dist: {each}" for each in requires],
-        "WHEEL": ["Wheel-Version: 1.0", "Generator: ttbundle", "Root-Is-Purelib: true", "Tag: py3-none-any"],
-    }
-    for file, lines in headers.items():
-        (scratch / file).write_text("\n".join([*lines, ""]))
+    about = "Wheel-Version: 1.0\nGenerator: ttbundle\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    for file, text in {"METADATA": metadata_text(name, version, requires), "WHEEL": about}.items():
+        (scratch / file).write_text(text)
         kept[f"{stem}.dist-info/{file}"] = scratch / file
     write_wheel(output / f"{stem}-py3-none-any.whl", kept, tree.shown)
 

@@ -24,10 +24,15 @@ _MANY_FILES = 5_000
 _FLUSH_SECONDS = 0.5
 
 
+def temporary_name(path: Path) -> Path:
+    """Return an unused name beside a path, for what is to be renamed to it."""
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+
+
 def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace a file in one step. `mode` passes through the umask, as for any new file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    temporary = temporary_name(path)
     try:
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)

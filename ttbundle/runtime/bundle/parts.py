@@ -63,13 +63,15 @@ class Listing(NamedTuple):
     """Where the folder lies in the archive; empty for the top."""
     folder: Path
     tree: Tree
+    weights: str | None = None
+    """The folder within this one whose files are weights, which are private unless anyone can read them."""
 
     @classmethod
-    def of(cls, path: str, folder: Path, digests: Mapping[str, str]) -> Listing:
+    def of(cls, path: str, folder: Path, digests: Mapping[str, str], weights: str | None = None) -> Listing:
         """List those of these plain files that exist."""
         present = (name for name in digests if (folder / name).is_file())
         files = {name: File(digests[name], (folder / name).stat().st_size, False) for name in present}
-        return cls(path, folder, Tree(files))
+        return cls(path, folder, Tree(files), weights)
 
 
 class Part:
@@ -119,3 +121,8 @@ def below(path: str, digests: Mapping[str, str]) -> dict[str, str]:
     """Select the digests of one folder's files, by their names within it."""
     prefix = f"{path}/"
     return {name.removeprefix(prefix): sha256 for name, sha256 in digests.items() if name.startswith(prefix)}
+
+
+def folders_below(path: str, digests: Mapping[str, str]) -> list[str]:
+    """Name the folders that lie right below `path` in an archive."""
+    return sorted({name.partition("/")[0] for name in below(path, digests) if "/" in name})

@@ -24,3 +24,7 @@ SHUTDOWN_SECONDS = 50
 
 BOOT_SECONDS = 2 * 60 * 60
 """Twice the slowest cold boot that we allow for."""
+
+
+VLLM_CACHE, TRITON_CACHE, INDUCTOR_CACHE = COMPILE_CACHES = ".cache/vllm", ".cache/triton", ".cache/inductor"
+"""Where in the state vLLM, Triton and torch.compile keep what they have compiled."""

@@ -7,6 +7,7 @@ for one key of a JSON flag. Of two uses of a flag, the later wins.
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,22 @@ _LONG_FORMS = {
     "-dpm": "--data-parallel-multi-port-external-lb",
 }
 """Short flags that the launcher reads or refuses. The server checks again, with vLLM's own parser."""
+CHAT_TEMPLATE = "--chat-template"
+ROUTE_FLAGS = ("--root-path", "--disable-access-log-for-endpoints")
+"""Their values look like paths, and are routes."""
+_PATH_FLAGS = (
+    CHAT_TEMPLATE,
+    "--allowed-local-media-path",
+    "--generation-config",
+    "--log-config-file",
+    "--reasoning-parser-plugin",
+    "--ssl-ca-certs",
+    "--ssl-certfile",
+    "--ssl-keyfile",
+    "--tokenizer",
+    "--tool-parser-plugin",
+)
+_KEYWORDS = ("auto", "vllm")
 
 
 class Option(NamedTuple):
@@ -62,6 +79,11 @@ class Option(NamedTuple):
         if len(self.values) != 1:
             raise BadUsage(f"{self.flag} takes one value, and got {len(self.values)}", "See ./run.sh --help.")
         return self.values[0]
+
+    def names_a_file(self) -> bool:
+        """Return whether vLLM would open the value as a file or folder that is there."""
+        may_be_path = self.flag in _PATH_FLAGS and not self.keys and self.value() not in _KEYWORDS
+        return may_be_path and os.path.lexists(self.value())
 
 
 def _is_flag(word: str) -> bool:

@@ -8,10 +8,19 @@ from pathlib import Path
 
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.engine import BOOT_SECONDS, ENGINE_MODULES, GUARD, PLAIN, SHUTDOWN_SECONDS
-from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, additional_config, split_options, without
+from ttbundle.runtime.engine.arguments import (
+    ADDITIONAL_CONFIG,
+    additional_config,
+    convert,
+    last_value,
+    split_options,
+    within,
+    without,
+)
 from ttbundle.runtime.engine.exposure import KEY, Exposure
 
 _SERVER = "ttbundle.runtime.server"
+_DRAIN_SECONDS = 10
 
 
 def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposure: Exposure) -> list[str]:
@@ -44,6 +53,11 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
 def privacy_args(exposure: Exposure, *, no_auth: bool) -> list[str]:
     """Return the arguments that keep a host's users from probing each other's prompts. Later ones win."""
     return [] if exposure.key or no_auth else ["--no-enable-prefix-caching"]
+
+
+def context_args(args: Sequence[str]) -> list[str]:
+    """Return the arguments that have vLLM fit the context to its KV cache, unless `args` set the context."""
+    return ["--max-model-len", "auto"] if last_value(args, "--max-model-len") is None else []
 
 
 def lora_args(folders: Mapping[str, Path], rank: int | None) -> list[str]:
@@ -93,3 +107,9 @@ def server_variables(
         PLAIN: "1" if plain else "",
     }
     return {name: value for name, value in variables.items() if value}
+
+
+def stop_seconds(vllm_args: Sequence[str]) -> int:
+    """Return how long a stop may take before all is killed: the time for requests, and then that for vLLM."""
+    given = last_value(vllm_args, "--shutdown-timeout") or str(_DRAIN_SECONDS)
+    return int(convert("--shutdown-timeout", given, within(0, 10**9), "a whole number")) + SHUTDOWN_SECONDS

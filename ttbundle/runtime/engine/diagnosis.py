@@ -53,7 +53,7 @@ def diagnose(lines: Sequence[str], code: int | None, known: Sequence[tuple[str, 
 
     `known` has the target's patterns, each with what it means.
     """
-    log = "\n".join(lines)
+    log, known = "\n".join(lines), (*known, *_KNOWN)
     if code == 2 and (usage := re.search(r"^vllm[ \w]*: error: (.*)", log, re.MULTILINE)):
         return BadUsage(f"vLLM refused its arguments: {usage[1]}", "./run.sh --help=all lists them.")
     engine_died = code is None or bool(re.search(_ENGINE_DIED, log))
@@ -61,7 +61,7 @@ def diagnose(lines: Sequence[str], code: int | None, known: Sequence[tuple[str, 
     # An engine that has raised an exception is often killed afterwards, or crashes on its way out.
     if error and (engine_died or not ending):
         said = " ".join(" ".join(error.said).split())[:_LONGEST] + place_among(error.frames)
-        if meaning := _meaning("\n".join(error.traceback + error.said), known):
+        if meaning := meaning_of("\n".join(error.traceback + error.said), known):
             return Failure(f"{meaning.message}: {said}", meaning.hint)
         ending = Failure(f"vLLM failed: {said}")
     elif not ending and engine_died:
@@ -69,7 +69,7 @@ def diagnose(lines: Sequence[str], code: int | None, known: Sequence[tuple[str, 
             "vLLM's engine died, and its log does not say why", "`dmesg` would show if the kernel killed it."
         )
     ending = ending or Failure(f"vLLM exited with code {code}")
-    if meaning := _meaning(log, known):
+    if meaning := meaning_of(log, known):
         ending.hint = f"The log also shows that {meaning.message}. {meaning.hint}"
     return ending
 
@@ -88,8 +88,9 @@ def _authors(frames: Sequence[Frame]) -> list[Frame]:
     return next(filter(None, found), [])
 
 
-def _meaning(text: str, known: Sequence[tuple[str, Failure]]) -> Failure | None:
-    return next((meaning for pattern, meaning in (*known, *_KNOWN) if re.search(pattern, text)), None)
+def meaning_of(text: str, known: Sequence[tuple[str, Failure]]) -> Failure | None:
+    """Return what the first of the `known` patterns that is in the text means."""
+    return next((meaning for pattern, meaning in known if re.search(pattern, text)), None)
 
 
 def _signal_in(log: str, code: int | None) -> Failure | None:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any, NamedTuple
 
+from ttbundle.runtime.base.tables import at
 from ttbundle.runtime.engine.exposure import KEY
 
 SPEECH = Path(__file__).with_name("speech.wav")
 """A synthetic voice that says "The capital of France is Paris." At 8 kHz, it also needs resampling."""
 QUESTION = "What is the capital of France?"
 DOCUMENTS = ["Bananas are rich in potassium.", "Paris is the capital of France."]
+_SPEECH_CLASS = r"(?i:whisper|transcribe|\basr\b)|ASR|Asr"
+"""Speech recognition has such a word in the name of its class, and mostly in that of its repo."""
 
 
 class Task(NamedTuple):
@@ -93,3 +97,20 @@ POOLING = Task("pooling", "/pooling", {"input": [QUESTION]}, lambda answer: _in_
 
 TASKS = {task.name: task for task in (CHAT, COMPLETION, EMBEDDING, RERANKING, TRANSCRIPTION, POOLING)}
 """A server that has the routes of several is taken to be for the first: an embedding model also reranks."""
+
+
+def task_of(config: Mapping[str, Any], files: Collection[str], has_template: Callable[[], bool]) -> Task:
+    """Return the task that vLLM would give a model, which it mostly tells by the name of its class."""
+    name, labels = str(at(config, ("architectures", 0))), config.get("id2label")
+    if re.search(_SPEECH_CLASS, name):
+        return TRANSCRIPTION
+    if name.endswith("ForSequenceClassification"):
+        count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+        return RERANKING if count == 1 else POOLING
+    if re.search("Classification|Reward", name):
+        return POOLING
+    if "modules.json" in files:  # It is from sentence-transformers, whatever its class.
+        return EMBEDDING
+    if has_template():
+        return CHAT
+    return EMBEDDING if re.search("(?<!LMHead)Model$|ForMaskedLM$", name) else COMPLETION

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.engine import INDUCTOR_CACHE, TRITON_CACHE
 from ttbundle.runtime.engine.command import default_variables
 from ttbundle.runtime.engine.exposure import KEY
 from ttbundle.runtime.engine.owned import VARIABLES as ENGINE_VARIABLES
@@ -18,8 +19,8 @@ from ttbundle.runtime.weights.folders import REVISION
 _CACHES = {
     "HF_HOME": ".hf",
     "XDG_CACHE_HOME": ".cache",
-    "TRITON_CACHE_DIR": ".cache/triton",
-    "TORCHINDUCTOR_CACHE_DIR": ".cache/inductor",
+    "TRITON_CACHE_DIR": TRITON_CACHE,
+    "TORCHINDUCTOR_CACHE_DIR": INDUCTOR_CACHE,
 }
 _OVERRIDES = (*_CACHES, REVISION, "LD_PRELOAD")
 _LOCALE = ("LANG", "LANGUAGE", "TZ")

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Set
-from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.files import make_private, remove_tree, write_atomic
+from ttbundle.runtime.base.files import make_private, remove_tree, temporary_name, write_atomic
 from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.engine import COMPILE_CACHES
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import LaunchPlan
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Claim, Launch
-
-_SEEDS = (".cache/vllm", ".cache/triton", ".cache/inductor")
 
 
 def require_host(launch: Launch) -> None:
@@ -57,7 +55,7 @@ def lay_out(plan: LaunchPlan) -> None:
     for link, target in plan.links.items():
         if not link.is_symlink() or link.readlink() != target:
             link.parent.mkdir(parents=True, exist_ok=True)
-            new = _beside(link)
+            new = temporary_name(link)
             new.symlink_to(target)
             new.replace(link)
     for path, text in plan.files.items():
@@ -68,10 +66,10 @@ def lay_out(plan: LaunchPlan) -> None:
 
 def seed_caches(bundle: Bundle) -> None:
     """Start a separate state from the caches that came in the folder."""
-    for name in _SEEDS:
+    for name in COMPILE_CACHES:
         source, target = bundle.root / name, bundle.state / name
         if source.is_dir() and not target.exists():
-            new = _beside(target)
+            new = temporary_name(target)
             try:
                 # copytree would bring along the modes of a read-only folder.
                 for file, entry in walk(source):
@@ -81,7 +79,3 @@ def seed_caches(bundle: Bundle) -> None:
             except OSError:
                 # Another start got there first, or the seed is unreadable: a cache can be made again.
                 remove_tree(new)
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -77,20 +76,6 @@ _VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
 }
 """Each with its reader, and what that takes."""
 
-# The server runs in another directory than the caller's.
-_PATH_FLAGS = (
-    "--allowed-local-media-path",
-    "--chat-template",
-    "--generation-config",
-    "--log-config-file",
-    "--reasoning-parser-plugin",
-    "--ssl-ca-certs",
-    "--ssl-certfile",
-    "--ssl-keyfile",
-    "--tokenizer",
-    "--tool-parser-plugin",
-)
-_KEYWORDS = ("auto", "vllm")
 _TARGET_FILES = [flag for flag, option in TARGET_OPTIONS.items() if option.takes_file]
 
 
@@ -210,7 +195,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def _with_absolute_path(option: Option) -> Option:
-    may_be_path = option.flag in _PATH_FLAGS and not option.keys and option.value() not in _KEYWORDS
-    if option.flag in _TARGET_FILES or (may_be_path and os.path.lexists(option.value())):
+    """Make an option's path absolute, as the server runs in another directory than the caller's."""
+    if option.flag in _TARGET_FILES or option.names_a_file():
         return Option((option.flag, str(Path(option.value()).absolute())))
     return option

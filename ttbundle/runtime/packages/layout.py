@@ -12,6 +12,7 @@ from ttbundle.runtime.base.files import remove_tree
 from ttbundle.runtime.base.ownership import is_bytecode, source_of
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle.lockfile import Package, Request
+from ttbundle.runtime.packages.names import metadata_text
 from ttbundle.runtime.packages.store import DEVICELESS, Store, vllm_label
 
 # conda's own metadata, manuals, Python's test suite, and terminfo, whose names differ only by case.
@@ -70,9 +71,9 @@ def _tidy_wheel(root: Path, package: Package, request: Request) -> None:
     (info,) = (root / site).glob("*.dist-info")
     if package.distribution == "vllm":
         # vLLM looks itself up by that name, whatever its package is called.
-        lines = ["Metadata-Version: 2.1", "Name: vllm", f"Version: {package.version}{label}"]
-        lines += [f"Requires-Dist: {text}" for text in package.requires]
-        (info / "METADATA").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        (info / "METADATA").write_text(
+            metadata_text("vllm", package.version + label, package.requires), "utf-8"
+        )
         info = info.rename(info.with_name(f"vllm-{package.version}{label}.dist-info"))
     names = []
     for name, entry in walk(root):

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
+from ttbundle.runtime.base.hub import HubRef, split_hub
+from ttbundle.runtime.base.hub.client import list_files, resolve_commit
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
 from ttbundle.runtime.packages.store import Store
@@ -109,7 +110,7 @@ def reach_hub(
     from ttbundle.runtime.packages import sources, tools
 
     pins, missed, failures = [], list[str](), dict[str, Failure]()
-    commit_of = cache(hub.resolve_commit)  # Wheels of one repo come from one commit.
+    commit_of = cache(resolve_commit)  # Wheels of one repo come from one commit.
     with store.in_use() as scratch:
         tools.require(store, "pinning")
         origin = sources.Sources(store, request, scratch)
@@ -137,14 +138,12 @@ def reach_hub(
     return pins
 
 
-def _find_on_hub(
-    name: str, request: Request, commit_of: Callable[[hub.HubRef], str]
-) -> tuple[hub.HubRef, str]:
+def _find_on_hub(name: str, request: Request, commit_of: Callable[[HubRef], str]) -> tuple[HubRef, str]:
     source = request.hub_wheels[name]
     try:
-        repo, revision, path = hub.split_hub(source)
+        repo, revision, path = split_hub(source)
     except ValueError:
         raise Failure(f"{source} is not of the form hf://org/repo/path") from None
-    ref, path = hub.HubRef(repo, commit_of(hub.HubRef(repo, revision or "main"))), path.lstrip("/")
-    files = [path] if path.endswith(".whl") else [file.path for file in hub.list_files(ref, path)]
+    ref, path = HubRef(repo, commit_of(HubRef(repo, revision or "main"))), path.lstrip("/")
+    files = [path] if path.endswith(".whl") else [file.path for file in list_files(ref, path)]
     return ref, choose(name, files, source, request)

@@ -18,7 +18,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure, NeedsNetwork
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.layout import add_to_store
-from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
+from ttbundle.runtime.packages.names import ON_NO_INDEX, metadata_text, name_of, provided_by
 from ttbundle.runtime.packages.sources import CONDA_HINT, Sources
 from ttbundle.runtime.packages.store import Store
 from ttbundle.runtime.packages.wheels import best_wheel, requirements_in
@@ -201,11 +201,9 @@ def _file_name(wheel: dict[str, str]) -> str:
 def _stub(package: Package, folder: Path) -> Path:
     """Make a wheel with metadata alone, through which uv sees a package that it must not choose."""
     stem = f"{str(package.distribution).replace('-', '_')}-{package.version}"
-    headers = ["Metadata-Version: 2.1", f"Name: {package.distribution}", f"Version: {package.version}"]
-    extras = {*re.findall(r"""extra\s*==\s*["']([^"']+)""", "\n".join(package.requires))}
-    headers += [f"Provides-Extra: {extra}" for extra in sorted(extras)]
-    headers += [f"Requires-Dist: {text}" for text in package.requires]
+    extras = sorted({*re.findall(r"""extra\s*==\s*["']([^"']+)""", "\n".join(package.requires))})
+    metadata = metadata_text(str(package.distribution), package.version, package.requires, extras)
     path = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as wheel:
-        wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(headers) + "\n")
+        wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
     return path

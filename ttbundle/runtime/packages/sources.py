@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ttbundle.runtime.base import download, hub
+from ttbundle.runtime.base import download
 from ttbundle.runtime.base.errors import Failure, NeedsNetwork
 from ttbundle.runtime.base.files import remove_tree, require_space, write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import HubRef, transfers
+from ttbundle.runtime.base.hub.client import find_file
 from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.base.tree import make_parents
 from ttbundle.runtime.base.workers import workers
@@ -159,8 +160,7 @@ class Sources:
         tools.require(self.store, "pinning")
         path = self.scratch / "hub" / ref.revision / name
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            hub.download(ref, name, path)
+            transfers.fetch(ref, find_file(ref, name), path)
         return path
 
 

@@ -29,7 +29,7 @@ from ttbundle.runtime.engine.command import arguments_in
 from ttbundle.runtime.engine.exposure import Exposure
 from ttbundle.runtime.engine.gate import Keeper
 from ttbundle.runtime.launch.plan import LaunchPlan
-from ttbundle.runtime.supervise import watchdog
+from ttbundle.runtime.supervise import protocol
 from ttbundle.runtime.supervise.logs import Output, plain
 
 _ABORT_SECONDS = 2
@@ -166,7 +166,7 @@ class Engine:
 
     def close(self) -> None:
         """End whatever is left of it, and clear up."""
-        self._tree.end(watchdog.BRIEF_GRACE)
+        self._tree.end(protocol.BRIEF_GRACE)
         self._program.close()
         self._output_ended.wait(1)
         self.guards.close()

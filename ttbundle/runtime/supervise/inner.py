@@ -22,17 +22,18 @@ from ttbundle.runtime.base.secrets import MASK
 from ttbundle.runtime.base.tree import bytes_in
 from ttbundle.runtime.bundle import ADAPTERS, UNCHECKED, compiling_meanwhile, ensure_installed
 from ttbundle.runtime.engine import ADAPTER_SOURCE
+from ttbundle.runtime.engine.command import stop_seconds
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.host import lay_out, pin, require_host, seed_caches
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.packages.store import open_store
-from ttbundle.runtime.supervise import snapshot, status, watchdog
+from ttbundle.runtime.supervise import protocol, snapshot, status
 from ttbundle.runtime.supervise.engine import Engine
-from ttbundle.runtime.supervise.handover import Handover
 from ttbundle.runtime.supervise.logs import Log, Output
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
-from ttbundle.runtime.supervise.supervisor import Supervisor, stop_seconds
+from ttbundle.runtime.supervise.protocol import Handover
+from ttbundle.runtime.supervise.supervisor import Supervisor
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.devices import LOCKED_HERE
 from ttbundle.runtime.targets.interface import Claim, Launch, TargetPlan
@@ -80,8 +81,8 @@ class Server:
         try:
             with closing(self._output), ExitStack() as stack:
                 try:
-                    watchdog.on_stop(self._on_signal)
-                    watchdog.unblock_signals()
+                    protocol.on_stop(self._on_signal)
+                    protocol.unblock_signals()
                     if self.record.paused and not self._stand_by():
                         return 0
                     claim = self._prepare(stack)
@@ -99,7 +100,7 @@ class Server:
                 self.log.write(f"error: {as_failure(error)}\n".encode(errors="replace"))
             raise
         finally:
-            self.tree.end(watchdog.BRIEF_GRACE)
+            self.tree.end(protocol.BRIEF_GRACE)
             self.remove_scratch(self.launch.bundle.generation)
         self.record.try_update(status.STOPPED, exit_code=code)
         return code
@@ -114,7 +115,7 @@ class Server:
     def _stand_by(self) -> bool:
         """Import vLLM and wait for a restart. Return whether those imports still fit the bundle."""
         self._start_ahead(self._target.plan(self.launch), standby=True)
-        signal.sigwaitinfo([watchdog.PROCEED])
+        signal.sigwaitinfo([protocol.PROCEED])
         self.record.update(status.STARTING, started_at=time.time())
         with snapshot.unchanging(self.launch.bundle.root):
             refuse_edited_spec(self.launch.bundle.root)
@@ -213,8 +214,8 @@ class Server:
             self.record.update(status.LOADING)
             self._start_ahead(self._target.plan(launch)).wait_at_gate()
             self._waiting("The old version must end first, as there is no room for both. New requests wait.")
-            send([os.getppid()], watchdog.NEEDS_ROOM)
-            signal.sigwaitinfo([watchdog.PROCEED])
+            send([os.getppid()], protocol.NEEDS_ROOM)
+            signal.sigwaitinfo([protocol.PROCEED])
         return stack.enter_context(self._target.claim(launch, self._waiting))
 
     def _start_ahead(self, target_plan: TargetPlan, *, standby: bool = False) -> Engine:

@@ -18,18 +18,18 @@ from ttbundle.runtime.base.files import make_private
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.base.processes import fork_session, identity
 from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle, state_of
+from ttbundle.runtime.engine.command import stop_seconds
 from ttbundle.runtime.engine.exposure import Exposure, claim_port
 from ttbundle.runtime.launch.host import require_host, take_priority
 from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.launch.plan import exposure_for, launch_of, preview, served_name
-from ttbundle.runtime.supervise import snapshot, status, watchdog
+from ttbundle.runtime.supervise import protocol, snapshot, status
 from ttbundle.runtime.supervise.display import follow_start
-from ttbundle.runtime.supervise.handover import Handover
 from ttbundle.runtime.supervise.inner import Server
 from ttbundle.runtime.supervise.logs import Log
 from ttbundle.runtime.supervise.origin import refuse_edited_spec
+from ttbundle.runtime.supervise.protocol import Handover
 from ttbundle.runtime.supervise.status import Record, Status
-from ttbundle.runtime.supervise.supervisor import stop_seconds
 from ttbundle.runtime.supervise.versions import Versions
 from ttbundle.runtime.targets.interface import Launch
 
@@ -60,7 +60,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
             changed_at=started,
             bundle=str(bundle.root),
         )
-        watchdog.block_signals()  # From the record on, a stop must leave a true one.
+        protocol.block_signals()  # From the record on, a stop must leave a true one.
         try:
             first = _after_rollback(bundle, first)
             record = Record.claim(bundle.state, first)
@@ -87,7 +87,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
     record = Record.inherit(status.folder_of(state, port), incoming=handover.generation > 0)
     if handover.standby:
         record.paused = True
-        if signal.sigtimedwait([watchdog.PROCEED, *watchdog.STOP_SIGNALS], _STANDBY_DELAY):
+        if signal.sigtimedwait([protocol.PROCEED, *protocol.STOP_SIGNALS], _STANDBY_DELAY):
             return 0  # It has imported nothing yet, so a restart does as well with a new launcher.
     try:
         options = parse_options(handover.words, environ)
@@ -175,7 +175,7 @@ def _detach(server: Server) -> int:
     os.close(notify)
     server.listener.close()
     server.record.release()
-    watchdog.unblock_signals()
+    protocol.unblock_signals()
     os.read(recorded, 1)
     options = server.options
     return follow_start(
@@ -192,7 +192,7 @@ def _run(server: Server, notify: int | None = None) -> int:
     handover = Handover(str(server.launch.bundle.root), server.options.words, *descriptors)
     first = record.status if record.status.snapshot else server.work
     code = Versions(handover, record, server.remove_scratch).run(first)
-    server.tree.end(watchdog.BRIEF_GRACE)
+    server.tree.end(protocol.BRIEF_GRACE)
     with suppress(OSError, Failure):
         record.reload()
     if code < 0:

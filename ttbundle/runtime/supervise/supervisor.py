@@ -6,22 +6,20 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.processes import send
 from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
-from ttbundle.runtime.engine.arguments import convert, last_value, within
 from ttbundle.runtime.launch.options import Options
-from ttbundle.runtime.supervise import status, watchdog
+from ttbundle.runtime.supervise import protocol, status
 from ttbundle.runtime.supervise.display import welcome
 from ttbundle.runtime.supervise.engine import Engine
 from ttbundle.runtime.supervise.logs import Output
 from ttbundle.runtime.targets.interface import Claim
 
-_DRAIN_SECONDS = 10
 _RETIRE_SECONDS = 600
 """How long the requests under way get to finish in a restart, unless a stop would give them longer."""
 _SHORTEST_STALL = 1.5
@@ -31,12 +29,6 @@ _FAILED_BOOTS = 3
 _LONGEST_PAUSE = 60
 _STABLE_SECONDS = 600
 """An engine that served for this long starts the back-off afresh."""
-
-
-def stop_seconds(vllm_args: Sequence[str]) -> int:
-    """Return how long a stop may take before all is killed: the time for requests, and then that for vLLM."""
-    given = last_value(vllm_args, "--shutdown-timeout") or str(_DRAIN_SECONDS)
-    return int(convert("--shutdown-timeout", given, within(0, 10**9), "a whole number")) + SHUTDOWN_SECONDS
 
 
 class Supervisor:
@@ -108,7 +100,7 @@ class Supervisor:
         self._record.update(status.READY, seconds_to_ready=seconds, task=task)
         if took_over := self._record.is_incoming:
             self._record.take_over()
-        send([os.getppid()], watchdog.TOOK_OVER)
+        send([os.getppid()], protocol.TOOK_OVER)
         if took_over:
             self._output.say(f"Restarted in {seconds:.1f} s.")
             return
@@ -124,7 +116,7 @@ class Supervisor:
         cause = f"the engine has had work and made no progress for {engine.stalled:.0f} s"
         if stalled and engine.stalled >= timeout:
             hint = "If one step of this model really takes that long, raise --hang-timeout."
-            engine.fail(Failure(cause, hint), watchdog.BRIEF_GRACE)
+            engine.fail(Failure(cause, hint), protocol.BRIEF_GRACE)
         elif stalled and state == status.READY:
             self._change(status.UNRESPONSIVE, f"It is unresponsive: {cause}.", detail=cause)
         elif not stalled and state == status.UNRESPONSIVE:
@@ -160,11 +152,11 @@ class Supervisor:
         except Empty:
             return
         drain, grace = self._record.status.stop_seconds - SHUTDOWN_SECONDS, SHUTDOWN_SECONDS
-        if number == watchdog.AT_ONCE or number == self._stopped_by == signal.SIGINT:
+        if number == protocol.AT_ONCE or number == self._stopped_by == signal.SIGINT:
             drain, grace = 0, 0
-        elif number == watchdog.ORPHANED:
+        elif number == protocol.ORPHANED:
             drain = 0
-        if number == watchdog.RETIRE:
+        if number == protocol.RETIRE:
             self._record.paused = True
             moving = self._record.status.state == status.READY
             engine.end(max(drain, _RETIRE_SECONDS) if moving else 0, grace, pulse.RETIRE)

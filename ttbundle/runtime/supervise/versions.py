@@ -28,8 +28,8 @@ from ttbundle.runtime.base.processes import (
 )
 from ttbundle.runtime.bundle import LAUNCHER, MAIN
 from ttbundle.runtime.engine import ADAPTER_SOURCE
-from ttbundle.runtime.supervise import status, watchdog
-from ttbundle.runtime.supervise.handover import Handover
+from ttbundle.runtime.supervise import protocol, status
+from ttbundle.runtime.supervise.protocol import Handover
 from ttbundle.runtime.supervise.snapshot import keep_snapshot, version_in
 from ttbundle.runtime.supervise.status import Record, Restart, Status
 
@@ -70,13 +70,13 @@ class Versions:
         """
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignored it, no child could be awaited.
         adopt_orphans()
-        awaited = watchdog.awaited_signals()
+        awaited = protocol.awaited_signals()
         self._serving = self._launch(first) if isinstance(first, Status) else self._fork(first)
         while self._inner:
             self._take(signal.sigwaitinfo(awaited))
             if self._needs_room and self._inner.keys() <= {self._incoming, self._standby}:
                 self._needs_room = False
-                send(self._inner.keys() & {self._incoming}, watchdog.PROCEED)
+                send(self._inner.keys() & {self._incoming}, protocol.PROCEED)
             while self._requests and self._current and self._serving and self._restart.done:
                 self._begin(self._requests.pop(0))
         return self._code
@@ -86,7 +86,7 @@ class Versions:
             adopt_orphans()
             return work()
 
-        pid = fork_session(inner, watchdog.ORPHANED)
+        pid = fork_session(inner, protocol.ORPHANED)
         self._inner[pid] = self._handover.generation, ProcessTree(pid)
         self._handover = self._handover._replace(generation=self._handover.generation + 1)
         return pid
@@ -110,34 +110,34 @@ class Versions:
         number = sent.si_signo
         if number == signal.SIGCHLD:
             self._reap()
-        elif number in watchdog.STOP_SIGNALS:
+        elif number in protocol.STOP_SIGNALS:
             self._stopping = True
             self._requests.clear()
             send(self._inner, number)
         elif self._stopping:
             return
-        elif number == watchdog.TOOK_OVER and sent.si_pid in (self._incoming, self._serving):
+        elif number == protocol.TOOK_OVER and sent.si_pid in (self._incoming, self._serving):
             self._on_takeover(sent.si_pid)
-        elif number == watchdog.NEEDS_ROOM and sent.si_pid == self._incoming:
-            send(self._inner.keys() & {self._serving}, watchdog.RETIRE)
+        elif number == protocol.NEEDS_ROOM and sent.si_pid == self._incoming:
+            send(self._inner.keys() & {self._serving}, protocol.RETIRE)
             self._serving, self._needs_room = 0, True
             self._record_gap()
-        elif number in (watchdog.RESTART, watchdog.ROLLBACK, watchdog.FORGET):
+        elif number in (protocol.RESTART, protocol.ROLLBACK, protocol.FORGET):
             self._requests.append(number)
 
     def _begin(self, request: int) -> None:
         self._restart = Restart(time.time())
         try:
-            if request == watchdog.FORGET:
+            if request == protocol.FORGET:
                 self._keep(None)
                 return self._end_restart()
             self._restart.write(self._record.folder)
             self._spare.write_bytes(os.urandom(_SPARE_BYTES))
-            if request == watchdog.ROLLBACK and self._previous:
+            if request == protocol.ROLLBACK and self._previous:
                 earlier, built = self._previous.status, version_in(Path(self._handover.root))
                 left = "" if built == earlier.version else built
                 return self._bring_up(earlier._replace(rolled_back_from=left))
-            if request == watchdog.ROLLBACK:
+            if request == protocol.ROLLBACK:
                 raise Failure(
                     "this server has no earlier version to go back to",
                     "It keeps the one that its last restart replaced, until a prune or a stop.",
@@ -156,12 +156,12 @@ class Versions:
         (self._record.folder / status.INCOMING).unlink(missing_ok=True)
         if self._standby and not earlier:
             self._incoming = self._standby
-            send([self._standby], watchdog.PROCEED)
+            send([self._standby], protocol.PROCEED)
         else:
             self._incoming = self._launch(earlier)
 
     def _on_takeover(self, pid: int) -> None:
-        send(self._inner.keys() & {self._serving} - {pid}, watchdog.RETIRE)
+        send(self._inner.keys() & {self._serving} - {pid}, protocol.RETIRE)
         self._serving, self._incoming = pid, 0
         self._standby = 0 if pid == self._standby else self._standby
         self._inner[pid][1].look()
@@ -243,7 +243,7 @@ class Versions:
         """End what a killed inner launcher has left behind, and nothing of the others."""
         strays = set(descendants()).difference(self._inner, *map(descendants, self._inner))
         send(strays, signal.SIGTERM)
-        wait_until(lambda: not any(map(is_running, strays)), watchdog.BRIEF_GRACE)
+        wait_until(lambda: not any(map(is_running, strays)), protocol.BRIEF_GRACE)
         send(strays, signal.SIGKILL)
 
     def _record_gap(self) -> None:

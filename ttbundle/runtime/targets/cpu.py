@@ -10,7 +10,8 @@ from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine import NO_COMPILER
-from ttbundle.runtime.engine.arguments import last_value, split_options
+from ttbundle.runtime.engine.arguments import split_options
+from ttbundle.runtime.engine.command import context_args
 from ttbundle.runtime.targets.drafting import (
     UNSURE_CONTEXT,
     Draft,
@@ -62,7 +63,7 @@ class Cpu(Target):
             # The worker's own process exists only to bind its threads, and would import everything again.
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Compiling the model needs a C++ compiler, which a bundle does not have.
-        args = ["--enforce-eager"]
+        args = ["--enforce-eager", *context_args(launch.vllm_args)]
         if any(option.flag == "--no-enforce-eager" for option in split_options(launch.vllm_args)):
             # conda-forge's torch looks for its headers and libraries in the folder that it was built in.
             venv = launch.bundle.venv
@@ -71,8 +72,6 @@ class Cpu(Target):
         else:
             # Even then the sampler compiles, on the first request for logprobs.
             env[NO_COMPILER] = "1"
-        if last_value(launch.vllm_args, "--max-model-len") is None:
-            args += ["--max-model-len", "auto"]
         return TargetPlan(
             env={name: value for name, value in env.items() if name not in chosen},
             args=args,

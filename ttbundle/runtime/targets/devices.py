@@ -10,7 +10,7 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -44,6 +44,22 @@ def parse_cpu_list(text: str) -> frozenset[int]:
             raise ValueError(part)
         cores.update(range(ends[0], ends[-1] + 1))
     return frozenset(cores)
+
+
+def pci_address(text: str) -> str | None:
+    """Spell a PCI address as sysfs does, if the text is one. Its domain may be padded or left out."""
+    found = re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
+    return f"{int(found[1] or '0', 16):04x}:{found[2]}" if found else None
+
+
+def require_placement(given: Set[str], used: Set[str], hint: str) -> None:
+    """Refuse a server that the driver does not see on exactly the devices that it was given."""
+    if used != given:
+        raise NoDevices(
+            f"the server was given {', '.join(sorted(given))}, "
+            f"but runs on {', '.join(sorted(used)) or 'none of them'}; it has been stopped",
+            hint,
+        )
 
 
 def cpus_near(pci_dirs: Iterable[Path]) -> set[int]:

@@ -110,6 +110,14 @@ class Finding(NamedTuple):
     failure: Failure | None = None
 
     @classmethod
+    def of(cls, subject: str, check: Callable[..., str], *arguments: object) -> Finding:
+        """Run a check, which returns what it has found or raises a Failure."""
+        try:
+            return cls(subject, check(*arguments))
+        except Failure as failure:
+            return cls.failed(subject, failure)
+
+    @classmethod
     def failed(cls, subject: str, failure: Failure) -> Finding:
         """Return the finding of a check that did not pass."""
         return cls(subject, failure.message, failure)
@@ -325,8 +333,8 @@ class Target:
         """Make `doctor`'s slow checks, under the server's planned environment."""
         return ()
 
-    def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
-        """List a bundle's caches, given a launch of each profile. `prune` removes those that nothing uses."""
+    def list_caches(self, launch: Launch, *, prune: bool) -> Sequence[StoredCache]:
+        """List the caches of a launch's bundle. `prune` removes those that nothing uses."""
         return ()
 
     def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:

@@ -25,6 +25,8 @@ class Stack(NamedTuple):
     overrides: Sequence[str] = ()
     excludes: Sequence[str] = ("intel-openmp", "torchaudio", "torchcodec", "triton")
     """vLLM lists these, but they need CUDA or another build of torch, and text serving never imports them."""
+    modules: Sequence[str] = ()
+    """What its bundles can import beyond torch and vLLM, and so no wheel need ask for."""
     installed_bytes: int = 3 * 10**9
     """About how large the environment is, for `doctor`."""
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import flush_tree
-from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef, is_commit
+from ttbundle.runtime.base.hub.client import repo_info
 from ttbundle.runtime.base.locks import not_in_use
 from ttbundle.runtime.base.ownership import not_ours, save_aside
 from ttbundle.runtime.base.staging import clear_staging, commit, staged, staging_of
@@ -83,7 +83,7 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
     drafter = profile.drafter.weights if profile.drafter else None
     adapters = (each.hub for each in bundle.plan.lora.values())
     for ref in (override or weights.hub, weights.config_from, drafter, *adapters):
-        if ref is None or hub.is_commit(ref.revision):
+        if ref is None or is_commit(ref.revision):
             continue
         last = pinned(bundle, ref)
         if last != ref and ref != override:
@@ -91,7 +91,7 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
         sources.require_client()
         known = last.revision if last != ref else sources.cached_commit(ref)
         try:
-            found = hub.repo_info(ref, retry=known is None)["sha"]
+            found = repo_info(ref, retry=known is None)["sha"]
         except Failure as failure:
             if known is None:
                 raise

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import stays_inside
@@ -61,12 +60,15 @@ def read_model_json(path: Path, where: object, kind: type = dict) -> Any:
 
 def read_hub_json(ref: HubRef, name: str) -> Any:
     """Fetch and read a JSON object in a repo, within the same limits."""
-    from tempfile import TemporaryDirectory
+    from tempfile import TemporaryDirectory  # A start imports this module, and these are slow to import.
 
-    file = hub.find_file(ref, name)
+    from ttbundle.runtime.base.hub.client import find_file
+    from ttbundle.runtime.base.hub.transfers import fetch
+
+    file = find_file(ref, name)
     require_json_size(file.size, f"{name} in {ref}")
     with TemporaryDirectory() as scratch:
-        hub.fetch(ref, file, Path(scratch, name))
+        fetch(ref, file, Path(scratch, name))
         return read_model_json(Path(scratch, name), ref)
 
 

@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.files import remove_tree, require_space, stays_inside
 from ttbundle.runtime.base.hashes import copy_hashed, sha256_file
 from ttbundle.runtime.base.host import cache_home
-from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef, is_commit
+from ttbundle.runtime.base.hub.client import list_files, repo_info
+from ttbundle.runtime.base.hub.transfers import fetch_all
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.tree import hard_link, make_parents
@@ -70,7 +71,7 @@ class FileSources:
     def cached_commit(self, ref: HubRef) -> str | None:
         """Return the commit that a branch named when a cache was last filled."""
         for path in (repo / "refs" / ref.revision for repo in self._repos(ref)):
-            if _readable(path) and hub.is_commit(commit := path.read_text(errors="replace").strip()):
+            if _readable(path) and is_commit(commit := path.read_text(errors="replace").strip()):
                 return commit
         return None
 
@@ -78,7 +79,7 @@ class FileSources:
         """Return the Hub's own list of a commit's files."""
         if (files := self.cached_listing(ref)) is None:
             self.require_client()
-            files = self._listings[ref] = hub.list_files(ref, retry=self.retry)
+            files = self._listings[ref] = list_files(ref, retry=self.retry)
         return files
 
     def cached_listing(self, ref: HubRef) -> list[HubFile] | None:
@@ -101,7 +102,7 @@ class FileSources:
                 if _readable(path := snapshot / name) and not is_unneeded(name):
                     # A blob is named by its digest, but a cache that was copied has lost those names.
                     blob = path.readlink().name if path.is_symlink() else ""
-                    if hub.is_commit(blob):
+                    if is_commit(blob):
                         yield HubFile(name, path.stat().st_size, None, blob)
                     else:
                         sha256 = blob if re.fullmatch("[0-9a-f]{64}", blob) else sha256_file(path)
@@ -171,10 +172,10 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
     if rest:
         sources.require_client()
         ref, largest = max(rest.values(), key=lambda each: each[1].size)
-        hub.repo_info(ref, retry=sources.retry)  # With no Hub at all, a download is slow to give up.
+        repo_info(ref, retry=sources.retry)  # With no Hub at all, a download is slow to give up.
         if is_shard(largest.path):
             say(f"Downloading {size(sum(file.size for _, file in rest.values()))} from {ref}")
-        found |= hub.fetch_all(rest)
+        found |= fetch_all(rest)
     return {file.path: Entry(found[staging / file.path], file.size, ref) for file, ref in files}
 
 

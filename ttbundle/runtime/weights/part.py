@@ -108,7 +108,7 @@ class Weights(Part):
             is_copy = folder.name != LOCAL_WEIGHTS and expected[folder] == bundle.plan.weights.files
             if is_copy and not report.differences:
                 continue  # The first start copies it from weights/ again.
-            yield Listing.of(folder.name, folder, {**expected[folder], MARKER: ""})
+            yield Listing.of(folder.name, folder, {**expected[folder], MARKER: ""}, weights="")
         for base in (bundle.root, bundle.state):
             yield Listing.of("", base, {_COMMITS: ""})
 

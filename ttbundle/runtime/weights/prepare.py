@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.base.hub import ADDRESS, HubRef, is_commit, repo_info
+from ttbundle.runtime.base.hub import ADDRESS, HubRef, is_commit
+from ttbundle.runtime.base.hub.client import repo_info
 from ttbundle.runtime.base.locks import keep_in_use
 from ttbundle.runtime.base.staging import staging_of
 from ttbundle.runtime.bundle import (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,15 +13,12 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import sha256_files
 from ttbundle.runtime.base.secrets import holds_secret, is_secret_file
 from ttbundle.runtime.base.tree import File, Tree
-from ttbundle.runtime.bundle import PROGRAMS, Bundle
+from ttbundle.runtime.bundle import LOCAL_LORA, PROGRAMS, Bundle
 from ttbundle.runtime.bundle.code import is_litter
 from ttbundle.runtime.bundle.parts import Listing
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
 from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, PRIVATE, PROGRAM, SHARED, Member, is_shared_shard
 from ttbundle.verify.check import RECIPE, Findings, Problem
-
-_WEIGHTS = re.compile(r"(?:weights|(?:model-dir|drafter-dir|lora)[^/]*|\.tt_cache/[^/]+/tensors)/(.+)")
-"""Where weights lie in an archive, as they are or converted. The group is a file's name in their folder."""
 
 
 @dataclass
@@ -39,8 +35,8 @@ class Selection:
         prefix, folder = listing.path and f"{listing.path}/", str(listing.folder)
         for name, file in sorted(listing.tree.files.items()):
             path = prefix + name
-            source = self.sources[path] = f"{folder}/{name}"
-            kind = PRIVATE if _is_private(path, source) else PROGRAM if file.executable else FILE
+            self.sources[path] = f"{folder}/{name}"
+            kind = PRIVATE if _is_private(listing, name) else PROGRAM if file.executable else FILE
             self.members[path] = Member(kind, path, file.size, file.sha256)
         for name, target in sorted(listing.tree.links.items()):
             self.members[prefix + name] = Member(LINK, prefix + name, 0, target)
@@ -86,19 +82,19 @@ class Selection:
             yield member
 
 
-def _is_private(path: str, source: str) -> bool:
+def _is_private(listing: Listing, name: str) -> bool:
     """Tell whether a file is of weights that other users cannot read, by its own mode or by its folder's."""
-    if not (match := _WEIGHTS.match(path)):
+    if listing.weights is None or not name.startswith(listing.weights):
         return False
-    folder = Path(source.removesuffix(match[1]))
-    return not (Path(source).stat().st_mode & stat.S_IROTH and folder.stat().st_mode & stat.S_IXOTH)
+    file, folder = listing.folder / name, listing.folder / listing.weights
+    return not (file.stat().st_mode & stat.S_IROTH and folder.stat().st_mode & stat.S_IXOTH)
 
 
 def select(
     findings: Findings, bundle: Bundle, environ: Mapping[str, str], options: Collection[str]
 ) -> Selection:
     """Gather the recipe's files, and those of each part that `pack`'s options let in."""
-    recipe = Listing.of("", bundle.root, {RECIPE_FILES: "", **findings.recipe})
+    recipe = Listing.of("", bundle.root, {RECIPE_FILES: "", **findings.recipe}, f"{LOCAL_LORA}/")
     files = {name: file._replace(executable=name in PROGRAMS) for name, file in recipe.tree.files.items()}
     listings = {RECIPE: [recipe._replace(tree=Tree(files))]}
     for part in findings.parts:

@@ -10,9 +10,9 @@ from urllib.parse import quote
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from ttbundle import __version__
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.hashes import digest_of, sha256_file
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import HubRef, is_commit
+from ttbundle.runtime.base.hub.client import repo_info
 from ttbundle.runtime.base.records import json_bytes
 from ttbundle.runtime.bundle import ADAPTERS, LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.code import code_in
@@ -36,7 +36,7 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
     roles = {ref: sorted({role for other, role in uses if other == ref}) for ref, _ in uses}
     licences = {ref: plan.weights.license if ref == plan.weights.hub else None for ref in roles}
     if ask_hub:
-        licences = {ref: known or hub_licence(hub.repo_info(ref)) for ref, known in licences.items()}
+        licences = {ref: known or hub_licence(repo_info(ref)) for ref, known in licences.items()}
     prepared = {
         each.folder: each for profile in plan.profiles.values() for each in places(bundle, profile, {})
     }
@@ -57,7 +57,7 @@ def sbom(bundle: Bundle, *, ask_hub: bool = False) -> Export:
         ),
         *map(_package, sorted(lock.packages, key=lambda each: (each.name, each.origin))),
     ]
-    floating = [*lock.unpinned, *(str(ref) for ref in roles if not hub.is_commit(ref.revision))]
+    floating = [*lock.unpinned, *(str(ref) for ref in roles if not is_commit(ref.revision))]
     body = {
         "metadata": {
             "tools": {"components": [{"type": "application", "name": "ttbundle", "version": __version__}]},
@@ -108,7 +108,7 @@ def _licence(text: str) -> dict[str, object]:
 
 def _model(ref: HubRef, roles: list[str], licence: str | None, unconfirmed: bool) -> Component:
     properties, fields = {"role": ", ".join(roles)}, {"version": ref.revision}
-    if not hub.is_commit(ref.revision):
+    if not is_commit(ref.revision):
         properties["unpinned"] = f"hf://{ref}"
     elif unconfirmed:
         properties["unconfirmed"], fields = f"hf://{ref}", {}

@@ -16,11 +16,11 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine import BOOT_SECONDS
 from ttbundle.runtime.engine.arguments import split_options
+from ttbundle.runtime.engine.command import stop_seconds
 from ttbundle.runtime.engine.exposure import KEY, Exposure, exposure_in, is_loopback
 from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch, served_name
-from ttbundle.runtime.supervise.supervisor import stop_seconds
-from ttbundle.runtime.supervise.watchdog import BRIEF_GRACE
+from ttbundle.runtime.supervise.protocol import BRIEF_GRACE
 from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import DeployRequirements, TargetPlan
 

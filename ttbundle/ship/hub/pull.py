@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttbundle.recipe import writer
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hints import point_hints_at
-from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef, split_hub
+from ttbundle.runtime.base.hub.client import files_at
+from ttbundle.runtime.base.hub.transfers import fetch, fetch_all
 from ttbundle.runtime.bundle import CARD, LOCK, PLAN, open_bundle
 from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.plan import read_plan
@@ -43,8 +44,7 @@ def pull(repo: str, folder: Path | None, environ: Mapping[str, str]) -> Pulled:
     """Fetch the recipe in a repo into `folder`, which by default is named after it."""
     ref = repo_ref(repo)
     folder = (folder or Path(ref.repo.rpartition("/")[2])).absolute()
-    ref = HubRef(ref.repo, hub.resolve_commit(ref))
-    remote = {file.path: file for file in hub.list_files(ref)}
+    ref, remote = files_at(ref)
     if RECIPE_FILES not in remote:
         raise Failure(
             f"{ref} holds no bundle that ttbundle pushed",
@@ -68,7 +68,7 @@ def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: P
         if name not in remote or name not in listed:
             raise Failure(f"{ref} lacks {name}", _REMEDY)
     here = {name: sha256 for name in listed if (sha256 := remote[name].check(folder / name))}
-    fetched = hub.fetch_all({scratch / name: (ref, remote[name]) for name in listed if name not in here})
+    fetched = fetch_all({scratch / name: (ref, remote[name]) for name in listed if name not in here})
     for name, expected in listed.items():
         # The Hub's own editor and `tt-model publish` rewrite the card, and nothing runs it.
         if (here.get(name) or fetched[scratch / name]) != expected and name != CARD:
@@ -88,7 +88,7 @@ def read_listing(root: Path, where: object) -> dict[str, str]:
 
 def remote_listing(ref: HubRef, remote: Mapping[str, HubFile], scratch: Path) -> dict[str, str]:
     """Fetch and read the list of the recipe in a repo."""
-    hub.fetch(ref, remote[RECIPE_FILES], scratch / RECIPE_FILES)
+    fetch(ref, remote[RECIPE_FILES], scratch / RECIPE_FILES)
     try:
         return read_listing(scratch, ref)
     except Failure as failure:
@@ -101,7 +101,7 @@ def remote_listing(ref: HubRef, remote: Mapping[str, HubFile], scratch: Path) ->
 def repo_ref(text: str) -> HubRef:
     """Read the REPO argument of `push` and `pull`."""
     with suppress(ValueError):
-        repo, revision, inside = hub.split_hub(text)
+        repo, revision, inside = split_hub(text)
         if not inside:
             return HubRef(repo, revision or "main")
     raise BadUsage(

@@ -11,12 +11,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 
 from ttbundle.recipe.card import model_card
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import sha256_file
-from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef, is_commit
+from ttbundle.runtime.base.hub.client import NotOnHub, endpoint, files_at, hub_errors, repo_info
+from ttbundle.runtime.base.hub.transfers import fetch
 from ttbundle.runtime.base.secrets import is_secret_file
 from ttbundle.runtime.bundle import ADAPTERS, CARD, METADATA, Bundle
 from ttbundle.runtime.bundle.code import code_in
@@ -44,7 +45,7 @@ class Pushed(NamedTuple):
 
 def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
     """Upload a bundle's recipe. With `private` None, a new repo is private and an old one stays as it is."""
-    if hub.is_commit((ref := repo_ref(repo)).revision):
+    if is_commit((ref := repo_ref(repo)).revision):
         raise BadUsage(f"cannot push to a commit: {ref}", "Name the repo, or one of its branches.")
     _require_portable(bundle)
     listed = read_listing(bundle.root, bundle.root)
@@ -57,14 +58,14 @@ def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
     if added := additions_in(bundle):
         say(f"Not pushing what you added to venv/ by hand: {', '.join(added)}")
 
-    with TemporaryDirectory() as temporary, hub.hub_errors(ref):
+    with TemporaryDirectory() as temporary, hub_errors(ref):
         get_session().timeout = _SILENT_SECONDS  # The library would wait for ever on an upload.
         scratch, info = Path(temporary), _open_repo(ref)
-        head, was_private = HubRef(ref.repo, str(info["sha"])), bool(info.get("private"))
-        remote = {file.path: file for file in hub.list_files(head)}
+        head, remote = files_at(HubRef(ref.repo, str(info["sha"])))
+        was_private = bool(info.get("private"))
         previous = _previous_files(head, remote, listed, scratch)
         if CARD in remote:
-            hub.fetch(head, remote[CARD], scratch / CARD)
+            fetch(head, remote[CARD], scratch / CARD)
         on_hub, local = _card_in(scratch), _card_in(bundle.root)
         # A bundle that was pulled takes its card to a new repo.
         travels = CARD in edited or (not on_hub and has_marks(local))
@@ -85,7 +86,7 @@ def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
         commit = _commit(ref, head.revision, changed, deleted) if changed or deleted else head.revision
         if was_private and not private:
             HfApi().update_repo_settings(ref.repo, private=False)
-    url, adapters = f"{hub.endpoint()}/{ref.repo}", [name for name in edited if name != CARD]
+    url, adapters = f"{endpoint()}/{ref.repo}", [name for name in edited if name != CARD]
     return Pushed(ref.repo, commit, url, private, sorted(changed), deleted, adapters)
 
 
@@ -105,7 +106,7 @@ def _require_portable(bundle: Bundle) -> None:
             f"the LoRA adapter {local[0]} is local, and a push publishes no weights",
             "Upload it with `hf upload` and name that repo under [lora], or ship it with `ttbundle pack`.",
         )
-    floating = {str(ref) for ref, _ in plan.hub_sources if not hub.is_commit(ref.revision)}
+    floating = {str(ref) for ref, _ in plan.hub_sources if not is_commit(ref.revision)}
     if unpinned := sorted({*floating, *bundle.lock.unpinned.values()}):
         raise BadUsage(
             f"{plan.name} has sources that are not pinned: {', '.join(unpinned)}",
@@ -140,12 +141,12 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
 
 def _open_repo(ref: HubRef) -> dict[str, object]:
     try:
-        return hub.repo_info(ref)
-    except hub.NotOnHub:
+        return repo_info(ref)
+    except NotOnHub:
         if ref.revision != "main":
             raise
     HfApi().create_repo(ref.repo, private=True, exist_ok=True)
-    return hub.repo_info(ref)
+    return repo_info(ref)
 
 
 def _previous_files(

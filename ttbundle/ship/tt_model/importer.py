@@ -14,10 +14,11 @@ from typing import NamedTuple
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ttbundle.recipe.tt_model import MANIFEST
-from ttbundle.runtime.base import hub
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import remove_tree
-from ttbundle.runtime.base.hub import HubRef
+from ttbundle.runtime.base.hub import HubFile, HubRef
+from ttbundle.runtime.base.hub.client import files_at
+from ttbundle.runtime.base.hub.transfers import fetch
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.base.ownership import SCRATCH
 from ttbundle.runtime.base.tables import Table, without
@@ -61,13 +62,11 @@ class Imported(NamedTuple):
 
 def import_bundle(where: str, output: Path | None) -> Imported:
     """Write a spec, with its code and wheels, from the tt-model bundle in a folder or a Hub repo."""
-    ref, remote, left = None, {}, list[str]()
+    ref, remote, left = None, dict[str, HubFile](), list[str]()
     if os.path.isdir(where):  # noqa: PTH112 - Path raises for a name that is too long
         sizes = _sizes_in(Path(where).resolve(), left)
     else:
-        ref = named_repo(where)
-        ref = HubRef(ref.repo, hub.resolve_commit(ref))
-        remote = {file.path: file for file in hub.list_files(ref)}
+        ref, remote = files_at(named_repo(where))
         sizes = {name: file.size for name, file in remote.items()}
     if PLAN in sizes:
         raise BadUsage("that is already a ttbundle bundle", "Serve it, or build from its bundle.toml.")
@@ -79,7 +78,7 @@ def import_bundle(where: str, output: Path | None) -> Imported:
     def copy(name: str, target: Path) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         if ref:
-            hub.fetch(ref, remote[name], target)
+            fetch(ref, remote[name], target)
         else:
             shutil.copyfile(Path(where, name), target)
         return target

@@ -69,7 +69,7 @@ class Cuda(Target):
         gpus.candidates(host.Host(environ), needs, min(map(settings.gpu_count, profiles)))
 
     def parts(self) -> Sequence[Part]:
-        from ttbundle.runtime.targets.cuda.caches import CompileCaches
+        from ttbundle.runtime.engine.caches import CompileCaches
 
         return (CompileCaches(),)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.programs import ProgramFailed, run
+from ttbundle.runtime.engine.diagnosis import meaning_of
 from ttbundle.runtime.targets.cuda import gpus
 from ttbundle.runtime.targets.cuda.host import Gpu, Host
 from ttbundle.runtime.targets.cuda.settings import GRANT, KNOWN_FAILURES, START_HINT, gpu_count
@@ -75,7 +75,6 @@ def _probe(gpu: Gpu, python: Path, way: str, env: Mapping[str, str]) -> Finding:
     try:
         run([python, "-IB", _PROBE, way], env={**env, GRANT: gpu.uuid}, timeout=_PROBE_SECONDS)
     except ProgramFailed as failure:
-        hints = (meaning.hint for pattern, meaning in KNOWN_FAILURES if re.search(pattern, failure.output))
-        message = f"{gpu} does not work: {failure.message}"
-        return Finding.failed("copy", NoDevices(message, next(hints, START_HINT)))
+        hint = known.hint if (known := meaning_of(failure.output, KNOWN_FAILURES)) else START_HINT
+        return Finding.failed("copy", NoDevices(f"{gpu} does not work: {failure.message}", hint))
     return Finding("copy", f"data went to {gpu} and came back right, by {way}")

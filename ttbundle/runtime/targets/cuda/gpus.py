@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 
@@ -10,12 +9,17 @@ from ttbundle.runtime.base.console import say, size
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.host import read_attribute
 from ttbundle.runtime.base.locks import locked
-from ttbundle.runtime.targets.cuda.host import Gpu, Host, pci_address
+from ttbundle.runtime.targets.cuda.host import Gpu, Host
 from ttbundle.runtime.targets.cuda.settings import GRANT, ORDER
 from ttbundle.runtime.targets.cuda.wheels import Needs
-from ttbundle.runtime.targets.devices import describe_holders, lock_devices, lock_holders
+from ttbundle.runtime.targets.devices import (
+    describe_holders,
+    lock_devices,
+    lock_holders,
+    pci_address,
+    require_placement,
+)
 
-_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 _IDLE_BYTES = 256 << 20
 """An idle GPU shows a few MiB in use, and one process's empty context takes more than this."""
 _FORMS = "Give indices (0,1), UUIDs (GPU-...) or PCI addresses (0000:01:00.0), or unset it to take free GPUs."
@@ -95,10 +99,9 @@ def _named(word: str, present: Sequence[Gpu]) -> Gpu:
         )
     if word.upper().startswith("GPU-"):  # As in CUDA, the start of a UUID is enough.
         found = [gpu for gpu in present if gpu.uuid.lower().startswith(word.lower())]
-    elif _ADDRESS.fullmatch(word):
-        found = [gpu for gpu in present if gpu.address == pci_address(word)]
     else:
-        found = [gpu for index, gpu in enumerate(present) if str(index) == word]
+        wanted = pci_address(word) or word
+        found = [gpu for index, gpu in enumerate(present) if wanted in (gpu.address, str(index))]
     if len(found) != 1:
         listing = "".join(f"\n  {index}: {gpu} {gpu.uuid}" for index, gpu in enumerate(present))
         raise NoDevices(f"{GRANT} holds {word[:80]!r}, which is not one GPU of this host:{listing}", _FORMS)
@@ -178,11 +181,6 @@ def confirm(host: Host, chosen: Collection[Gpu], pids: Collection[int]) -> None:
         used = used_by({pid for gpu in chosen for pid in processes.get(gpu.uuid, ()) if pid})
     if by_memory := not used and host.in_container():
         used = given & {gpu.address for gpu in present if _has_memory_taken(gpu) or not gpu.total_bytes}
-    if used != given:
-        raise NoDevices(
-            f"the server was given {', '.join(sorted(given))}, "
-            f"but runs on {', '.join(sorted(used)) or 'none of them'}; it has been stopped",
-            f"Check that no package of the spec changes {GRANT}.",
-        )
+    require_placement(given, used, f"Check that no package of the spec changes {GRANT}.")
     if by_memory:
         say("The driver does not list the server's processes. Its GPUs are in use; the others go unchecked.")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.host import host_root, in_container, read_attribute
 from ttbundle.runtime.base.programs import ProgramFailed, run
+from ttbundle.runtime.targets.devices import pci_address
 
 LIBCUDA = "libcuda.so.1"
 _VENDOR = "0x10de"
@@ -120,18 +121,12 @@ class Host:
         return [line for line in answer.stdout.splitlines() if line.startswith("GPU-")]
 
 
-def pci_address(text: str) -> str:
-    """Spell a PCI address as sysfs does. nvidia-smi gives it a longer domain, and people give it none."""
-    *domain, bus, device = text.lower().split(":")
-    return f"{int(domain[0], 16) if domain else 0:04x}:{bus}:{device}"
-
-
 def _gpu(
     uuid: str, bus_id: str, capability: str, mig: str, screen: str, used: str, total: str, name: str
 ) -> Gpu:
     return Gpu(
         uuid=uuid,
-        address=pci_address(bus_id),
+        address=pci_address(bus_id) or bus_id,
         name=name,
         capability=_number(capability.replace(".", "")),
         mig=mig == "Enabled",

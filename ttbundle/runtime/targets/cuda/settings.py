@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle.plan import Profile
+from ttbundle.runtime.engine import VLLM_CACHE
 from ttbundle.runtime.engine.arguments import split_options
 
 GRANT = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 MOST_GPUS = 16
-VLLM_CACHE = ".cache/vllm"
 CACHE_VARIABLES = {
     "VLLM_CACHE_ROOT": VLLM_CACHE,
     "CUDA_CACHE_PATH": f"{VLLM_CACHE}/driver",

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import NoDevices
+from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import digest_of
-from ttbundle.runtime.engine import PLAIN
-from ttbundle.runtime.engine.arguments import last_value
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.engine import PLAIN, TRITON_CACHE
+from ttbundle.runtime.engine.command import context_args
 from ttbundle.runtime.targets.cuda import gpus
-from ttbundle.runtime.targets.cuda.caches import relocate_kernels
 from ttbundle.runtime.targets.cuda.host import LIBCUDA, Gpu, Host
 from ttbundle.runtime.targets.cuda.settings import CACHE_VARIABLES, GRANT, ORDER, gpu_count
 from ttbundle.runtime.targets.cuda.wheels import cuda_of, needs_of
@@ -80,9 +82,6 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
         # NCCL would listen on the host's network.
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    args = ["--tensor-parallel-size", str(gpu_count(launch.profile))]
-    if last_value(launch.vllm_args, "--max-model-len") is None:
-        args += ["--max-model-len", "auto"]
     return TargetPlan(
         env={
             **{name: value for name, value in defaults.items() if name not in launch.profile.env},
@@ -92,7 +91,17 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
             # The start-up hooks fork, and have never met a vLLM that uses CUDA.
             PLAIN: "1",
         },
-        args=args,
+        args=["--tensor-parallel-size", str(gpu_count(launch.profile)), *context_args(launch.vllm_args)],
         library_path=[str(folder)],
         links={folder / name: library for name, library in links.items()},
     )
+
+
+def relocate_kernels(bundle: Bundle) -> None:
+    """Update the absolute paths by which Triton lists a kernel's files, or a moved cache would be cold."""
+    for group in (bundle.state / TRITON_CACHE).glob("*/__grp__*"):
+        # Triton compiles a kernel again if it cannot use the list.
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            listed = json.loads(group.read_bytes())["child_paths"]
+            if (here := {name: str(group.with_name(name)) for name in listed}) != listed:
+                write_atomic(group, json.dumps({"child_paths": here}).encode())

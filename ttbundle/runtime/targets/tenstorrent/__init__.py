@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
-from ttbundle.runtime.packages.names import TT_METAL_MODELS
+from ttbundle.runtime.packages.names import FOLDER_PACKAGES
 from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
@@ -30,6 +30,7 @@ from ttbundle.runtime.targets.interface import (
     TargetPlan,
 )
 from ttbundle.runtime.targets.stack import Stack
+from ttbundle.runtime.targets.tenstorrent import dflash
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 
 if TYPE_CHECKING:
@@ -57,17 +58,7 @@ _SPEC_KEYS = {
         str, "With no [adapter]: a folder of tt-metal's with more classes for the plugin.", per_profile=False
     ),
 }
-_VARIABLE_KEYS = {
-    "ARCH_NAME": "target.arch",
-    "MESH_DEVICE": "target.mesh",
-    # dflash.py sets these.
-    "QWEN36_DRAFTER": "drafter.kind",
-    "DFLASH_WEIGHTS": "drafter.weights",
-    "QWEN36_DFLASH_TP": "drafter",
-    "QWEN36_DFLASH_BLOCK": "drafter.block",
-    "QWEN36_DFLASH_SERVE_BLOCK": "drafter.serve_block",
-    "QWEN36_DFLASH_FOLD_SEED": "drafter.fold_seed",
-}
+_VARIABLE_KEYS = {"ARCH_NAME": "target.arch", "MESH_DEVICE": "target.mesh", **dflash.VARIABLE_KEYS}
 _OWNED_VARIABLES = {
     **dict.fromkeys(GRANTS, "grant chips at start-up, with TT_VISIBLE_DEVICES in the caller's environment"),
     **dict.fromkeys(
@@ -85,7 +76,7 @@ _OWNED_VARIABLES = {
     "TT_VLLM_BUILTIN_MODELS": "set [adapter], or leave it out to use the plugin's own models",
     "HF_MODEL": "set weights.repo or weights.path",
     **{name: f"set {key}" for name, key in _VARIABLE_KEYS.items()},
-    "QWEN36_DRAFTER": "set drafter.kind, or drafter = false",
+    dflash.SWITCH: "set drafter.kind, or drafter = false",
 }
 
 
@@ -108,6 +99,7 @@ class Tenstorrent(Target):
         constraints=("numpy<2",),
         # vLLM asks for a newer one, which needs numpy 2.
         overrides=("opencv-python-headless==4.11.0.86",),
+        modules=("tracy", "tt_lib", "ttnn", "vllm_tt_plugin"),
     )
     spec_keys = _SPEC_KEYS
     spec_tables = ("adapter", "drafter")
@@ -122,7 +114,7 @@ class Tenstorrent(Target):
     device_overrides = GRANTS
     cache_overrides = CACHE_PATHS
     late_variables = dict.fromkeys(
-        ("TT_CACHE_PATH", "TT_CACHE_HOME", "HF_MODEL", "MODEL_WEIGHTS_DIR", "DFLASH_WEIGHTS"), ""
+        ("TT_CACHE_PATH", "TT_CACHE_HOME", "HF_MODEL", "MODEL_WEIGHTS_DIR", dflash.WEIGHTS), ""
     ) | {"TTNN_CONFIG_OVERRIDES": "ttnn:load_config_from_dictionary"}
     notable_variables = ("TT_", "TTNN_", "MESH_DEVICE", "ARCH_NAME")
     installed_folders = ("sfpi",)
@@ -163,7 +155,7 @@ class Tenstorrent(Target):
     def needed_wheels(self, imports: Collection[str] | None) -> Mapping[str, str]:
         # With no adapter, the plugin takes one of tt-metal's classes.
         needs_models = imports is None or "models" in imports
-        return {PLUGIN: ""} | ({TT_METAL_MODELS: "models"} if needs_models else {})
+        return {PLUGIN: ""} | ({FOLDER_PACKAGES["models"]: "models"} if needs_models else {})
 
     def after_install(self, bundle: Bundle, environ: Mapping[str, str]) -> None:
         from ttbundle.runtime.packages.store import open_store
@@ -221,10 +213,10 @@ class Tenstorrent(Target):
 
         return doctor.diagnose(launch, env)
 
-    def list_caches(self, launches: Sequence[Launch], *, prune: bool) -> Sequence[StoredCache]:
+    def list_caches(self, launch: Launch, *, prune: bool) -> Sequence[StoredCache]:
         from ttbundle.runtime.targets.tenstorrent import stored_caches
 
-        return list(stored_caches.list_caches(launches[0], prune=prune))
+        return list(stored_caches.list_caches(launch, prune=prune))
 
     def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:
         from ttbundle.runtime.targets.tenstorrent import supported

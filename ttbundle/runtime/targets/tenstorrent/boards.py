@@ -17,6 +17,7 @@ from ttbundle.runtime.targets.devices import (
     lock_devices,
     lock_holders,
     program_name,
+    require_placement,
 )
 from ttbundle.runtime.targets.tenstorrent.cabling import Cabling
 from ttbundle.runtime.targets.tenstorrent.chips import choose
@@ -78,12 +79,8 @@ def confirm(host: Host, chosen: Collection[Device], pids: Collection[int]) -> No
     given = {device.address for device in chosen}
     opened = {device.address for device, by in openers.items() if by and by & server}
     unknown = {device.address for device, by in openers.items() if by is None}
-    if opened != given - unknown:
-        raise NoDevices(
-            f"the server was given {', '.join(sorted(given))}, "
-            f"but holds {', '.join(sorted(opened)) or 'no chip'}; it has been stopped",
-            "Check that the adapter opens no device itself, and that its ttnn honours TT_VISIBLE_DEVICES.",
-        )
+    hint = "Check that the adapter opens no device itself, and that its ttnn honours TT_VISIBLE_DEVICES."
+    require_placement(given, opened | (given & unknown), hint)
 
 
 def _pick(host: Host, mesh: Mesh, candidates: Sequence[Device], cabling: Cabling | None) -> list[Device]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
@@ -24,14 +24,6 @@ _NO_ANSWER = "255.255.255.255"
 """A read from a hung PCI device gives all ones."""
 
 
-def finding(subject: str, check: Callable[..., str], *arguments: object) -> Finding:
-    """Run a check, which returns what it has found or raises a Failure."""
-    try:
-        return Finding(subject, check(*arguments))
-    except Failure as failure:
-        return Finding.failed(subject, failure)
-
-
 def for_launch(launch: Launch) -> list[Finding]:
     """Check the chips, the plugin and SFPI that a launch needs."""
     settings: Settings = launch.settings
@@ -39,14 +31,14 @@ def for_launch(launch: Launch) -> list[Finding]:
     if settings.mock:
         return found
     if settings.simulator:
-        found.insert(0, finding("simulator", _simulator, settings.simulator))
+        found.insert(0, Finding.of("simulator", _simulator, settings.simulator))
     else:
         try:
             found = [*_cards(launch, chips.present(settings.host)), *found]
         except NoDevices as failure:
             return [Finding.failed("cards", failure), *found]
     if ttnn := sfpi.find_ttnn(launch.bundle):
-        found.append(finding("SFPI", sfpi.check, launch.bundle, ttnn, settings.host))
+        found.append(Finding.of("SFPI", sfpi.check, launch.bundle, ttnn, settings.host))
     return found
 
 
@@ -67,9 +59,9 @@ def _cards(launch: Launch, devices: Sequence[Device]) -> list[Finding]:
 def health(host: Host, devices: Sequence[Device]) -> list[Finding]:
     """Check the driver, the firmware and the host's memory for these devices."""
     return [
-        finding("driver", _driver, host, devices),
-        finding("firmware", _firmware, devices),
-        finding("hugepages", _hugepages, host, devices),
+        Finding.of("driver", _driver, host, devices),
+        Finding.of("firmware", _firmware, devices),
+        Finding.of("hugepages", _hugepages, host, devices),
     ]
 
 

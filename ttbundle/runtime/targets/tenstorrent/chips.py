@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ttbundle.runtime.base.errors import BadUsage, NoDevices
+from ttbundle.runtime.targets.devices import pci_address
 from ttbundle.runtime.targets.tenstorrent.failures import DRIVER_HINT
 from ttbundle.runtime.targets.tenstorrent.host import Device, Host
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 from ttbundle.runtime.targets.tenstorrent.settings import Settings
 
 _POSITION = re.compile(r"[0-9]{1,4}")
-_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _ASIC_ID = re.compile(r"(?:0x|(?:/dev/tenstorrent/by-id/)?(?:wormhole|blackhole)-)?([0-9a-f]{16})")
 _SMALL = "p100"
 """It has less memory than any other Blackhole card, and no link to another chip."""
@@ -31,8 +31,8 @@ def _entry(word: str) -> str:
     lower = word.lower()
     if _POSITION.fullmatch(lower):
         return str(int(lower))
-    if address := _ADDRESS.fullmatch(lower):
-        return lower if address[1] else f"0000:{lower}"
+    if address := pci_address(word):
+        return address
     if asic_id := _ASIC_ID.fullmatch(lower):
         return asic_id[1]
     raise NoDevices(f"TT_VISIBLE_DEVICES holds {word[:80]!r}, which does not name a chip", _FORMS)

@@ -11,6 +11,16 @@ from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.targets.interface import Launch, TargetPlan
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
+SWITCH, WEIGHTS = "QWEN36_DRAFTER", "DFLASH_WEIGHTS"
+VARIABLE_KEYS = {
+    SWITCH: "drafter.kind",
+    WEIGHTS: "drafter.weights",
+    "QWEN36_DFLASH_TP": "drafter",
+    "QWEN36_DFLASH_BLOCK": "drafter.block",
+    "QWEN36_DFLASH_SERVE_BLOCK": "drafter.serve_block",
+    "QWEN36_DFLASH_FOLD_SEED": "drafter.fold_seed",
+}
+"""The model's variables, each with the key of the spec that sets it."""
 _DEVICE_SAMPLING = "sample_on_device_mode"
 _TOKEN_BUDGET = "QWEN36_MAX_TOKENS_ALL_USERS"
 _TILE_ROWS = 32
@@ -71,20 +81,13 @@ def plan(launch: Launch, alias: Path) -> TargetPlan:
     """Return the variables that turn the drafter on or off, and the links to its weights."""
     drafter, weights = launch.profile.drafter, launch.weights.drafter_dir
     if not (drafter and weights):
-        return TargetPlan(env={"QWEN36_DRAFTER": ""} if _must_be_turned_off(launch) else {})
+        return TargetPlan(env={SWITCH: ""} if _must_be_turned_off(launch) else {})
     # The model names the drafter's tensors after its folder's real path, so this is a real folder of links.
     folder = alias / "drafter"
     names = sorted(path.name for path in weights.glob("[!.]*")) or ["config.json", "model.safetensors"]
-    env = {
-        "QWEN36_DRAFTER": drafter.kind,
-        "DFLASH_WEIGHTS": str(folder),
-        "QWEN36_DFLASH_TP": "1",
-        "QWEN36_DFLASH_BLOCK": str(drafter.block),
-        "QWEN36_DFLASH_SERVE_BLOCK": str(drafter.serve_block),
-        "QWEN36_DFLASH_FOLD_SEED": str(int(drafter.fold_seed)),
-    }
+    values = (drafter.kind, folder, 1, drafter.block, drafter.serve_block, int(drafter.fold_seed))
     return TargetPlan(
-        env=env,
+        env=dict(zip(VARIABLE_KEYS, map(str, values), strict=True)),
         links={folder / name: weights / name for name in names},
-        pending=[] if launch.bundle.installed else ["DFLASH_WEIGHTS"],
+        pending=[] if launch.bundle.installed else [WEIGHTS],
     )

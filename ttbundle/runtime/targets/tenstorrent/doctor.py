@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from tempfile import TemporaryDirectory
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.programs import ProgramTimedOut, run
+from ttbundle.runtime.engine.diagnosis import meaning_of
 from ttbundle.runtime.targets.interface import Finding, Launch
 from ttbundle.runtime.targets.tenstorrent import boards, cabling, chips, sfpi, tensors
 from ttbundle.runtime.targets.tenstorrent.cache_key import keys_of
 from ttbundle.runtime.targets.tenstorrent.caches import Cache, base_of
-from ttbundle.runtime.targets.tenstorrent.checks import finding, health
+from ttbundle.runtime.targets.tenstorrent.checks import health
 from ttbundle.runtime.targets.tenstorrent.failures import KNOWN_FAILURES, RESET_HINT
 from ttbundle.runtime.targets.tenstorrent.host import Device, Host
 from ttbundle.runtime.targets.tenstorrent.start import likely_chips, lock_chips
@@ -39,7 +39,7 @@ def check_host(environ: Mapping[str, str]) -> list[Finding]:
         cards.append(Finding(f"card {position}", f"{device}, {device.arch}, {state}"))
     version = sfpi.version_of(sfpi.on_host(host))
     toolchain = f"{version} on the host" if version else "none on the host; a bundle installs its own"
-    opened = [finding("open", _open_device, host, device) for device in devices if device not in taken]
+    opened = [Finding.of("open", _open_device, host, device) for device in devices if device not in taken]
     return [*cards, *health(host, devices), Finding("SFPI", toolchain), *opened]
 
 
@@ -54,7 +54,7 @@ def _open_device(host: Host, device: Device) -> str:
 
 def diagnose(launch: Launch, env: Mapping[str, str]) -> list[Finding]:
     """Say whether the next boot is warm, and whether the mesh opens: a card can look healthy and not open."""
-    return [finding("caches", _caches, launch), finding("open", _open_mesh, launch, env)]
+    return [Finding.of("caches", _caches, launch), Finding.of("open", _open_mesh, launch, env)]
 
 
 def _caches(launch: Launch) -> str:
@@ -89,4 +89,4 @@ def _open_mesh(launch: Launch, env: Mapping[str, str]) -> str:
     lines = [line for line in output.splitlines() if not line.lstrip().startswith("---")]
     tail = "".join(f"\n  {line[:300]}" for line in lines[-6:])
     unknown = NoDevices(f"ttnn could not open the mesh (exit {done.returncode}):{tail}", RESET_HINT)
-    raise next((failure for pattern, failure in KNOWN_FAILURES if re.search(pattern, output)), unknown)
+    raise meaning_of(output, KNOWN_FAILURES) or unknown

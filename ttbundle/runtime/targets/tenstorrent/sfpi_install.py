@@ -20,7 +20,7 @@ from ttbundle.runtime.base.records import read_optional, write_record
 from ttbundle.runtime.base.staging import commit, discard, staged
 from ttbundle.runtime.base.tree import Tree, scan
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
+from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below, folders_below
 from ttbundle.runtime.targets.tenstorrent import sfpi
 from ttbundle.runtime.targets.tenstorrent.host import Host
 
@@ -147,7 +147,7 @@ class Sfpi(Part):
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> AbstractContextManager[Incoming]:
         incoming: dict[str, Sequence[str] | None] = {}
-        for version in sorted({name.partition("/")[0] for name in below("sfpi", digests) if "/" in name}):
+        for version in folders_below("sfpi", digests):
             path = f"sfpi/{version}"
             old, brought = root / path, below(path, digests)
             theirs = not_ours(old, _edits_in(old), brought)

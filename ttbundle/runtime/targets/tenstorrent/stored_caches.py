@@ -15,7 +15,7 @@ from ttbundle.runtime.base.ownership import SCRATCH, remove_files
 from ttbundle.runtime.base.programs import run
 from ttbundle.runtime.base.tree import bytes_in, statuses
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
+from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, folders_below
 from ttbundle.runtime.targets.interface import Launch, StoredCache
 from ttbundle.runtime.targets.tenstorrent import KERNEL_CACHE, MOCK_MESH, SIMULATOR, tensors
 from ttbundle.runtime.targets.tenstorrent.caches import (
@@ -138,13 +138,15 @@ class Caches(Part):
                 warm.setdefault(compiled, set()).update(own_kernels(compiled, finished=True))
         for cache, names in warm.items():
             wanted = [RECORD, *sorted(name for name in names if not name.endswith(".log"))]
-            yield Listing.of(f"{OWN}/{cache.folder.name}", cache.folder, dict.fromkeys(wanted, ""))
+            yield Listing.of(
+                f"{OWN}/{cache.folder.name}", cache.folder, dict.fromkeys(wanted, ""), "tensors/"
+            )
 
     def receiving(
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> AbstractContextManager[Incoming]:
         incoming: dict[str, Sequence[str] | None] = {}
-        for key in sorted({name.partition("/")[0] for name in below(OWN, digests) if "/" in name}):
+        for key in folders_below(OWN, digests):
             old = Cache(root / OWN / key)
             record, lock = old.record(), old.lock_path("use")
             # Warm tensors are the same as the archive's, but a new version may have come with new kernels.

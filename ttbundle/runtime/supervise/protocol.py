@@ -1,14 +1,19 @@
-"""The launcher's processes watch each other, so that killing the outer or the serving one ends all the rest.
+"""What the outer launcher, its inner ones and other commands tell each other: signals, and a Handover.
 
-The outer one is the process that was started, and passes signals on. An inner one serves one version, in a
-session of its own, where a terminal's Ctrl-C cannot reach the engine before it has closed the chips.
+The outer launcher is the process that was started, and passes signals on. It keeps the code that it started
+with, so all of this is a format. An inner one serves one version, in a session of its own, where a terminal's
+Ctrl-C cannot reach the engine before it has closed the chips.
 """
 
 from __future__ import annotations
 
+import json
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import NamedTuple
+
+from ttbundle.runtime.base.errors import Failure
 
 ORPHANED = signal.SIGUSR2
 """What the inner process gets when the outer one dies."""
@@ -25,6 +30,7 @@ RETIRE = 45
 PROCEED = 46
 """Tells an inner process that waits, as a standby or for room, to go on. It stays blocked until then."""
 _ALL = (*STOP_SIGNALS, signal.SIGCHLD, *range(RESTART, RETIRE))
+FORMAT = 1
 
 
 def on_stop(handler: Callable[[int], None]) -> None:
@@ -52,3 +58,32 @@ def awaited_signals() -> set[int]:
     """List the signals that the outer process acts on."""
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     return {*_ALL} - ignored
+
+
+class Handover(NamedTuple):
+    """What the outer launcher gives an inner one that is to take over. The key stays in the environment."""
+
+    root: str
+    words: Sequence[str]
+    """The server's own command line."""
+    listener: int
+    log: int
+    """These two are inherited descriptors."""
+    generation: int = 0
+    """How many inner launchers came before this one."""
+    earlier: Sequence[str] = ()
+    """The snapshot, venv and `rolled_back_from` of a version to go back to, in place of the bundle's."""
+    standby: bool = False
+    """Whether to import vLLM, and then wait for a restart."""
+
+    def to_word(self) -> str:
+        """Write it as one argument."""
+        return json.dumps({"format": FORMAT, **self._asdict()})
+
+    @classmethod
+    def from_word(cls, word: str) -> Handover:
+        """Read what `to_word` wrote."""
+        fields = json.loads(word)
+        if fields.pop("format") != FORMAT:
+            raise Failure("another version of ttbundle started this server", "Stop it, and start it again.")
+        return cls(**fields)

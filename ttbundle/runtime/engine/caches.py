@@ -1,0 +1,61 @@
+"""What vLLM and its compilers keep between starts, as parts of the bundle.
+
+Each of them names an entry by all that shaped it, so the files of two hosts can be merged.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.tree import walk
+from ttbundle.runtime.bundle import Bundle
+from ttbundle.runtime.bundle.parts import Incoming, Listing, Part, Report, below
+from ttbundle.runtime.engine import COMPILE_CACHES, VLLM_CACHE
+
+_MODEL_INFO = "modelinfos"
+
+
+class _Cache(Part):
+    paths: Sequence[str]
+
+    def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        for base in dict.fromkeys((bundle.root, bundle.state)):
+            for path in self.paths:
+                names = (name for name, _ in walk(base / path, skip=_stays_behind))
+                yield Listing.of(path, base / path, dict.fromkeys(names, ""))
+
+    def receiving(
+        self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
+    ) -> AbstractContextManager[Incoming]:
+        names = (f"{path}/{name}" for path in self.paths for name in below(path, digests))
+        return nullcontext({name: None if os.path.lexists(root / name) else () for name in names})
+
+
+class ModelInfo(_Cache):
+    """vLLM's notes on each model class. They spare a first start one process."""
+
+    name = "model information"
+    paths = (f"{VLLM_CACHE}/{_MODEL_INFO}",)
+
+
+class CompileCaches(_Cache):
+    """The caches of vLLM, Triton and torch.compile, for a target on which those compile."""
+
+    name = "caches"
+    option = "warm"
+    paths = COMPILE_CACHES
+
+    def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
+        yield from (found := [*super().listings(bundle, environ, report)])
+        if not any(each.tree.files for each in found):
+            say("This bundle has not booted on a GPU, so it has no warm caches to pack")
+
+
+def _stays_behind(name: str, entry: os.DirEntry[str]) -> bool:
+    """Leave out locks, half-written files, and the model information, which is a part of its own."""
+    unfinished = entry.name.startswith((".tmp", "tmp.")) or entry.name.endswith((".lock", ".tmp", ".log"))
+    return unfinished or entry.is_symlink() or name == _MODEL_INFO
