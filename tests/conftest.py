@@ -86,7 +86,7 @@ def mirror(installer_tools, tmp_path):
 
 @pytest.fixture
 def scene(tmp_path):
-    # The runtime folder holds sockets, so its path must be short.
+    # The runtime folder contains sockets, so its path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as runtime, LocalHub() as hub:
         scene = Scene(tmp_path, runtime, hub)
         yield scene

@@ -18,9 +18,9 @@ from ttbundle.ship.archive.layout import (
     MAX_BYTES,
     MAX_ENTRIES,
     SHARED,
+    BadArchive,
     Member,
-    Refused,
-    checked,
+    safe_members,
 )
 from ttbundle.ship.archive.unpack import unpack
 
@@ -110,13 +110,13 @@ def test_a_bad_entry_is_refused_before_anything_is_written(refusal, rows, cause)
         (start(BUNDLE, name="../top"), "damaged"),
         (start(BUNDLE, entries=MAX_ENTRIES + 1), "at most 500,000"),
         (layout.header("top", Member(FILE, MANIFEST, MAX_BYTES + 1)), "list of files is over"),
-        (start([file("a")]), "holds no bundle"),
+        (start([file("a")]), "contains no bundle"),
         (body(BUNDLE), "not an archive that"),
-        (start(BUNDLE) + body([*BUNDLE[:-1], BUNDLE[-1]._replace(size=9)]), "not hold what it declared"),
-        (start(BUNDLE) + body([*BUNDLE[:-1], file("../escaped")]), "not hold what it declared"),
+        (start(BUNDLE) + body([*BUNDLE[:-1], BUNDLE[-1]._replace(size=9)]), "not contain what it declared"),
+        (start(BUNDLE) + body([*BUNDLE[:-1], file("../escaped")]), "not contain what it declared"),
         (start(BUNDLE) + body(BUNDLE).replace(b"x\0", b"y\0"), "does not have the hash"),
-        (start(BUNDLE) + body([*BUNDLE, file("more")]) + layout.END, "holds more"),
-        (start(BUNDLE) + body(BUNDLE) + layout.END + b"more", "holds more"),
+        (start(BUNDLE) + body([*BUNDLE, file("more")]) + layout.END, "contains more"),
+        (start(BUNDLE) + body(BUNDLE) + layout.END + b"more", "contains more"),
         (start(BUNDLE) + body(BUNDLE) + layout.END, "plan.json is damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -161,8 +161,8 @@ def test_no_chain_of_accepted_links_leads_out(tmp_path_factory, links):
     (root / "a/a").mkdir(parents=True)
     for each in links:
         try:
-            accepted = list(checked([*accepted, each]))
-        except Refused:
+            accepted = list(safe_members([*accepted, each]))
+        except BadArchive:
             continue
         (root / each.path).symlink_to(each.value)
     assert all(

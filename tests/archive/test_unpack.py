@@ -82,7 +82,7 @@ def test_a_folder_that_is_not_this_bundle_is_left_alone(local, newer, tmp_path):
     for name, cause in (
         ("documents", "not a bundle"),
         ("documents/thesis.txt", "not a bundle"),
-        ("local", "holds own"),
+        ("local", "contains own"),
     ):
         with pytest.raises(BadUsage, match=cause):
             unpack(newer[0].archive, tmp_path / name, {})

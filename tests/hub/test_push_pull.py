@@ -188,7 +188,7 @@ def test_a_pull_updates_in_place_and_keeps_the_caches_and_edits(author):
     [
         ({"run.sh": b"other"}, "run.sh in me/tiny@"),
         ({ADAPTER: None}, f"lacks {ADAPTER}"),
-        ({RECIPE_FILES: None}, "holds no bundle"),
+        ({RECIPE_FILES: None}, "contains no bundle"),
         ({RECIPE_FILES: b'{"format": 1, "files": {"venv/x": ""}}', "venv/x": b""}, "no part of a recipe"),
     ],
 )
@@ -209,7 +209,7 @@ def test_a_pull_never_replaces_another_model_or_loses_a_wheel(author):
     spec = author.home / "tiny.toml"
     spec.write_text(spec.read_text().replace('name = "tiny"', 'name = "other"'))
     author.run("build", spec)
-    assert "holds other" in author.run("pull", REPO, "-o", "other", code=2)
+    assert "contains other" in author.run("pull", REPO, "-o", "other", code=2)
 
 
 def test_a_pull_leaves_an_installed_bundle_with_a_compiled_launcher(scene):

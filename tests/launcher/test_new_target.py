@@ -27,7 +27,8 @@ class Widget(Target):
     owned_variables = {"WIDGETS": "set target.widgets"}
 
     def describe(self, profile):
-        return Hardware(f"{profile.hardware.get('widgets', 1)} widgets", profile.hardware.get("widgets", 1))
+        count = profile.hardware.get("widgets", 1)
+        return HardwareSummary(f"{count} widgets", count)
 
     def resolve(self, launch, options):
         return options.get("--firmware", "stock")

@@ -94,7 +94,7 @@ def test_ten_restarts_and_a_rollback_lose_no_request_and_keep_the_pid(scene, car
                 rebuild(scene, count + 1)
             succeeds(scene.run_sh("tt", "--restart"))
         assert version_on(port) == "10"
-        assert "still holds the other version" in scene.must("rollback", "tt").stderr
+        assert "still contains the other version" in scene.must("rollback", "tt").stderr
         assert version_on(port) == "2"
     after = read_status(scene / "tt", port)
     assert (after.state, after.pid, after.started_at) == ("ready", before.pid, before.started_at)

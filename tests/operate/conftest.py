@@ -11,6 +11,6 @@ def name():
 
 @pytest.fixture
 def elsewhere(scene):
-    """Runs ttbundle from a folder that holds no bundle."""
+    """Runs ttbundle from a folder that contains no bundle."""
     (scene / "elsewhere").mkdir()
     return lambda *args, **env: scene.run("env", "-C", "elsewhere", "ttbundle", *args, **env)

@@ -117,7 +117,7 @@ def test_a_source_is_built_once_and_again_when_it_changes(attempt, tmp_path):
     succeeds(attempt("--wheel", "source"))
     package = pinned(tmp_path / "bundle")
     assert b"two" in zipfile.ZipFile(tmp_path / "bundle/wheels" / package.file).read("mine/__init__.py")
-    assert package.commit == ""  # No commit holds these files.
+    assert package.commit == ""  # No commit contains these files.
 
 
 def test_a_branch_keeps_its_commit_until_an_upgrade(build, lock, tmp_path):

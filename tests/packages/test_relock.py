@@ -1,4 +1,4 @@
-"""Which pins hold when a spec, its lock, its wheels or its bundle change."""
+"""Which pins contain when a spec, its lock, its wheels or its bundle change."""
 
 import json
 

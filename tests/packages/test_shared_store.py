@@ -1,4 +1,4 @@
-"""TTBUNDLE_CACHE_DIR may name a folder that holds other things too."""
+"""TTBUNDLE_CACHE_DIR may name a folder that contains other things too."""
 
 import os
 import tempfile

@@ -9,11 +9,13 @@ import pytest
 from support.scene import MADE_UP_TOKEN
 from support.small import put
 
-from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Damaged, Failure
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.base.locks import is_locked, locked
 from ttbundle.runtime.base.ownership import not_ours
 from ttbundle.runtime.base.programs import ProgramFailed, ProgramTimedOut, in_child, run
+from ttbundle.runtime.base.records import read_memo, read_optional, read_record, write_record
+from ttbundle.runtime.base.tree import walk_through_links
 from ttbundle.runtime.bundle import open_bundle
 
 
@@ -62,3 +64,29 @@ def test_a_file_is_ours_only_if_a_record_lists_it_as_it_is(tmp_path):
     put(tmp_path / "added")
     (tmp_path / "gone").unlink()
     assert not_ours(tmp_path, [*record, "added"], record) == ["edited", "added"]
+
+
+def test_a_walk_follows_links_to_folders_but_never_in_a_circle(tmp_path):
+    put(tmp_path / "a/one")
+    put(tmp_path / "b/two")
+    (tmp_path / "a/to-b").symlink_to("../b")
+    (tmp_path / "b/to-a").symlink_to("../a")
+    (tmp_path / "a/up").symlink_to("..")
+    found = {name: entry.is_dir() for name, entry in walk_through_links(tmp_path / "a")}
+    assert found == {"one": False, "to-b/to-a": True, "to-b/two": False, "up": True}
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', '{"format": "1", "rows": []}', "[" * 5000])
+def test_a_record_that_is_malformed_in_any_way_counts_as_damaged(tmp_path, text):
+    path = put(tmp_path / "record.json", text)
+    with pytest.raises(Damaged, match=r"record\.json is damaged\nDelete it\."):
+        read_record(path, 1, lambda data: data["rows"], "Delete it.")
+    assert read_optional(path, 1, lambda data: data["rows"]) is None
+
+
+def test_a_record_of_a_newer_format_is_refused_unless_it_is_only_a_memo(tmp_path):
+    write_record(path := tmp_path / "record.json", 2, rows=[1])
+    assert read_optional(path, 2, dict) == {"format": 2, "rows": [1]}
+    with pytest.raises(Failure, match="Upgrade ttbundle"):
+        read_optional(path, 1, dict)
+    assert read_memo(path, 1, dict) is None

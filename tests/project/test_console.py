@@ -1,5 +1,6 @@
 import os
 import shlex
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -145,3 +146,12 @@ def test_a_mistake_on_the_command_line_names_its_cause_and_a_next_step(scene):
     assert (missing.returncode, spec.returncode) == (2, 2)
     assert missing.stderr == "error: Missing argument 'BUNDLE'.\nSee `ttbundle status --help`.\n"
     assert spec.stderr.endswith("not a bundle\nName the folder that `ttbundle build a.toml` makes.\n")
+
+
+@pytest.mark.parametrize("args", [["ps"], ["ps", "--json"], ["schema"]])
+def test_a_reader_that_has_gone_ends_any_command_as_sigpipe_would(args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*TTBUNDLE, *args], stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -149,7 +149,7 @@ def test_local_weights_with_no_config_are_refused_before_they_are_copied(model, 
 
 def test_local_weights_that_a_rebuild_leaves_unused_are_kept_and_named(model, tmp_path):
     build(write_spec(tmp_path, 'name = "smollm2"\nweights.path = "model"'), cwd=tmp_path)
-    assert "smollm2/weights holds the weights of an earlier build" in build("smollm2", cwd=tmp_path).stderr
+    assert "smollm2/weights contains the weights of an earlier build" in build("smollm2", cwd=tmp_path).stderr
     assert (tmp_path / "smollm2/weights/config.json").exists()
 
 

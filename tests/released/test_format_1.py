@@ -1,7 +1,7 @@
 """What users stored with ttbundle 0.1.0 opens whole.
 
 format-1.tar.zst is a folder in which that release built, served and stopped two bundles around the stand-in
-vLLM: `tt`, with weights from a Hub and a warm cache, and `local`, with local weights. It also holds their
+vLLM: `tt`, with weights from a Hub and a warm cache, and `local`, with local weights. It also contains their
 specs, a lock, and `tt` as packed by `pack --weights --warm`. Never make it again with later code.
 """
 

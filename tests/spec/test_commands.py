@@ -186,7 +186,7 @@ def test_serve_takes_a_models_folder_and_leaves_it_as_it_is(scene):
 
 
 @pytest.mark.parametrize(
-    ("files", "said"), [({"m.gguf": b""}, "holds GGUF files"), ({"config.json": b"{}"}, "no safetensors")]
+    ("files", "said"), [({"m.gguf": b""}, "contains GGUF files"), ({"config.json": b"{}"}, "no safetensors")]
 )
 def test_serve_refuses_a_repo_that_holds_no_model_for_it_and_fetches_nothing(scene, files, said):
     scene.hub.add("org/other", files)

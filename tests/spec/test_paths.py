@@ -57,7 +57,7 @@ def test_routes_json_and_system_paths_are_not_taken_for_the_authors_files(load):
 def test_an_adapter_folder_that_would_ship_the_weights_is_refused(problems, tmp_path):
     (tmp_path / "model").mkdir()
     (problem,) = problems('extends = "smollm2-tt"\nname = "x"\nweights.path = "model"\nadapter.code = "."')
-    assert "adapter.code holds the weights too" in problem
+    assert "adapter.code contains the weights too" in problem
 
 
 def test_the_community_build_of_vllm_counts_as_vllm(load, problems):

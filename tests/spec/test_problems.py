@@ -21,7 +21,7 @@ MISTAKES = [
     (CPU + "serve.max_num_seqs = true", "must be a whole number"),
     (CPU + "serve.args = ['--max-num-seqs 4']", "write them as two items"),
     (CPU + "serve.args = ['--max_model_len=4']", "keep serve.max_model_len"),
-    (CPU + "serve.args = ['--model', 'a/b']", "cannot hold --model: set weights.repo"),
+    (CPU + "serve.args = ['--model', 'a/b']", "cannot contain --model: set weights.repo"),
     (CPU + "serve.args = ['--api-key=k']", "VLLM_API_KEY"),
     (CPU + "env.VLLM_PLUGINS = ''", "env.VLLM_PLUGINS cannot be set in a spec"),
     (CPU + "env.LD_PRELOAD = 'x'", "env.LD_PRELOAD cannot be set in a spec"),

@@ -99,7 +99,7 @@ class Scene:
         (self / name).write_text(text.replace(old, new))
 
     def holding(self, folder, content):
-        """The files below `folder`, .saved/ included, that hold these bytes."""
+        """The files below `folder`, .saved/ included, that contain these bytes."""
         return [
             path for path in (self / folder).rglob("*") if path.is_file() and content in path.read_bytes()
         ]
@@ -138,7 +138,7 @@ class Scene:
         return self.install_stand_in("tt")
 
     def install_stand_in(self, name, python=sys.executable):
-        """Give a bundle an environment that holds the stand-in vLLM and empty Tenstorrent packages."""
+        """Give a bundle an environment that contains the stand-in vLLM and empty Tenstorrent packages."""
         bundle = open_bundle(self / name, {})
         site = f'$(dirname "$0")/../{bundle.lock.site_packages}'
         script = f'#!/bin/sh\nexport PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{site}"\nexec "{python}" "$@"\n'

@@ -19,7 +19,7 @@ from ttbundle.runtime.bundle.parts import Report
 from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent, tensors
 from ttbundle.runtime.targets.tenstorrent.caches import Cache
-from ttbundle.runtime.targets.tenstorrent.stored_caches import Caches
+from ttbundle.runtime.targets.tenstorrent.stored_caches import CachesPart
 
 OTHER_WEIGHTS = f'[weights]\nrevision = "{"b" * 40}"'
 KERNEL = "tt-metal-cache1/kernels/reader/2/brisc/brisc.elf"
@@ -357,7 +357,7 @@ def test_a_users_own_tensors_and_kernels_are_never_lost(make_bundle, warm, boot,
         caches_of(bundle, environ, prune=True)
         assert not kernel.exists()
     else:
-        Caches().repair(bundle, environ, Caches().check(bundle, environ, quick=False).differences)
+        CachesPart().repair(bundle, environ, CachesPart().check(bundle, environ, quick=False).differences)
         assert not (converted / TENSOR).exists()
     assert {path.name for path in mine} <= {path.name for path in bundle.root.rglob("*")}
 
@@ -377,7 +377,7 @@ def test_a_start_reads_only_the_tensors_that_were_touched(make_bundle, warm, boo
 def test_a_tensor_that_was_damaged_in_an_image_is_not_copied_to_the_state(make_bundle, warm, boot, tmp_path):
     root = make_bundle().root
     put(warm(root)["TT_CACHE_PATH"] / TENSOR, "TENSOR")
-    [difference] = Caches().check(open_bundle(root, {}), {}, quick=True).differences
+    [difference] = CachesPart().check(open_bundle(root, {}), {}, quick=True).differences
     assert difference.name == f"p300/{TENSOR}"
     with boot(root, TTBUNDLE_STATE_DIR=str(tmp_path / "state")) as (paths, _):
         assert not (paths["TT_CACHE_PATH"] / TENSOR).exists()
@@ -390,7 +390,7 @@ def test_kept_tensors_outlive_an_edit_and_reach_no_ordinary_start_or_archive(
     warm(bundle.root, "--keep-tensors")
     with boot(bundle.root) as (paths, _):
         assert not is_warm(paths)
-    packed = [name for each in Caches().listings(bundle, environ, Report()) for name in each.tree.files]
+    packed = [name for each in CachesPart().listings(bundle, environ, Report()) for name in each.tree.files]
     assert packed == ["cache.json", f"kernels/{KERNEL}"]
     put(bundle.root / "vllm_models/qwen36/a.py", "print()")
     put(bundle.site_packages / "models/a.py", "print()")

@@ -15,7 +15,7 @@ from ttbundle.runtime.base import download
 from ttbundle.runtime.base.hashes import sha256_file
 from ttbundle.runtime.targets.tenstorrent import Tenstorrent
 from ttbundle.runtime.targets.tenstorrent.sfpi import COMPILER, SOURCE
-from ttbundle.runtime.targets.tenstorrent.sfpi_install import Sfpi
+from ttbundle.runtime.targets.tenstorrent.sfpi_install import SfpiPart
 
 ARCHIVE = "mirror/releases/download/7.89.0/sfpi_7.89.0_x86_64_debian.txz"
 
@@ -70,10 +70,10 @@ def test_damage_is_named_and_repaired_and_nothing_of_the_users_is_lost(bundle, e
     Tenstorrent().after_install(bundle, environ)
     for name in (COMPILER, "added"):
         put(bundle.root / "sfpi/7.89.0" / name, "mine")
-    found = Sfpi().check(bundle, environ, quick=False).differences
+    found = SfpiPart().check(bundle, environ, quick=False).differences
     assert {each.name: each.kind for each in found} == {COMPILER: "changed", "added": "extra"}
-    Sfpi().repair(bundle, environ, found)
-    assert not Sfpi().check(bundle, environ, quick=False).differences
+    SfpiPart().repair(bundle, environ, found)
+    assert not SfpiPart().check(bundle, environ, quick=False).differences
     assert saved_in(bundle.root) == {f"sfpi/7.89.0/{name}": b"mine" for name in (COMPILER, "added")}
     assert theirs.exists()
 

@@ -59,7 +59,7 @@ def test_two_bundles_get_a_board_each_a_third_is_refused_and_kill_9_frees_the_ch
         cards.addresses(2, 3),
     }
 
-    # From here on only the locks tell who holds what, as early in a boot.
+    # From here on only the locks tell who contains what, as early in a boot.
     for position in range(4):
         cards.opened_by(position)
     refused = run_sh(three, "--port", "0", **environ)

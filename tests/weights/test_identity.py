@@ -1,4 +1,4 @@
-"""The folder that is served always holds the weights that were asked for."""
+"""The folder that is served always contains the weights that were asked for."""
 
 import hashlib
 import json

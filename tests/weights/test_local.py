@@ -126,7 +126,7 @@ def test_a_kill_at_any_step_leaves_the_old_weights_or_the_new(folder, other, sou
         ({"model.safetensors.index.json": b"[]"}, "is damaged"),
         (tiny_model() | {"config.json": b"[" + b"[]," * 1_100_000 + b"0]"}, "more values than the limit"),
         (tiny_model() | {"modules.json": b'[{"path": "2_Dense", "type": "x.Dense"}]'}, "lacks the layer"),
-        (tiny_model() | {"config.json": b'{"token": "hf_' + b"A" * 34 + b'"}'}, "holds a token"),
+        (tiny_model() | {"config.json": b'{"token": "hf_' + b"A" * 34 + b'"}'}, "contains a token"),
     ],
 )
 def test_a_folder_that_is_no_whole_model_is_refused(tmp_path, files, message):

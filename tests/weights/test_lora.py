@@ -233,7 +233,7 @@ def test_an_adapter_that_was_trained_with_another_chat_template_is_refused_until
         ('extends = "smollm2"\nlora.x = "m"', adapter() | {TENSORS: b"cut"}, "not a whole safetensors"),
         ('extends = "smollm2"\nlora.x = "m"', adapter(use_dora=True), "not a plain LoRA(?s:.*)merge"),
         ('extends = "smollm2"\nlora.x = "m"', adapter(r="8"), "not a plain LoRA"),
-        ('extends = "smollm2"\nlora.x = "m"', adapter() | tokenizer(token=MADE_UP_TOKEN), "holds a token"),
+        ('extends = "smollm2"\nlora.x = "m"', adapter() | tokenizer(token=MADE_UP_TOKEN), "contains a token"),
         ('extends = "smollm2"\nlora."../x" = "m"', adapter(), "letters and digits"),
     ],
 )

@@ -22,15 +22,15 @@ def _run() -> int | None:
             show_servers(os.environ)
             return 0
         case ["status", word] if not word.startswith("-"):
-            from ttbundle.operate.names import select
+            from ttbundle.operate.names import use_bundle
             from ttbundle.runtime.bundle import open_bundle
             from ttbundle.runtime.supervise.display import show_status
 
-            return show_status(open_bundle(select(word), os.environ), None, as_json=False)
+            return show_status(open_bundle(use_bundle(word), os.environ), None, as_json=False)
         case ["exec", word, *args] if not word.startswith("-"):
-            from ttbundle.operate.serve import run_command
+            from ttbundle.operate.serve import exec_command
 
-            run_command(word, args)
+            exec_command(word, args)
     return _parse_and_run()
 
 
@@ -41,6 +41,9 @@ def _parse_and_run() -> int | None:
 
     try:
         code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
+    except SystemExit as ending:
+        # click turns a closed pipe into exit code 1, and every other way to an end gives 141.
+        raise ending.__context__ if isinstance(ending.__context__, BrokenPipeError) else ending from None
     except click.Abort:
         raise KeyboardInterrupt from None
     except click.exceptions.NoArgsIsHelpError as error:

@@ -42,7 +42,7 @@ def list_catalog(supported: bool, as_json: bool) -> None:
         echo_json(found)
     elif supported:
         cells = itemgetter("model", "status", "checked_on", "note")
-        rows = [(each["mesh"] + "*" * each["fits_host"], *cells(each)) for each in found]
+        rows = [(each["mesh"] + ("*" if each["fits_host"] else ""), *cells(each)) for each in found]
         print_table([("MESH", "MODEL", "STATUS", "TT-METAL", "NOTE"), *rows])
         if any(each["fits_host"] for each in found):
             report("* fits this host's cards")
@@ -173,7 +173,7 @@ def smoke(as_json: bool, **request: Any) -> int:
     """Run a bundle's smoke tests on its server, or on one that is started for them."""
     from ttbundle.smoke import results, run
 
-    journal, code = run.smoke(run.Request(**request), os.environ)
+    journal, code = run.smoke(run.SmokeOptions(**request), os.environ)
     journal.say(f"error: {journal.run.error}" if journal.run.error else "")
     verdict = f"{journal.run.state.upper()}: {results.tally(journal.run)}"
     lines = (verdict, results.figures_line(journal.run), f"The results are in {journal.folder}")

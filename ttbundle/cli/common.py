@@ -58,9 +58,9 @@ class BundleType(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Return the folder."""
-        from ttbundle.operate.names import select
+        from ttbundle.operate.names import use_bundle
 
-        return super().convert(select(os.fspath(value)), param, ctx)
+        return super().convert(use_bundle(os.fspath(value)), param, ctx)
 
 
 def _open(context: click.Context, parameter: click.Parameter, folder: Path) -> object:

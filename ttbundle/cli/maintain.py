@@ -79,7 +79,7 @@ def caches(bundle: Bundle, prune: bool, as_json: bool) -> None:
     for each in found:
         use = f"used by {each.kept_for}" if each.kept_for else "removed" if each.pruned else "unused"
         sizes = f"tensors {size(each.tensor_bytes)}, kernels {size(each.kernel_bytes)}"
-        lines.append(f"{each.path}\n  {each.about}{' (mock)' * each.mock}\n  {sizes}; {use}")
+        lines.append(f"{each.path}\n  {each.about}{' (mock)' if each.mock else ''}\n  {sizes}; {use}")
     show(
         as_json,
         [each._asdict() for each in found],

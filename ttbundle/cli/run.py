@@ -65,9 +65,9 @@ def serve(reload: bool, args: Sequence[str], **source: Any) -> int:
     A MODEL is a Hub repo or a folder. Its spec is drafted here as by `init`, and used again the next time.
     The options under "Serving" and below are those of the bundle's run.sh. Any others go to vLLM.
     """
-    from ttbundle.operate.serve import Source, serve
+    from ttbundle.operate.serve import ToServe, serve
 
-    return serve(Source(**source), args, os.environ, reload=reload)
+    return serve(ToServe(**source), args, os.environ, reload=reload)
 
 
 # All after BUNDLE is run.sh's to read, with its `--`.
@@ -81,9 +81,9 @@ def execute(context: click.Context, word: str, args: Sequence[str]) -> None:
     It runs in this directory and terminal, and its exit code is passed on. The options are those of a start,
     such as --mock-mesh, --profile NAME, --env KEY=VALUE, --wait SECONDS and --keep-tensors.
     """
-    from ttbundle.operate.serve import run_command
+    from ttbundle.operate.serve import exec_command
 
-    run_command(word, args)
+    exec_command(word, args)
     click.echo(context.get_help())
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ttbundle.operate.serve import connect
-from ttbundle.runtime.base.console import print_table, report, say
+from ttbundle.runtime.base.console import counted, print_table, report, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.programs import in_child
 from ttbundle.runtime.base.tables import Table
@@ -45,15 +45,15 @@ def bench(
     if not bundle.installed:
         hint = "Run ./install.sh, or set VENV as for the server."
         raise Failure(f"{bundle.venv} has no vLLM for this lock", hint)
-    listing = client.listing()
-    context = listing.contexts.get(client.model) or sys.maxsize
+    served = client.served_models()
+    context = served.contexts.get(client.model) or sys.maxsize
     given, made = (asked or min(_TOKENS, context // 4) for asked in (input_tokens, output_tokens))
-    if (needed := given + made * client.task.generates) > context:
+    if (needed := given + made if client.task.generates else given) > context:
         raise BadUsage(
             f"{needed} tokens do not fit this server's context of {context}",
             "Give a lower --input-tokens or --output-tokens.",
         )
-    targets = target_for(bundle.plan.kind).published_speeds(launch, listing.mesh)
+    targets = target_for(bundle.plan.kind).published_speeds(launch, served.mesh)
     published = (load.users for load in targets if load == Load(load.users, given, made))
     users = users or sorted({1, launch.profile.serve.get("max_num_seqs", _USERS), *published})
     loads = [Load(each, given, made) for each in users]
@@ -72,12 +72,12 @@ def print_results(results: Sequence[Table]) -> None:
     """Print a table for each load."""
     for result in results:
         target = result["target"] or {}
-        rows = [["", *map(str.upper, result["latency_ms"]), "TARGET" * bool(target)]]
+        rows = [["", *map(str.upper, result["latency_ms"]), "TARGET" if target else ""]]
         for name, title in _ROWS.items():
             if result[name]:
                 values = (*result[name].values(), target.get(name))
                 rows.append([title, *(f"{value:.1f}" if value else "" for value in values)])
-        load = [f"{result['users']} user{'s' * (result['users'] > 1)}", f"{result['requests']} requests"]
+        load = [counted(result["users"], "user"), counted(result["requests"], "request")]
         load += [f"{n} tokens {way}" for way in ("in", "out") if (n := result[f"{way}put_tokens"])]
         report(", ".join(load))
         print_table(rows)

@@ -29,7 +29,7 @@ _FORMAT = 1
 _RECORD = re.compile(rf"(.*)/{re.escape(RUN)}/(\d+)( \(deleted\))?", re.DOTALL)
 
 
-class Place(NamedTuple):
+class NamedBundle(NamedTuple):
     """A bundle's name, its folder, and the folder that its servers write to."""
 
     name: str
@@ -41,19 +41,19 @@ class Place(NamedTuple):
         return quote(str(self.root)) + state
 
 
-class Server(NamedTuple):
+class RunningServer(NamedTuple):
     """A launcher that is running."""
 
-    place: Place
+    place: NamedBundle
     port: int
     pid: int
     status: Status | None
     """None if its record was deleted under it."""
 
 
-def running_servers(name: str | None = None) -> list[Server]:
+def running_servers(name: str | None = None) -> list[RunningServer]:
     """Find this user's servers, or those with this `name`, by the record that each launcher keeps open."""
-    found: dict[str, Server | None] = {}
+    found: dict[str, RunningServer | None] = {}
     names = cache(_name_of)
     for pid in all_pids():
         with suppress(OSError, Failure):  # It has just ended, is in a container, or is of a newer version.
@@ -69,22 +69,22 @@ def running_servers(name: str | None = None) -> list[Server]:
     return sorted(each for each in found.values() if each and name in (None, each.place.name))
 
 
-def _server(pid: int, folder: str, record: re.Match[str]) -> Server | None:
+def _server(pid: int, folder: str, record: re.Match[str]) -> RunningServer | None:
     state, port, deleted = Path(record[1]), int(record[2]), record[3]
     status = None if deleted else read_status(state, port)
     if not (deleted or (status and status.running)):
         return None
     # A record of format 1 names no bundle.
     root = (status and status.bundle) or os.path.realpath(folder)
-    return Server(_place(Path(root), state), port, pid, status)
+    return RunningServer(_place(Path(root), state), port, pid, status)
 
 
 def _name_of(root: str | Path) -> str:
     return read_memo(Path(root, PLAN), plan_file.FORMAT, lambda plan: str(plan["name"])) or ""
 
 
-def _place(root: Path, state: Path) -> Place:
-    return Place(_name_of(root) or root.name, root, state)
+def _place(root: Path, state: Path) -> NamedBundle:
+    return NamedBundle(_name_of(root) or root.name, root, state)
 
 
 def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) -> None:
@@ -96,7 +96,7 @@ def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) 
             write_record(note, _FORMAT, bundle=str(root), state=str(state or root))
 
 
-def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[Place]:
+def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[NamedBundle]:
     """List the noted bundles that are still there, or those with this `name`, and forget the others."""
     found = {}
     for note in _notes(environ).glob(f"{_tag(name)}-*.json" if name else "*.json"):
@@ -117,7 +117,7 @@ def _notes(environ: Mapping[str, str]) -> Path:
     return open_store(environ).root / "known"
 
 
-def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, str]]:
+def find_bundle(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, str]]:
     """Return the folder that a BUNDLE argument means, and the environment with which to open it.
 
     A path that exists is itself. A name means the bundle that is running, or else the one that is noted.
@@ -152,9 +152,9 @@ def locate(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, st
     return place.root, environ
 
 
-def select(word: str) -> Path:
+def use_bundle(word: str) -> Path:
     """Make a BUNDLE argument the bundle of this process, with its state, and return its folder."""
-    folder, environ = locate(word, os.environ)
+    folder, environ = find_bundle(word, os.environ)
     if folder.is_file():
         point_hints_at(spec=word)
         raise BadUsage(

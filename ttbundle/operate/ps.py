@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.operate.names import Place, Server, known_bundles, running_servers
+from ttbundle.operate.names import NamedBundle, RunningServer, known_bundles, running_servers
 from ttbundle.runtime.base.console import duration, report, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tree import bytes_in
@@ -21,7 +21,7 @@ DELETED = "deleted"
 """The state of a server that runs on with no record."""
 
 
-class Row(NamedTuple):
+class ServerRow(NamedTuple):
     """One server, or one bundle that has none."""
 
     name: str
@@ -42,19 +42,21 @@ def show_servers(environ: Mapping[str, str], *, everything: bool = False, as_jso
     rows = [_running(server) for server in running_servers()]
     if everything:
         served = {row.folder for row in rows}
-        rows += [Row(*each, _last_state(each)) for each in known_bundles(environ) if each.root not in served]
+        rows += [
+            ServerRow(*each, _last_state(each)) for each in known_bundles(environ) if each.root not in served
+        ]
         rows = [row._replace(bytes=_size(row)) for row in rows]
     if as_json:
         print(json.dumps([row._asdict() for row in rows], indent=2, default=str))
     elif rows:
-        heading = ["NAME", "STATE", "URL", "DEVICES", "UP", *["SIZE"] * everything, "FOLDER"]
+        heading = ["NAME", "STATE", "URL", "DEVICES", "UP", *(["SIZE"] if everything else []), "FOLDER"]
         print_servers([heading, *(_cells(row, everything) for row in rows)], [row.notes for row in rows])
     else:
         others = "no bundle is known" if everything else "`ttbundle ps --all` lists the stopped bundles"
         report(f"No server of yours is running, and {others}.")
 
 
-def _cells(row: Row, with_size: bool) -> list[str]:
+def _cells(row: ServerRow, with_size: bool) -> list[str]:
     folder, home = str(row.folder), os.path.expanduser("~/")  # noqa: PTH111 - Path.home() can raise
     if home != "/" and folder.startswith(home):
         folder = f"~/{folder.removeprefix(home)}"
@@ -63,22 +65,22 @@ def _cells(row: Row, with_size: bool) -> list[str]:
     return [str(cell or "-") for cell in (row.name, row.state, row.url, len(row.devices), up, *sizes, folder)]
 
 
-def _running(server: Server) -> Row:
+def _running(server: RunningServer) -> ServerRow:
     if not (status := server.status):
-        return Row(*server.place, DELETED, server.pid)
-    return Row(
+        return ServerRow(*server.place, DELETED, server.pid)
+    return ServerRow(
         *server.place, status.state, server.pid, status.url, status.chips, status.started_at, news_of(status)
     )
 
 
-def _last_state(place: Place) -> str:
+def _last_state(place: NamedBundle) -> str:
     with suppress(OSError, Failure):
         if own := [each for each in all_statuses(place.state) if each.bundle in ("", str(place.root))]:
             return max(own, key=lambda status: status.started_at).state
     return STOPPED
 
 
-def _size(row: Row) -> int | None:
+def _size(row: ServerRow) -> int | None:
     folders = [row.folder, *([] if row.state_dir.is_relative_to(row.folder) else [row.state_dir])]
     try:
         return bytes_in(*folders)

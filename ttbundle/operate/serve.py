@@ -9,7 +9,7 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, NamedTuple
 
-from ttbundle.operate.names import locate, remember, select
+from ttbundle.operate.names import find_bundle, remember, use_bundle
 from ttbundle.runtime import control
 from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ttbundle.runtime.engine.client import Client
 
 
-class Source(NamedTuple):
+class ToServe(NamedTuple):
     """The word that names a model, a spec or a bundle, and the options for building it."""
 
     word: str
@@ -38,7 +38,7 @@ class Source(NamedTuple):
     mesh: str | None = None
 
 
-def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
+def serve(source: ToServe, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
     """Draft and build as needed, and become the bundle's run.sh with `args`, or with `reload` run it."""
     options = parse_options(args, environ)
     if "-o" in options.vllm_args:
@@ -49,7 +49,7 @@ def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, re
         raise BadUsage(f"--reload serves in the foreground, so not with --{action}", "Give one of them.")
     # A name in the catalog never means a bundle in another directory.
     folder, environ = (
-        (Path(source.word), environ) if source.word in catalog() else locate(source.word, environ)
+        (Path(source.word), environ) if source.word in catalog() else find_bundle(source.word, environ)
     )
     folder = _bundle_from(source, folder, environ, serves=serves)
     if serves:
@@ -61,14 +61,14 @@ def serve(source: Source, args: Sequence[str], environ: Mapping[str, str], *, re
     return os.execvpe("bash", ["bash", "--", str(folder / "run.sh"), *args], control.with_own_python(environ))
 
 
-def run_command(word: str, args: Sequence[str]) -> None:
+def exec_command(word: str, args: Sequence[str]) -> None:
     """Rebuild as for a start, and become the command that ends `args`. Return only if they ask for help."""
     options = parse_options(["--exec", *args], os.environ)
     if options.verbose:
         os.environ[VERBOSE] = "1"
     if options.action != "help":
-        if is_bundle(folder := select(word)):
-            _bundle_from(Source(word), folder, os.environ)
+        if is_bundle(folder := use_bundle(word)):
+            _bundle_from(ToServe(word), folder, os.environ)
         # This process plans the launch itself, which is quicker, and works for a launcher with no --exec.
         execute(open_bundle(folder, os.environ), control.with_own_python(os.environ), options)
 
@@ -82,10 +82,10 @@ def connect(word: str, port: int | None, environ: Mapping[str, str]) -> tuple[Bu
     def is_served(folder: Path) -> bool:
         return any(status.running for status in control.servers(open_bundle(folder, environ), port))
 
-    folder, environ = locate(word, environ)
+    folder, environ = find_bundle(word, environ)
     key = key_in(environ)
     if not (is_bundle(folder) and is_served(folder)):
-        folder = _bundle_from(Source(word), folder, environ)
+        folder = _bundle_from(ToServe(word), folder, environ)
     point_hints_at(bundle=folder)
     bundle = open_bundle(folder, environ)
     if not is_served(folder):
@@ -99,12 +99,12 @@ def connect(word: str, port: int | None, environ: Mapping[str, str]) -> tuple[Bu
     return open_bundle(folder, environ), status, replace(client, task=task)
 
 
-def _bundle_from(source: Source, folder: Path, environ: Mapping[str, str], *, serves: bool = True) -> Path:
+def _bundle_from(source: ToServe, folder: Path, environ: Mapping[str, str], *, serves: bool = True) -> Path:
     """Return the source's bundle, drafted and built as needed. `folder` is where its word leads."""
     word = source.word
     if not is_bundle(folder):
         return _build(source, environ, serves)
-    if source != Source(word):
+    if source != ToServe(word):
         raise BadUsage(
             f"{word} is a bundle already, so --wheel, --output, --target and --mesh build nothing",
             "Give them with its spec or its model, or leave them out.",
@@ -116,7 +116,7 @@ def _bundle_from(source: Source, folder: Path, environ: Mapping[str, str], *, se
     origin = origin_of(open_store(environ), root)
     if origin and origin.changed:
         if word == origin.spec.stem:  # The word names the spec as much as the bundle.
-            return _build(Source(str(origin.spec), folder), environ, serves)
+            return _build(ToServe(str(origin.spec), folder), environ, serves)
         run_sh = quote(str(root / "run.sh"))
         raise BadUsage(origin.warning.message, f"{origin.warning.hint} {run_sh} serves the last build.")
     if namesake.is_file() and not (origin and origin.spec.samefile(namesake)):
@@ -124,7 +124,7 @@ def _bundle_from(source: Source, folder: Path, environ: Mapping[str, str], *, se
     return folder
 
 
-def _build(source: Source, environ: Mapping[str, str], serves: bool) -> Path:
+def _build(source: ToServe, environ: Mapping[str, str], serves: bool) -> Path:
     from ttbundle.recipe.build import build
     from ttbundle.spec.draft import Choice, spec_to_serve
     from ttbundle.spec.model import require_access

@@ -89,7 +89,7 @@ def build(
 def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
     if new.name != old.name and replace(new, name=old.name).to_bytes() != old.to_bytes():
         raise BadUsage(
-            f"{folder} holds {old.name}, and this spec is {new.name}",
+            f"{folder} contains {old.name}, and this spec is {new.name}",
             "Name another folder with -o. To rename the bundle, build once with only its name changed.",
         )
 
@@ -112,7 +112,7 @@ def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
     """Copy the spec's local weights, if it has any, to beside `target`."""
     if not spec.weights.path:
         if (target / MARKER).exists():  # It may be the only copy, so it stays.
-            say(f"{target} holds the weights of an earlier build, no longer served; you can delete it")
+            say(f"{target} contains the weights of an earlier build, no longer served; you can delete it")
         return Staged({})
     source = Path(spec.weights.path)
     return staging.enter_context(stage_local(source, weights_files(spec, source), target))

@@ -15,7 +15,7 @@ from ttbundle.runtime.base.secrets import redact
 from ttbundle.runtime.bundle.lockfile import Package, Request
 from ttbundle.runtime.packages.names import name_in_wheel, name_of, provided_by
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.packages.wheels import choose, describe
+from ttbundle.runtime.packages.wheels import choose, describe_wheel
 from ttbundle.runtime.targets import target_for
 from ttbundle.spec.adapter import MAX_PARSED
 from ttbundle.spec.host_config import config_path, host_wheels
@@ -90,7 +90,7 @@ class WheelFinder:
                 "Give a wheel, an sdist, a folder or git+URL@REF.",
             )
         if wheel := _ready_wheel(name, path, self.request):
-            return describe(wheel, "local", wheel.name, self.request), wheel
+            return describe_wheel(wheel, "local", wheel.name, self.request), wheel
         from ttbundle.recipe.from_source import from_folder, from_sdist
 
         if path.is_file():
@@ -103,13 +103,13 @@ def check_source(name: str, path: Path, request: Request) -> None:
     from ttbundle.recipe import from_source
 
     if wheel := _ready_wheel(name, path, request):
-        _require_name(name, describe(wheel, "local", wheel.name, request), str(path))
+        _require_name(name, describe_wheel(wheel, "local", wheel.name, request), str(path))
     else:
         from_source.check(name, path)
 
 
 def _ready_wheel(name: str | None, path: Path, request: Request) -> Path | None:
-    """Return the wheel that a path is, or that it holds under this name, or None if it needs building."""
+    """Return the wheel that a path is, or that it contains under this name, or None if it needs building."""
     if path.is_file():
         return None if path.name.endswith(_SDISTS) else path
     names = {str(file): name_in_wheel(file.name) for file in path.glob("*.whl")}
@@ -129,7 +129,7 @@ def distributions(packages: Iterable[Package]) -> set[str]:
 
 
 def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
-    """Add to a spec the sources in the host's config.toml for what it needs and `wheels` do not hold."""
+    """Add to a spec the sources in the host's config.toml for what it needs and `wheels` do not contain."""
     path = config_path(os.environ)
     sources = host_wheels(path, set(_missing(spec, wheels)))
     for name, source in sources.items():
@@ -141,7 +141,7 @@ def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
 def require_model_code(spec: Spec, wheels: Wheels) -> None:
     """Refuse a spec whose model has no code, and say which name that code will go by."""
     missing = _missing(spec, wheels)
-    # What a wheel on the Hub holds is not known before it is fetched.
+    # What a wheel on the Hub contains is not known before it is fetched.
     unknown = any(source.startswith("hf://") for source in spec.packages.wheels.values())
     if (modules := ", ".join(f"`{each}`" for each in missing.values() if each)) and not unknown:
         lines = "".join(f'\n  {name} = "SOURCE"' for name in missing)
@@ -162,11 +162,12 @@ def _missing(spec: Spec, wheels: Wheels) -> dict[str, str]:
     return {
         name: module
         for name, module in needed.items()
-        if name not in supplied and not (module and any(_holds(path, module) for path in wheels.values()))
+        if name not in supplied
+        and not (module and any(_has_module(path, module) for path in wheels.values()))
     }
 
 
-def _holds(wheel: Path, module: str) -> bool:
+def _has_module(wheel: Path, module: str) -> bool:
     with zipfile.ZipFile(wheel) as archive:
         return any(name.startswith((f"{module}/", f"{module}.py")) for name in archive.namelist())
 

@@ -25,7 +25,7 @@ from ttbundle.runtime.bundle.recipe_files import (
     PENDING,
     RECIPE_FILES,
     STAGING,
-    Changes,
+    PendingUpdate,
     Swaps,
     apply_pending,
     changing,
@@ -76,7 +76,7 @@ def opened(folder: Path) -> Iterator[Path]:
             elif staging.exists():
                 _empty(staging)
             if new:
-                with suppress(OSError):  # It stays if it holds anything.
+                with suppress(OSError):  # It stays if it contains anything.
                     folder.rmdir()
 
 
@@ -97,7 +97,7 @@ def require_name(folder: Path, name: str, source: str) -> None:
     """Refuse a folder that has a bundle of another name."""
     if (plan := plan_in(folder)) and plan.name != name:
         raise BadUsage(
-            f"{folder} holds {plan.name}, and {source} holds {name}", "Name another folder with -o."
+            f"{folder} contains {plan.name}, and {source} contains {name}", "Name another folder with -o."
         )
 
 
@@ -213,7 +213,7 @@ def _stage(
     link_files(folder, staging, [name for name in old if not (is_bytecode(name) and source_of(name) in gone)])
     outside = [name for name in changed if not name.startswith(_OURS)]
     removals = [name for name in removed if not name.startswith(_OURS)]
-    changes = Changes(outside, removals, present, [*swaps.folders], swaps.surveyed)
+    changes = PendingUpdate(outside, removals, present, [*swaps.folders], swaps.surveyed)
     places = {name: f"{PENDING}/{number}" for number, name in enumerate(outside)}
     contents = {**changed, f"{PENDING}/{CHANGES}": changes.to_bytes()}
     make_parents(staging, [places.get(name, name) for name in contents])

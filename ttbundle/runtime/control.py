@@ -114,7 +114,7 @@ def restart(
     back: bool = False,
     watch: Callable[[Status], None] = lambda _: None,
 ) -> Status:
-    """Have a server take up what its bundle now holds, or go `back` to the version that it served before.
+    """Have a server take up what its bundle now has, or go `back` to the version that it served before.
 
     Return once that serves, and call `watch` with its status meanwhile. If it does not come up, raise the
     cause once the old version serves again. The server carries on whatever becomes of the caller.

@@ -11,7 +11,7 @@ from ttbundle.runtime.base.console import VERBOSE, say
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.hints import point_hints_at
 from ttbundle.runtime.bundle import Bundle, leave_outdated_python, open_bundle
-from ttbundle.runtime.engine.arguments import without
+from ttbundle.runtime.engine.arguments import without_flags
 from ttbundle.runtime.engine.exposure import port_in
 from ttbundle.runtime.launch.options import OPERATIONS, Options, help_text, parse_options
 from ttbundle.runtime.launch.plan import prepare_launch
@@ -64,7 +64,7 @@ def _run(root: Path, argv: Sequence[str]) -> int:
 def _operate(bundle: Bundle, options: Options) -> int:
     from ttbundle.runtime.supervise import display
 
-    if others := without(options.vllm_args, "--port"):
+    if others := without_flags(options.vllm_args, "--port"):
         raise BadUsage(f"--{options.action} does not take {others[0]}", "--port says which server you mean.")
     port = port_in(options.vllm_args)
     if options.action == "status":

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ttbundle.runtime.base import programs
 from ttbundle.runtime.base.errors import BadUsage, Failure
-from ttbundle.runtime.base.tables import Table, dotted, walk
+from ttbundle.runtime.base.tables import Table, dotted, nested_items
 from ttbundle.runtime.bundle.plan import Plan
 from ttbundle.runtime.engine import tasks
 from ttbundle.runtime.engine.tasks import CHAT, COMPLETION, DOCUMENTS, QUESTION
@@ -146,7 +146,7 @@ def _misfits(subject: str, text: str, schema: Mapping[str, Any]) -> Iterator[str
     from referencing.exceptions import Unresolvable
 
     def refuse(word: str) -> NoReturn:
-        raise ValueError(f"it holds {word}")
+        raise ValueError(f"it contains {word}")
 
     try:
         for error in Draft202012Validator(schema).iter_errors(json.loads(text, parse_constant=refuse)):
@@ -175,7 +175,8 @@ def run_command(entry: Smoke, server: Server, root: Path, environ: Mapping[str, 
         try:
             reader.start()
             code = process.wait(entry.timeout)
-            problem = f"it was ended by signal {-code}" if code < 0 else f"it exited with {code}" * (code > 0)
+            ending = f"it was ended by signal {-code}" if code < 0 else f"it exited with {code}"
+            problem = ending if code else ""
         except TimeoutExpired:
             problem = f"it timed out after {entry.timeout:g} s"
         finally:
@@ -211,7 +212,7 @@ def check_task(server: Server) -> Result:
 def _judge_task(task: tasks.Task, answer: Any) -> Result:
     if task is tasks.TRANSCRIPTION:
         return verdict("" if re.search("(?i)paris", answer) else "it did not hear Paris", answer)
-    numbers = [value for _, value in walk(answer) if not isinstance(value, list)]
+    numbers = [value for _, value in nested_items(answer) if not isinstance(value, list)]
     if not any(numbers) or not all(value is not None and math.isfinite(value) for value in numbers):
         return verdict("its numbers are all zero, or not all finite")
     if task is tasks.POOLING:

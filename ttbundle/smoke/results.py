@@ -78,7 +78,7 @@ def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
 
 
 def as_json(value: Run | Result) -> dict[str, Any]:
-    """Return what the file of a run or of a result holds."""
+    """Return what the file of a run or of a result contains."""
     return {"format": FORMAT, **asdict(value)}
 
 

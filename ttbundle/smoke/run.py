@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ttbundle.operate.names import locate
+from ttbundle.operate.names import find_bundle
 from ttbundle.runtime.base.errors import BadUsage, Failure, as_failure
 from ttbundle.runtime.base.secrets import may_be_secret_variable
 from ttbundle.runtime.bundle import Bundle, open_bundle
@@ -33,7 +33,7 @@ _ITSELF = BadUsage(
 )
 
 
-class Request(NamedTuple):
+class SmokeOptions(NamedTuple):
     """The options of `ttbundle smoke`."""
 
     bundle: Path
@@ -54,7 +54,7 @@ class _Interrupted(BaseException):
     """Its argument is the signal's number."""
 
 
-def smoke(request: Request, environ: Mapping[str, str]) -> tuple[Journal, int]:
+def smoke(request: SmokeOptions, environ: Mapping[str, str]) -> tuple[Journal, int]:
     """Run a bundle's smoke tests and store the results. Return their journal, and the exit code."""
     folder = folder_for(request.bundle, request.output, environ)
     journal = Journal(folder, request.bundle.resolve().name, request.tier, _secrets(environ))
@@ -98,7 +98,7 @@ def _secrets(environ: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _test(request: Request, environ: Mapping[str, str], journal: Journal) -> None:
+def _test(request: SmokeOptions, environ: Mapping[str, str], journal: Journal) -> None:
     bundle = open_bundle(request.bundle, environ)
     journal.update(bundle=bundle.plan.name)
     entries = checks.entries_of(bundle.plan)
@@ -140,7 +140,7 @@ def _require_still_ready(bundle: Bundle, before: Status) -> None:
         raise Failure(f"the server ended during the tests: {now.detail or now.state}", now.hint)
 
 
-def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -> None:
+def _check_usage(request: SmokeOptions, bundle: Bundle, environ: Mapping[str, str]) -> None:
     if request.url is not None:
         if request.port or request.serve_args:
             raise BadUsage("--url starts nothing, so it takes no --port or run.sh arguments", "Drop them.")
@@ -152,12 +152,12 @@ def _check_usage(request: Request, bundle: Bundle, environ: Mapping[str, str]) -
         if options.action != "serve":
             raise BadUsage("after --, smoke takes only run.sh's options for serving", "See ./run.sh --help.")
         prepare_launch(bundle, environ, options)  # A mistake is found before the reference boots.
-    elif request.against and locate(request.against, environ)[0].resolve() == bundle.root:
+    elif request.against and find_bundle(request.against, environ)[0].resolve() == bundle.root:
         raise _ITSELF
 
 
 def _subject(
-    request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
+    request: SmokeOptions, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> AbstractContextManager[Server]:
     """Return the server under test. A URL is checked at once, and a bundle starts when this is entered."""
     if request.url is None:
@@ -167,7 +167,7 @@ def _subject(
 
 
 def _comparison(
-    name: str, request: Request, bundle: Bundle, environ: Mapping[str, str], journal: Journal
+    name: str, request: SmokeOptions, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> Callable[[Server], Result]:
     """Return the test against a reference, whose server is stopped by then, as it may need the same chips."""
     try:

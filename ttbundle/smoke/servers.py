@@ -114,7 +114,7 @@ def identify(
 ) -> Server:
     """Fill in what a server says of the bundle's model, and refuse one that has another model."""
     with time_limit(_LIST_SECONDS, server.url):
-        contexts, weights, mesh = server.listing()
+        contexts, weights, mesh = server.served_models()
     settings = bundle.plan.profile(profile)
     if weights and weights != locate(bundle, settings, environ).weights_id:
         raise Failure(
@@ -162,8 +162,8 @@ def bundle_server(
         status = control.wait_until_ready(bundle, status.port, watch)
         if status.rolled_back_from == version_in(bundle.root):
             raise Failure(
-                f"the server on port {status.port} was rolled back from what {bundle.root} holds",
-                "Restart it, or stop it and give no --port, to test what the folder holds.",
+                f"the server on port {status.port} was rolled back from what {bundle.root} contains",
+                "Restart it, or stop it and give no --port, to test what the folder contains.",
             )
         # That start may have installed the bundle, and pinned its lock.
         if not started_here and _is_outdated(status, open_bundle(bundle.root, environ)):
@@ -225,12 +225,12 @@ def reference_server(
     if not Path(other).is_dir() and ":" in other:
         server = Server(base_url("--against", other), key_in(environ, OTHER_KEY), OTHER_KEY)
         with time_limit(_LIST_SECONDS, server.url):
-            contexts = server.listing().contexts
+            contexts = server.served_models().contexts
         # vLLM lists its one model first, before its other ids and its adapters.
         if not (found := [name for name in (*_names_of(bundle), *contexts) if name in contexts]):
             raise Failure(f"{server.url} serves no model", "Check the address.")
         return nullcontext(replace(server, model=found[0]))
-    folder, found_with = names.locate(other, environ)
+    folder, found_with = names.find_bundle(other, environ)
     env = {name: value for name, value in found_with.items() if name not in _NOT_FOR_THE_OTHER}
     if key := key_in(environ, OTHER_KEY):
         env[KEY] = key

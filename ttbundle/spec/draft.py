@@ -60,7 +60,7 @@ def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> Lo
     revision = ref.revision[:12] if ref and ref.revision != "main" else None
     stem = ref.repo.partition("/")[2] if ref else folder_name(Path(source).resolve())
     name = safe_name("-".join(filter(None, [stem[:38], revision, choice.mesh or choice.target])))
-    name += "-bundle" * _is_same_folder(name, source)
+    name = f"{name}-bundle" if _is_same_folder(name, source) else name
     path = Path(f"{name}.toml")
     if os.path.lexists(path):
         loaded = load_spec(str(path))
@@ -94,8 +94,9 @@ def choose(model: Model, choice: Choice, wish: Wish) -> tuple[Target, Draft]:
         except Unsuitable as refusal:
             refusals.append(refusal)
             continue
-        reasons = "; ".join(refusal.message for refusal in refusals)
-        return target, drafted._replace(about=drafted.about + f"\nThat is because {reasons}." * bool(reasons))
+        if reasons := "; ".join(refusal.message for refusal in refusals):
+            drafted = drafted._replace(about=f"{drafted.about}\nThat is because {reasons}.")
+        return target, drafted
     raise Unsuitable("\n".join(each.message for each in refusals), "\n".join(each.hint for each in refusals))
 
 
@@ -117,7 +118,7 @@ def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
     data = merged({"name": name, "weights": weights, "target": {"kind": target.kind}}, drafted.tables)
     if problems := checked(data)[1]:
         raise InvalidSpec(problems)
-    # A folder's name is among these lines, and a TOML comment cannot hold every character.
+    # A folder's name is among these lines, and a TOML comment cannot contain every character.
     lines = ("".join(filter(str.isprintable, line)) for line in drafted.about.split("\n"))
     return "".join(f"# {line}\n" for line in lines) + dump_toml(data) + drafted.comments
 

@@ -14,7 +14,7 @@ import tomli
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hub import split_hub
 from ttbundle.runtime.base.secrets import has_secret
-from ttbundle.runtime.base.tables import Key, Table, at, merged, split, walk, without
+from ttbundle.runtime.base.tables import Key, Table, at, merged, nested_items, split, without
 from ttbundle.runtime.bundle import SPEC, is_bundle
 from ttbundle.runtime.bundle.plan import UNNAMED
 from ttbundle.runtime.packages.names import name_of, provided_by
@@ -148,7 +148,7 @@ def read_toml(path: Path, newest_format: int) -> Table:
         raise _invalid(path, (), f"is larger than {MAX_BYTES // 1024} KiB, too large for a file of settings")
     try:
         layer = tomli.loads(content.decode("utf-8-sig"), parse_float=WrittenFloat)
-        if any(len(key) > MAX_NESTING for key, _ in walk(layer)):
+        if any(len(key) > MAX_NESTING for key, _ in nested_items(layer)):
             raise RecursionError
     except UnicodeDecodeError:
         raise _invalid(path, (), "is not UTF-8 text; save it as UTF-8") from None

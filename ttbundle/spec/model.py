@@ -117,7 +117,9 @@ def _require_whole_model(where: str, files: Collection[str]) -> None:
             f"For Tenstorrent cards, {lora.MERGE}.",
         )
     if any(name.endswith(".gguf") for name in files):
-        raise BadUsage(f"{where} holds GGUF files, which a bundle cannot serve", "Name the original model.")
+        raise BadUsage(
+            f"{where} contains GGUF files, which a bundle cannot serve", "Name the original model."
+        )
     raise BadUsage(f"{where} has no {CONFIG}", "Name the folder or repo that `save_pretrained` wrote.")
 
 

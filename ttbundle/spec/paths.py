@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.secrets import is_secret_file
-from ttbundle.runtime.base.tables import Key, Table, walk
+from ttbundle.runtime.base.tables import Key, Table, nested_items
 from ttbundle.runtime.bundle.code import code_in
 from ttbundle.runtime.engine.arguments import CHAT_TEMPLATE, ROUTE_FLAGS, Option, split_options
 from ttbundle.runtime.launch.environment import owned_variable
@@ -31,7 +31,7 @@ def absolute_source(text: str, folder: Path) -> str:
 
 def local_paths(data: Table, folder: Path) -> Iterator[tuple[Key, str]]:
     """Yield each key that names a local file or folder for the build to take in, with its text."""
-    for key, text in list(walk(data)):
+    for key, text in list(nested_items(data)):
         if not (isinstance(text, str) and text):
             continue
         is_wheel = key[:-1] == ("packages", "wheels") and not is_remote(text)
@@ -41,7 +41,7 @@ def local_paths(data: Table, folder: Path) -> Iterator[tuple[Key, str]]:
 
 
 def path_problems(data: Table, reported: set[Key]) -> Iterator[Problem]:
-    """Yield a problem for each local path that is missing, or holds what no build would take."""
+    """Yield a problem for each local path that is missing, or contains what no build would take."""
     for key, text in local_paths(data, Path("/")):
         if {key, key[:-1]} & reported:
             continue
@@ -59,17 +59,17 @@ def path_problems(data: Table, reported: set[Key]) -> Iterator[Problem]:
 
 
 def require_shippable(files: Mapping[str, Path], shown: str) -> None:
-    """Refuse code that holds a secret."""
+    """Refuse code that contains a secret."""
     if secrets := [name for name, path in files.items() if is_secret_file(path)]:
         raise BadUsage(
-            f"{shown} holds what looks like a secret, and bundles get shared: {', '.join(secrets[:20])}",
+            f"{shown} contains what looks like a secret, and bundles get shared: {', '.join(secrets[:20])}",
             "Move it away, or start its name with a dot. If it is no secret, put it in a wheel of your own.",
         )
 
 
 def inline_files(data: Table, folder_of: Callable[[Key], Path]) -> Iterator[Problem]:
     """Put each chat template's text in place of its path, and yield a problem for any other path."""
-    for key, value in list(walk(data)):
+    for key, value in list(nested_items(data)):
         place = key[2:] if key[:1] == ("profiles",) else key
         is_switch = place[:-1] == ("env",) and not owned_variable(str(key[-1]))
         if place == ("serve", "args") and isinstance(value, list):

@@ -30,8 +30,7 @@ class Problem:
         return cls(key, f"is wrong: {failure.message}. {failure.hint}".strip(), file)
 
     def __str__(self) -> str:
-        place = dotted(self.key)
-        line = f"{self.file}: " * bool(self.file) + f"{place} " * bool(place) + self.message
+        line = " ".join(filter(None, [self.file and f"{self.file}:", dotted(self.key), self.message]))
         return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 

@@ -12,7 +12,7 @@ from pathlib import PurePath
 from pydantic import ValidationError
 
 from ttbundle.runtime.base.secrets import has_secret, is_secret_variable
-from ttbundle.runtime.base.tables import Key, Table, at, split, walk, without
+from ttbundle.runtime.base.tables import Key, Table, at, nested_items, split, without
 from ttbundle.runtime.bundle.plan import DEFAULT_PROFILE
 from ttbundle.runtime.engine.arguments import split_options
 from ttbundle.runtime.engine.owned import owned_argument
@@ -65,7 +65,7 @@ def _validated(data: Table) -> tuple[Spec | None, list[Problem]]:
 
 
 def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
-    """One mistake gets one line: skip what concerns a key at fault, or the table that holds it."""
+    """One mistake gets one line: skip what concerns a key at fault, or the table that contains it."""
     faulty = {each.key for each in old} | {each.key[:-1] for each in old if isinstance(each.key[-1], str)}
     if any(each.key in (("target",), ("target", "kind")) for each in old):
         new = [each for each in new if not each.message.startswith(_OTHER_TARGET)]
@@ -74,16 +74,16 @@ def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
 
 def value_problems(data: Table) -> Iterator[Problem]:
     """Yield a problem for each value that may never enter a bundle, such as a secret."""
-    for key, value in walk(data):
+    for key, value in nested_items(data):
         text = value if isinstance(value, str) else ""
         if is_secret_variable(str(key[-1]), text) if key[-2:-1] == ("env",) else has_secret(text):
             yield Problem(
-                key, "holds a secret, and bundles get shared; leave it out, and give it on the host"
+                key, "contains a secret, and bundles get shared; leave it out, and give it on the host"
             )
         elif value is None:
-            yield Problem(key, "is null, which TOML cannot hold")
+            yield Problem(key, "is null, which TOML cannot contain")
         elif "\0" in text:
-            yield Problem(key, "holds a NUL character")
+            yield Problem(key, "contains a NUL character")
         elif isinstance(value, date | time) or (isinstance(value, float) and not math.isfinite(value)):
             yield Problem(key, "cannot be a date, a time, inf or nan; put text in quotes")
         elif isinstance(value, int) and abs(value) >= 2**64:
@@ -100,7 +100,7 @@ def _rule_problems(spec: Spec) -> Iterator[Problem]:
         yield Problem(("weights", "revision"), "differs from the one in weights.repo; keep one")
     code = spec.adapter and spec.adapter.code
     if code and weights.path and PurePath(normpath(weights.path)).is_relative_to(normpath(code)):
-        yield Problem(("adapter", "code"), "holds the weights too; give the code a folder of its own")
+        yield Problem(("adapter", "code"), "contains the weights too; give the code a folder of its own")
     if DEFAULT_PROFILE in spec.profiles:
         yield Problem(("profiles", DEFAULT_PROFILE), "is the name of the spec's own settings; choose another")
     written = spec.written()
@@ -162,8 +162,8 @@ def _argument_problems(serve: Serve) -> Iterator[Problem]:
     place = ("serve", "args")
     owned = dict(owned_argument(serve.args))
     for flag, advice in owned.items():
-        yield Problem(place, f"cannot hold {flag}: {advice}")
+        yield Problem(place, f"cannot contain {flag}: {advice}")
     for flag in (option.flag for option in split_options(serve.args)):
         key = flag[2:].replace("-", "_").removeprefix("no_")
         if key in serve.model_fields_set - {"args"} and flag not in owned:
-            yield Problem(place, f"holds {flag}, which serve.{key} also sets; keep serve.{key}")
+            yield Problem(place, f"contains {flag}, which serve.{key} also sets; keep serve.{key}")

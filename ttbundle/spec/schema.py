@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.tables import Table, walk
+from ttbundle.runtime.base.tables import Table, nested_items
 from ttbundle.runtime.engine.tasks import TASKS
 from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
@@ -239,7 +239,7 @@ class SpecFile(Spec):
 def json_schema() -> Table:
     """Return the schema of one file, for editors."""
     schema = SpecFile.model_json_schema()
-    for _, node in list(walk(schema)):
+    for _, node in list(nested_items(schema)):
         # TOML has no null, so an editor should not offer it.
         if isinstance(node, dict) and "anyOf" in node:
             choices = [choice for choice in node.pop("anyOf") if choice != {"type": "null"}]

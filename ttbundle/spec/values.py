@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from ttbundle.runtime.base.files import stays_inside
 from ttbundle.runtime.base.hub import ADDRESS, HubRef, split_hub
-from ttbundle.runtime.base.tables import walk
+from ttbundle.runtime.base.tables import nested_items
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of, provided_by
 
 NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
@@ -110,7 +110,7 @@ def _wheel_source(text: str) -> str:
 
 def _argument(text: str) -> str:
     if re.match(r"--[\w.-]+\s", text):
-        raise ValueError("holds a flag and its value; write them as two items")
+        raise ValueError("contains a flag and its value; write them as two items")
     return text
 
 
@@ -149,7 +149,9 @@ def _json_schema(schema: dict[str, Any]) -> dict[str, Any]:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message}") from None
-    targets = [value for key, value in walk(schema) if key[-1:] == ("$ref",) and isinstance(value, str)]
+    targets = [
+        value for key, value in nested_items(schema) if key[-1:] == ("$ref",) and isinstance(value, str)
+    ]
     if not all(target.startswith("#") for target in targets):
         raise ValueError("refers to another file; put what $ref names under $defs")
     return schema

@@ -12,17 +12,17 @@ from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import CARD, LOCK, PLAN, Bundle, is_bundle, no_bundle, open_bundle
 from ttbundle.runtime.bundle.parts import Difference, Part, Report
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, finish_update, read_recipe_files
-from ttbundle.runtime.engine.caches import ModelInfo
-from ttbundle.runtime.packages.part import Packages
+from ttbundle.runtime.engine.caches import ModelInfoPart
+from ttbundle.runtime.packages.part import PackagesPart
 from ttbundle.runtime.targets import target_for
-from ttbundle.runtime.weights.part import Weights
+from ttbundle.runtime.weights.part import WeightsPart
 from ttbundle.verify.recipe import check_recipe
 
 RECIPE = "recipe"
-COMMON_PARTS = (Packages(), Weights(), ModelInfo())
+COMMON_PARTS = (PackagesPart(), WeightsPart(), ModelInfoPart())
 
 
-class Problem(NamedTuple):
+class Mismatch(NamedTuple):
     """A file that differs, and the name of its part."""
 
     part: str
@@ -47,9 +47,9 @@ class Findings:
     reports: Mapping[str, Report]
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[Mismatch]:
         """List each difference, with its part."""
-        return [Problem(part, each) for part, report in self.reports.items() for each in report.differences]
+        return [Mismatch(part, each) for part, report in self.reports.items() for each in report.differences]
 
     @property
     def notes(self) -> list[str]:
@@ -66,7 +66,7 @@ class Findings:
         """Identify the bundle as it is, with all its edits."""
         return self.digest_with(self.problems)
 
-    def digest_with(self, problems: Sequence[Problem]) -> str:
+    def digest_with(self, problems: Sequence[Mismatch]) -> str:
         """Identify the bundle on any host, by its edits and its recipe, which pins all else.
 
         The card is left out, as the Hub rewrites it, and so are the caches, which differ by host.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import LOCK, PLAN
-from ttbundle.verify.check import RECIPE, Findings, Problem, check
+from ttbundle.verify.check import RECIPE, Findings, Mismatch, check
 from ttbundle.verify.recipe import repair_recipe
 
 _NO_SOURCE = Failure(
@@ -22,8 +22,8 @@ class Outcome:
     """What is wrong with a bundle now, and what a repair did."""
 
     findings: Findings
-    repaired: Sequence[Problem] = ()
-    failures: Mapping[Problem, Failure] = field(default_factory=dict)
+    repaired: Sequence[Mismatch] = ()
+    failures: Mapping[Mismatch, Failure] = field(default_factory=dict)
     """Why each problem that is left could not be repaired."""
 
     @property
@@ -57,7 +57,7 @@ class Outcome:
         """Write the outcome for `--json`."""
         findings = self.findings
 
-        def row(each: Problem) -> dict[str, str]:
+        def row(each: Mismatch) -> dict[str, str]:
             why = {"reason": str(self.failures[each])} if each in self.failures else {}
             return {"part": each.part, "kind": each.file.kind, "path": each.shown(findings.root), **why}
 
@@ -77,7 +77,7 @@ def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome
     findings = check(folder, environ)
     if not repair:
         return Outcome(findings)
-    tried: dict[Path, Problem] = {}
+    tried: dict[Path, Mismatch] = {}
     failures: dict[Path, Failure] = {}
     # A restored plan or interpreter can bring more to light, so this goes on until nothing is new.
     while True:
@@ -92,14 +92,14 @@ def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome
     return Outcome(findings, repaired, {each: failures.get(path, _NO_SOURCE) for path, each in left.items()})
 
 
-def _repairable(findings: Findings) -> list[Problem]:
+def _repairable(findings: Findings) -> list[Mismatch]:
     """Choose what to repair. The other parts wait while the plan or the lock, which pin them, is wrong."""
     of_recipe = [each for each in findings.problems if each.part == RECIPE]
     return of_recipe if any(each.file.name in (PLAN, LOCK) for each in of_recipe) else findings.problems
 
 
 def _repair(
-    findings: Findings, environ: Mapping[str, str], problems: Sequence[Problem]
+    findings: Findings, environ: Mapping[str, str], problems: Sequence[Mismatch]
 ) -> dict[Path, Failure]:
     """Give every part its turn, whichever fails, and return why each file that is left was not restored."""
     failures: dict[Path, Failure] = {}

@@ -25,7 +25,7 @@ from ttbundle.runtime.bundle.lockfile import Package, Request
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.names import name_of
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.packages.wheels import describe
+from ttbundle.runtime.packages.wheels import describe_wheel
 from ttbundle.spec.paths import require_shippable
 from ttbundle.spec.values import GitSource
 
@@ -141,5 +141,5 @@ def _stored(
 
     folder = tools.made_once(store, "wheel", digest_of([_FORMAT, *key]), fill)
     (wheel,) = folder.glob("*.whl")
-    package = describe(wheel, "local", wheel.name, request)
+    package = describe_wheel(wheel, "local", wheel.name, request)
     return replace(package, source_sha256=(folder / _SOURCE_HASH).read_text()), wheel

@@ -50,13 +50,13 @@ def require_small(shown: str, count: int, total: int) -> None:
     """Refuse a source that is far larger than any package."""
     if count > MAX_FILES or total > MAX_BYTES:
         raise BadUsage(
-            f"{shown} holds more than {MAX_FILES} files or {size(MAX_BYTES)}, too much to build a wheel from",
+            f"{shown} has more than {MAX_FILES} files or {size(MAX_BYTES)}, too much to build a wheel from",
             "Name the package's own folder (in git: #subdirectory=DIR), or build its wheel yourself.",
         )
 
 
 def read_tree(folder: Path, shown: str) -> SourceTree:
-    """List and hash a source, without hidden files (.git and .env hold secrets) or earlier builds."""
+    """List and hash a source, without hidden files (.git and .env contain secrets) or earlier builds."""
     project = any((folder / name).is_file() for name in BUILD_FILES)
 
     def skip(name: str, entry: os.DirEntry[str]) -> bool:
@@ -82,7 +82,7 @@ def read_tree(folder: Path, shown: str) -> SourceTree:
 
 
 def write_wheel(wheel: Path, files: Mapping[str, Path], shown: str) -> None:
-    """Write `files`, which hold a .dist-info folder, as a wheel with a new RECORD."""
+    """Write `files`, which contain a .dist-info folder, as a wheel with a new RECORD."""
     require_shippable(files, shown)
     info = next(name.partition("/")[0] for name in files if name.partition("/")[0].endswith(".dist-info"))
     record, rows = f"{info}/RECORD", io.StringIO()
@@ -100,7 +100,7 @@ def write_wheel(wheel: Path, files: Mapping[str, Path], shown: str) -> None:
 
 def _member(name: str, executable: bool) -> zipfile.ZipInfo:
     if not name.isprintable():
-        raise BadUsage(f"a wheel cannot hold a file named {name!r}", "Rename it, or remove it.")
+        raise BadUsage(f"a wheel cannot contain a file named {name!r}", "Rename it, or remove it.")
     member = zipfile.ZipInfo(name)
     member.external_attr = (0o100755 if executable else 0o100644) << 16
     return member

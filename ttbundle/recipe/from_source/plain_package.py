@@ -41,7 +41,7 @@ def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[
     code = [file for file in files if file.endswith(".py") and not _TEST.search(file.partition("/")[2])]
     if not code or not package.isidentifier():
         raise BadUsage(
-            f"{tree.shown} holds no wheel{f' of {name}' if name else ''}, has no pyproject.toml or setup.py, "
+            f"{tree.shown} has no wheel{f' of {name}' if name else ''}, no pyproject.toml or setup.py, "
             "and is not a Python package",
             "Name a wheel, an sdist, a project, or the folder that is imported, such as tt-metal's models.",
         )

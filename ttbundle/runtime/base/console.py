@@ -105,6 +105,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def counted(count: int, noun: str) -> str:
+    """Spell a number of things, such as "1 chip" or "2 chips"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def duration(seconds: float) -> str:
     """Spell a length of time, in its two largest units."""
     minutes, seconds = divmod(max(0, int(seconds)), 60)

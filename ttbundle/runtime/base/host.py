@@ -13,7 +13,7 @@ _FIRST_NAMESPACES = {"pid": "pid:[4026531836]", "ipc": "ipc:[4026531839]"}
 
 
 def host_root(environ: Mapping[str, str]) -> Path:
-    """Return the folder that holds the host's /sys, /proc and /dev. Tests lay out one of their own."""
+    """Return the folder that contains the host's /sys, /proc and /dev. Tests lay out one of their own."""
     return Path(environ.get("TTBUNDLE_HOST_ROOT") or "/").absolute()
 
 

@@ -19,7 +19,7 @@ from ttbundle.runtime.base.tree import bytes_in, link_files, walk
 
 SAVED = ".saved"
 SCRATCH = "ttbundle-scratch-"
-"""Starts the name of each folder that we fill and discard inside a folder that may hold other things."""
+"""Starts the name of each folder that we fill and discard inside a folder that may contain other things."""
 _NAMED = 20
 _LARGE = 100_000_000
 

@@ -20,7 +20,7 @@ _SEARCHED_BYTES = 16 << 20
 
 
 def has_secret(text: str) -> bool:
-    """Tell whether a text holds a token, a private key, or an address with a password or a signature."""
+    """Tell whether a text contains a token, a private key, or an address with a password or a signature."""
     return bool(re.search(_TEXT, text))
 
 
@@ -41,11 +41,11 @@ def may_be_secret_variable(name: str, value: str) -> bool:
 
 
 def is_secret_file(path: Path) -> bool:
-    """Tell whether a file is named like a key, or `holds_secret`."""
-    return bool(re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE)) or holds_secret(path)
+    """Tell whether a file is named like a key, or `contains_secret`."""
+    return bool(re.fullmatch(SECRET_FILE_NAME, path.name, re.IGNORECASE)) or contains_secret(path)
 
 
-def holds_secret(path: Path) -> bool:
+def contains_secret(path: Path) -> bool:
     """Tell whether there is a token or a private key in a file's first 16 MiB, which covers a notebook."""
     with path.open("rb") as file:
         return bool(re.search(_TOKEN.encode(), file.read(_SEARCHED_BYTES)))

@@ -19,7 +19,7 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
 
 
 def at(table: Any, key: Sequence[str | int]) -> Any:
-    """Return the value under a key, or None, which TOML cannot hold."""
+    """Return the value under a key, or None, which TOML cannot contain."""
     for part in key:
         if isinstance(table, list) and isinstance(part, int):
             table = table[part] if part < len(table) else None
@@ -40,12 +40,12 @@ def without(table: Mapping[str, Any], keys: Iterable[Sequence[str | int]]) -> Ta
     return result
 
 
-def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+def nested_items(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     """Yield every value with its key, parents first."""
     yield key, value
     if isinstance(value, dict | list):
         for part, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from walk(child, (*key, part))
+            yield from nested_items(child, (*key, part))
 
 
 def split(dotted_key: str) -> Key:

@@ -148,7 +148,7 @@ def hard_link(old: str | Path, new: str | Path) -> bool:
 
 
 def differing(root: Path, files: Mapping[str, File]) -> list[str]:
-    """Return those of `files` that are missing from `root`, or hold something else."""
+    """Return those of `files` that are missing from `root`, or contain something else."""
     return [name for name, file in files.items() if not _matches(f"{root}/{name}", file)]
 
 

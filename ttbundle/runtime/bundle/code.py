@@ -41,13 +41,13 @@ def code_in(folder: Path) -> dict[str, Path]:
             raise BadUsage(
                 f"{folder} is past the limit of {MAX_ENTRIES:,} files and folders, {size(MAX_BYTES)} "
                 f"or {_MAX_DEPTH} levels",
-                "Name a folder that holds only the adapter's code.",
+                "Name a folder that contains only the adapter's code.",
             )
         return entry.is_dir() and is_generated(entry)
 
     for name, entry in walk_through_links(folder, skip=skip):
         if entry.is_dir():
-            raise BadUsage(f"{folder / name} is a link to a folder that holds it", "Remove that link.")
+            raise BadUsage(f"{folder / name} is a link to a folder that contains it", "Remove that link.")
         if not entry.is_file():
             raise BadUsage(
                 f"{folder / name} is not a file, or is a link to nothing", "Remove it, or fix the link."

@@ -86,7 +86,7 @@ class Lock:
     """In a bundle whose packages have moved on from the spec's lock: that lock's digest."""
 
     def find(self, name: str) -> Package | None:
-        """Return the Python distribution of that (normalised) name, from whichever layer holds it."""
+        """Return the Python distribution of that (normalised) name, from whichever layer has it."""
         return next((package for package in self.packages if package.distribution == name), None)
 
     @property

@@ -112,7 +112,7 @@ class Part:
     def beside(self, root: Path, arrived: Path) -> str | None:
         """Name another place for an archive's folder, whose own a server uses, or None if it has none.
 
-        `arrived` lies in the extracted archive. A place that exists must hold the same version.
+        `arrived` lies in the extracted archive. A place that exists must have the same version.
         """
         return None
 

@@ -1,6 +1,6 @@
 """The list of a recipe's files, and the second half of updating a bundle.
 
-An update is committed by one exchange of `.ttbundle/`, whose `pending/` holds the changes to all else.
+An update is committed by one exchange of `.ttbundle/`, whose `pending/` has the changes to all else.
 Whoever opens the bundle next applies those, so a kill leaves the old version or the new one.
 """
 
@@ -42,7 +42,7 @@ class Swaps(NamedTuple):
 NO_SWAPS = Swaps()
 
 
-class Changes(NamedTuple):
+class PendingUpdate(NamedTuple):
     """What a committed update has still to do. It is stored in PENDING, as CHANGES."""
 
     replace: Sequence[str]
@@ -95,7 +95,7 @@ def apply_pending(root: Path) -> list[Path]:
     """Carry out a committed update while `changing`, and return what it saved. Each step can be repeated."""
     pending = root / PENDING
     try:
-        changes = Changes(**json.loads((pending / CHANGES).read_bytes()))
+        changes = PendingUpdate(**json.loads((pending / CHANGES).read_bytes()))
         moves = {str(name): f"{PENDING}/{number}" for number, name in enumerate(changes.replace)}
         removals, swaps = [*map(str, changes.remove)], [*map(str, changes.swap)]
         found, surveyed = dict(changes.found), int(changes.surveyed)
@@ -147,7 +147,7 @@ def replace_file(root: Path, name: str, data: bytes) -> None:
     (staging / "0").write_bytes(data)
     (staging / "1").write_bytes(recipe_files_bytes(recorded | {name: sha256_file(staging / "0")}))
     found = {name: recorded.get(name, ""), RECIPE_FILES: sha256_file(root / RECIPE_FILES)}
-    (staging / CHANGES).write_bytes(Changes([name, RECIPE_FILES], [], found).to_bytes())
+    (staging / CHANGES).write_bytes(PendingUpdate([name, RECIPE_FILES], [], found).to_bytes())
     flush_tree(staging)
     staging.rename(root / PENDING)
     apply_pending(root)

@@ -1,6 +1,6 @@
 """All that knows vLLM: its arguments, its readiness, the guard and the start-up hooks.
 
-This file holds what the launcher and vLLM's process agree on.
+This file contains what the launcher and vLLM's process agree on.
 """
 
 BOOTED_VERSIONS = ("0.25.1", "0.32.0")

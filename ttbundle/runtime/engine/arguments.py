@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.tables import at, merged, walk
+from ttbundle.runtime.base.tables import at, merged, nested_items
 from ttbundle.runtime.bundle.plan import Profile
 
 ADDITIONAL_CONFIG = "--additional-config"
@@ -106,7 +106,7 @@ def last_value(args: Iterable[str], flag: str) -> str | None:
     return found[-1].value() if found else None
 
 
-def without(args: Iterable[str], *flags: str) -> list[str]:
+def without_flags(args: Iterable[str], *flags: str) -> list[str]:
     """Return `args` with every use of `flags` left out."""
     kept = (option for option in split_options(args) if not any(map(option.means, flags)))
     return [word for option in kept for word in option.words]
@@ -160,7 +160,7 @@ def _as_object(keys: Sequence[str], text: str) -> dict[str, Any]:
 
 
 def _require_tables_kept(config: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for key, value in walk(given):
+    for key, value in nested_items(given):
         if key and isinstance(at(config, key), dict) and not isinstance(value, dict):
             raise BadUsage(
                 f"{ADDITIONAL_CONFIG} would replace all the settings under {key[-1]!r} with {value!r}",

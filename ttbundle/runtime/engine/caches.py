@@ -35,14 +35,14 @@ class _Cache(Part):
         return nullcontext({name: None if os.path.lexists(root / name) else () for name in names})
 
 
-class ModelInfo(_Cache):
+class ModelInfoPart(_Cache):
     """vLLM's notes on each model class. They spare a first start one process."""
 
     name = "model information"
     paths = (f"{VLLM_CACHE}/{_MODEL_INFO}",)
 
 
-class CompileCaches(_Cache):
+class CompileCachesPart(_Cache):
     """The caches of vLLM, Triton and torch.compile, for a target on which those compile."""
 
     name = "caches"

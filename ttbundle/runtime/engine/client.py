@@ -25,7 +25,7 @@ class Refused(Failure):
     """The server is well, and will not take this request."""
 
 
-class Listing(NamedTuple):
+class ServedModels(NamedTuple):
     """What a server says that it serves. Only a bundle's server tells its weights and its mesh."""
 
     contexts: Mapping[str, int | None]
@@ -46,12 +46,12 @@ class Client:
     log: str = ""
     """Its log, if it has a record on this host. That vouches for it, so its certificate may have any name."""
 
-    def listing(self) -> Listing:
+    def served_models(self) -> ServedModels:
         """Ask what the server serves."""
         with self._open("/v1/models", None) as response:
             models = json.loads(response.read(_LONGEST_ANSWER))["data"]
             contexts = {str(each["id"]): int(each.get("max_model_len") or 0) or None for each in models}
-            return Listing(contexts, *map(response.getheader, ("x-ttbundle-weights", "x-ttbundle-mesh")))
+            return ServedModels(contexts, *map(response.getheader, ("x-ttbundle-weights", "x-ttbundle-mesh")))
 
     def find_task(self, expected: str | None) -> Task:
         """Find the server's task by the routes that it answers, trying the `expected` one first."""

@@ -15,7 +15,7 @@ from ttbundle.runtime.engine.arguments import (
     last_value,
     split_options,
     within,
-    without,
+    without_flags,
 )
 from ttbundle.runtime.engine.exposure import KEY, Exposure
 
@@ -44,7 +44,7 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     return [
         *(str(bundle.python), "-m", _SERVER, str(model_dir)),
         *(word for pair in (unset | fixed).items() for word in pair),
-        *without(args, *fixed, ADDITIONAL_CONFIG),
+        *without_flags(args, *fixed, ADDITIONAL_CONFIG),
         # The last middleware is the outermost.
         *("--middleware", "ttbundle.runtime.engine.guard.Guard"),
     ]

@@ -25,7 +25,7 @@ from ttbundle.runtime.engine.serve import parse, use_socket
 _SECONDS = 600
 
 
-class Model(NamedTuple):
+class ModelToCheck(NamedTuple):
     """What a target's check is told about the model."""
 
     adapter: Adapter | None
@@ -50,7 +50,7 @@ class _Listener:
 
 
 def find_problems(
-    target_check: str, model: Model, profiles: Mapping[str, Sequence[str]]
+    target_check: str, model: ModelToCheck, profiles: Mapping[str, Sequence[str]]
 ) -> tuple[list[Failure], set[str]]:
     """Run the target's check, named as `module:function`, and have vLLM parse each profile's arguments.
 
@@ -90,10 +90,10 @@ def step(problem: str, hint: str) -> Iterator[None]:
     except Failure:
         raise
     except Exception as error:
-        raise Failure(f"{problem}: {describe(error)}", hint) from None
+        raise Failure(f"{problem}: {describe_error(error)}", hint) from None
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Return an exception's type and text, and the place that its reader should look at."""
     frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
     text = str(error)

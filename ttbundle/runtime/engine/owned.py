@@ -61,6 +61,7 @@ def operator_args(args: Iterable[str], model_names: Collection[str]) -> list[str
         if not (option.flag == "--model" and option.value() in model_names)
         for word in option.words
     ]
-    for flag, advice in owned_argument(kept, REFUSED_ARGUMENTS):
+    if refused := owned_argument(kept, REFUSED_ARGUMENTS):
+        flag, advice = refused[0]
         raise BadUsage(f"run.sh does not take {flag}", f"Instead: {advice}.")
     return kept

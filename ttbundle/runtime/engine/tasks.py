@@ -37,7 +37,9 @@ class Task(NamedTuple):
     def curl(self, url: str, model: str, *, needs_key: bool) -> str:
         """Return the example as a shell command. It names the key's variable, and never the key."""
         fields = {"model": model, **self.example}
-        first = f"curl {quote(url + self.route)}" + f' -H "Authorization: Bearer ${KEY}"' * needs_key
+        first = f"curl {quote(url + self.route)}" + (
+            f' -H "Authorization: Bearer ${KEY}"' if needs_key else ""
+        )
         if any(isinstance(value, Path) for value in fields.values()):
             rest = [_form_option(name, value) for name, value in fields.items()]
         else:

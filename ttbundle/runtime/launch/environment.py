@@ -34,7 +34,7 @@ _CALLER = "set it in the caller's environment"
 _OWNED: Mapping[str, str] = {
     **dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"), _STATE),
     **dict.fromkeys(_CACHES, _CALLER),
-    **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "log in on the host: a bundle holds no token"),
+    **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "log in on the host: a bundle contains no token"),
     "PATH": "add the program's package under packages.requirements",
     "PYTHONPATH": "set adapter.code, or add a wheel under packages.wheels",
     "PYTHONHOME": "set packages.python",
@@ -61,7 +61,7 @@ def home_of(bundle: Bundle) -> Path:
 
 
 def aliases(launch: Launch) -> dict[Path, Path]:
-    """Return alias -> folder, for the folders that a search path such as PYTHONPATH could not hold."""
+    """Return alias -> folder, for the folders that a search path such as PYTHONPATH could not contain."""
     return {
         launch.private_dir / f"at-{digest_of(str(folder))[:12]}": folder
         for folder in (launch.bundle.root, launch.bundle.code, launch.bundle.venv)

@@ -22,7 +22,7 @@ from ttbundle.runtime.bundle import UNCHECKED, Bundle
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.engine.arguments import merged_json
 from ttbundle.runtime.engine.command import arguments_in
-from ttbundle.runtime.engine.import_check import Model, find_problems
+from ttbundle.runtime.engine.import_check import ModelToCheck, find_problems
 from ttbundle.runtime.launch.environment import private_dir
 from ttbundle.runtime.launch.host import lay_out
 from ttbundle.runtime.launch.options import Options
@@ -135,7 +135,7 @@ def _running(
     lay_out(plan)
     by_architecture = check.by_architecture and not bundle.plan.adapter
     architectures = _architectures(launch, environ) if by_architecture else ()
-    model = Model(bundle.plan.adapter, architectures, launch.profile.config)
+    model = ModelToCheck(bundle.plan.adapter, architectures, launch.profile.config)
     profiles = {} if check.blocker else {name: arguments_in(each.argv) for name, (_, each) in trials.items()}
     work, output = partial(find_problems, check.check, model, profiles), scratch / "output"
 

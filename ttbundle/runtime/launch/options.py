@@ -16,7 +16,8 @@ from ttbundle.runtime.targets.devices import parse_cpu_list
 
 _HELP_COLUMN = 23
 _TARGET_HELP = "\n".join(
-    f"  {flag + ' FILE' * option.takes_file:<21}{option.help}" for flag, option in TARGET_OPTIONS.items()
+    f"  {f'{flag} FILE' if option.takes_file else flag:<21}{option.help}"
+    for flag, option in TARGET_OPTIONS.items()
 )
 _HELP = f"""\
 Usage: ./run.sh [OPTIONS] [vLLM arguments]
@@ -49,7 +50,7 @@ Instead of serving:
   --status             show this folder's servers; exit 0 only if ready
   --logs [-f]          show a server's log, and follow it
   --stop [--force]     stop a server gently, or at once
-  --restart            have a server take up what this folder now holds, and lose no request
+  --restart            have a server take up what this folder now has, and lose no request
   --rollback           have it go back to the version that it served before
   --json               with --detach, --status, --stop, --restart or --rollback: print JSON
   --help=all           list vLLM's arguments

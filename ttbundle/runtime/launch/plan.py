@@ -60,7 +60,7 @@ def launch_of(
     private = environment.private_dir(environ)
     if len(str(private)) > _LONGEST_PRIVATE_DIR or not re.fullmatch(r"[\w./-]+", str(private), re.ASCII):
         raise BadUsage(
-            f"{private} cannot hold sockets and aliases",
+            f"{private} cannot contain sockets and aliases",
             "Set TTBUNDLE_RUNTIME_DIR to a short path of plain characters, or unset it.",
         )
     hub = bundle.plan.weights.hub
@@ -141,7 +141,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
         pending=target_plan.pending,
         task=launch.bundle.plan.task,
         notes=(*launch.weights.notes, *environment.notes_on(launch, env, overrides), *target_plan.notes),
-        # A spec holds no secret, or it would not have been built.
+        # A spec contains no secret, or it would not have been built.
         secrets=[
             name
             for name, value in env.items()

@@ -55,7 +55,7 @@ def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapp
             continue
         remove_files(staging, replaced)
         link_files(bundle.venv, staging, files)
-        say(f"Keeping {name}, which you installed by hand" + " in place of the lock's" * bool(replaced))
+        say(f"Keeping {name}, which you installed by hand" + (" in place of the lock's" if replaced else ""))
 
 
 def _is_editable(bundle: Bundle, files: list[str]) -> bool:

@@ -32,7 +32,7 @@ class Assembled:
     """What was put into an environment."""
 
     trees: dict[str, Tree] = field(default_factory=dict)
-    """Each package's files, by the package's sha256. Of two packages that hold one path, the first has it."""
+    """Each package's files, by the package's sha256. Of two packages that have one path, the first has it."""
     whole: list[str] = field(default_factory=list)
     """The names in the store of those packages that lost no path to another."""
 

@@ -59,7 +59,7 @@ def listed_by(info: Path, prefix: Path) -> set[str]:
     return {name for name in names if stays_inside(name) and not is_bytecode(name)}
 
 
-def merged(trees: Mapping[str, Tree]) -> Tree:
+def whole_tree(trees: Mapping[str, Tree]) -> Tree:
     """Return the files and links of all these packages."""
     return Tree(
         {name: file for tree in trees.values() for name, file in tree.files.items()},

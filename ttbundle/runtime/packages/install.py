@@ -39,8 +39,8 @@ from ttbundle.runtime.packages.assemble import assemble
 from ttbundle.runtime.packages.contents import (
     changes_in,
     looks_untouched,
-    merged,
     read_contents,
+    whole_tree,
     write_contents,
 )
 from ttbundle.runtime.packages.store import Store, open_store
@@ -172,7 +172,7 @@ def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree])
 
 def _users_files(venv: Path, trees: Mapping[str, Tree]) -> list[str]:
     """Name what the user has changed in an environment or added to it, and the staged one does not have."""
-    changes = changes_in(venv, merged(trees), staging_of(venv))
+    changes = changes_in(venv, whole_tree(trees), staging_of(venv))
     return not_ours(venv, [*changes.changed, *changes.extra])
 
 
@@ -190,7 +190,7 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
         damaged = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
         owners = [package for package in bundle.lock.packages if package.sha256 in damaged]
         if len(owners) < len(damaged):
-            raise Failure(f"{venv} holds packages that the lock does not pin", "Run ./install.sh.")
+            raise Failure(f"{venv} has packages that the lock does not pin", "Run ./install.sh.")
         only_owners = replace(bundle, lock=replace(bundle.lock, packages=owners))
         fresh = assemble(open_store(environ), only_owners, staging, {}).trees
         for name in wanted:

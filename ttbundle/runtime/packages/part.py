@@ -26,7 +26,7 @@ from ttbundle.runtime.bundle.lockfile import read_lock
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.bytecode import bytecode_name
-from ttbundle.runtime.packages.contents import CONTENTS, changes_in, merged, read_contents
+from ttbundle.runtime.packages.contents import CONTENTS, changes_in, read_contents, whole_tree
 from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher, finish_bytecode, restore
 from ttbundle.runtime.packages.store import open_store
 
@@ -47,7 +47,7 @@ for path in json.load(sys.stdin):
 """
 
 
-class Packages(Part):
+class PackagesPart(Part):
     """The environment is compared with the record that its install wrote."""
 
     name = "packages"
@@ -58,7 +58,7 @@ class Packages(Part):
         if not (venv / CONTENTS).exists() and not (venv / STAMP).exists():
             return Report(notes=["The packages are not installed."])
         try:
-            changes = changes_in(venv, recorded := merged(read_contents(venv)))
+            changes = changes_in(venv, recorded := whole_tree(read_contents(venv)))
         except (Failure, FileNotFoundError):
             return Report(0, [Difference.at(venv, CONTENTS)])
         # Python compiles an edited source again. That is one edit, not two.
@@ -99,7 +99,7 @@ class Packages(Part):
         if STAMP in names:
             ensure_installed(bundle, environ)
         elif names:
-            recorded = merged(read_contents(venv))
+            recorded = whole_tree(read_contents(venv))
             compiled = {name: file for name, file in recorded.files.items() if _compiled_from(names, name)}
             wanted = [*names & {*recorded.files, *recorded.links}, *differing(venv, compiled)]
             with not_in_use(venv):
@@ -111,7 +111,7 @@ class Packages(Part):
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
         finish_bytecode(bundle, open_store(environ))  # An archive must not depend on how far that had come.
-        edited, recorded = {each.name for each in report.differences}, merged(read_contents(bundle.venv))
+        edited, recorded = {each.name for each in report.differences}, whole_tree(read_contents(bundle.venv))
         files = {name: file for name, file in recorded.files.items() if not _compiled_from(edited, name)}
         yield Listing(self.folder, bundle.venv, Tree(files, recorded.links))
         yield Listing.of(self.folder, bundle.venv, {CONTENTS: "", STAMP: ""})
@@ -130,11 +130,11 @@ class Packages(Part):
                 locks.enter_context(locked(lock, "Waiting for an install of this bundle"))
             edits, same = [name for name, _ in walk(venv)], False  # With no record, any file may be an edit.
             with suppress(Failure, FileNotFoundError):
-                changes = changes_in(venv, recorded := merged(read_contents(venv)))
+                changes = changes_in(venv, recorded := whole_tree(read_contents(venv)))
                 edits = [*changes.changed, *changes.extra]
                 intact = not changes.changed and not changes.missing and all(map(is_bytecode, changes.extra))
-                held = {name: file.sha256 for name, file in recorded.files.items()}
-                same = intact and _holds(venv, held, brought)
+                digests_here = {name: file.sha256 for name, file in recorded.files.items()}
+                same = intact and _is_brought(venv, digests_here, brought)
             if not same and not is_in_use(venv):
                 locks.enter_context(not_in_use(venv))
             yield {self.folder: None if same else edits}
@@ -147,7 +147,7 @@ class Packages(Part):
         return next(iter(current or [name for name in SIDE_ENVIRONMENTS if not (root / name).exists()]), None)
 
 
-def _holds(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) -> bool:
+def _is_brought(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) -> bool:
     """Return whether an intact environment is the very one that an archive brings."""
     files = {name: sha256 for name, sha256 in brought.items() if not name.startswith(".ttbundle/")}
     return files == recorded and (venv / STAMP).exists() and not not_ours(venv, [STAMP], brought)

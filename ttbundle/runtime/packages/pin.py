@@ -14,7 +14,7 @@ from ttbundle.runtime.base.hub.client import list_files, resolve_commit
 from ttbundle.runtime.bundle.lockfile import Lock, Package, Request
 from ttbundle.runtime.packages.names import ON_NO_INDEX, name_of
 from ttbundle.runtime.packages.store import Store
-from ttbundle.runtime.packages.wheels import choose, describe
+from ttbundle.runtime.packages.wheels import choose, describe_wheel
 
 
 def update_lock(
@@ -119,7 +119,7 @@ def reach_hub(
                 try:
                     ref, file = _find_on_hub(name, request, commit_of)
                     say(f"Pinning {file} from {ref.repo}")
-                    pins.append(describe(origin.from_hub(ref, file), "hub", f"{ref}/{file}", request))
+                    pins.append(describe_wheel(origin.from_hub(ref, file), "hub", f"{ref}/{file}", request))
                     continue
                 except Failure as failure:
                     failures[source] = failure

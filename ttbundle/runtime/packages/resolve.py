@@ -161,7 +161,7 @@ def _compile(
     """Have uv pin `inputs`, which are the lines of a file for each option. vLLM is pinned `alone`."""
     import tomli
 
-    folder, arguments = sources.folder(), ["--no-deps"] * alone
+    folder, arguments = sources.folder(), ["--no-deps"] if alone else []
     for flag, lines in inputs.items():
         if lines:
             (folder / f"input{flag}.txt").write_text("\n".join(lines), encoding="utf-8")

@@ -1,6 +1,6 @@
 """The package store: each package unpacked once, as it will lie in an environment, with its files' hashes.
 
-TTBUNDLE_CACHE_DIR may name a folder that holds other things too, so only names that we give count as ours.
+TTBUNDLE_CACHE_DIR may name a folder that contains other things too, so only names that we give count as ours.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ttbundle.runtime.base.tree import Tree, bytes_in, scan, walk
 from ttbundle.runtime.bundle.lockfile import Package, Request
 
 LAYOUT = 2
-"""Part of each entry's name. Raise it when `layout` changes what an entry holds."""
+"""Part of each entry's name. Raise it when `layout` changes what an entry contains."""
 DEVICELESS = "+empty"
 _LISTING, _LISTING_FORMAT = "tree.json", 1
 _OWNER = "owner"
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
         return self.folder / "files"
 
     def tree(self) -> Tree | None:
-        """Return what the entry should hold, or None if it is missing or its list is damaged."""
+        """Return what the entry should contain, or None if it is missing or its list is damaged."""
         return read_memo(self.folder / _LISTING, _LISTING_FORMAT, Tree.from_json)
 
     def commit(self, staging: Path) -> None:
@@ -73,8 +73,9 @@ class Entry(NamedTuple):
                 return (self.files / name).samefile(venv / name)
             return False
 
-        # Whatever a kill left undone includes the last file.
-        for name in filter(is_shared, names) if names and is_shared(names[-1]) else ():
+        if not (names and is_shared(names[-1])):  # Whatever a kill left undone includes the last file.
+            return
+        for name in filter(is_shared, names):
             copy = scratch / self.folder.name
             copy_hashed(self.files / name, copy, 0o755 if os.access(venv / name, os.X_OK) else 0o644)
             copy.replace(self.files / name)
@@ -96,7 +97,7 @@ class Entry(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """How much a store holds, or how much a prune took from it."""
+    """How much a store contains, or how much a prune took from it."""
 
     path: Path
     packages: int

@@ -30,7 +30,7 @@ def requirements_in(metadata: bytes) -> list[str]:
     return [re.sub(r"^(torch\w*\s*==\s*[\d.]+)\+cpu", r"\1", text) for text in texts]
 
 
-def describe(path: Path, origin: Literal["hub", "local"], file: str, request: Request) -> Package:
+def describe_wheel(path: Path, origin: Literal["hub", "local"], file: str, request: Request) -> Package:
     """Return the lock's record of a wheel file, which must be able to serve in this bundle."""
     from packaging.requirements import Requirement
     from packaging.utils import parse_wheel_filename
@@ -67,13 +67,13 @@ def choose(name: str, files: Iterable[str], place: str, request: Request) -> str
     found = [file for file, each in names.items() if name in (each, provided_by(each))]
     if not found:
         raise BadUsage(
-            f"{place} holds no wheel of {name}",
+            f"{place} contains no wheel of {name}",
             f"Fix packages.wheels.{name}, or supply it with --wheel FILE.",
         )
     fitting = [file for file in found if fits(file, request)]
     if len({tuple(file.rpartition("/")[2].split("-")[:-3]) for file in fitting}) > 1:
         raise BadUsage(
-            f"{place} holds several versions of {name}: {', '.join(fitting)}",
+            f"{place} contains several versions of {name}: {', '.join(fitting)}",
             f"Name one file in packages.wheels.{name}.",
         )
     return best_wheel(found, request)

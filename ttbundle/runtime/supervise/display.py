@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ttbundle.runtime import control
-from ttbundle.runtime.base.console import duration, print_table, report, say
+from ttbundle.runtime.base.console import counted, duration, print_table, report, say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.progress import Phase, Progress, published_in
 from ttbundle.runtime.bundle import Bundle
@@ -26,7 +26,7 @@ _ENDED = 3
 """How many of the servers that have ended the table shows."""
 _RESTART_DUE = "The bundle has changed since it started, so a restart is due."
 _ROLLED_BACK = (
-    "It was rolled back, and the folder still holds the other version. "
+    "It was rolled back, and the folder still contains the other version. "
     "Later starts on this port serve this one too, until a restart or a change of the bundle."
 )
 
@@ -127,7 +127,7 @@ def _print(status: Status, as_json: bool, text: str) -> None:
 
 
 def _compared(status: Status, bundle: Bundle) -> Status:
-    """Say whether the folder holds a newer version, or still the one that a rollback has left."""
+    """Say whether the folder contains a newer version, or still the one that a rollback has left."""
     with suppress(OSError, Failure):  # A rebuild may be under way.
         if (
             status.running
@@ -175,22 +175,23 @@ def news_of(status: Status) -> list[str]:
 
 def _row(status: Status) -> list[str]:
     since = status.started_at if status.seconds_to_ready is None and status.running else status.changed_at
-    age = duration(time.time() - since) + " ago" * (not status.running)
+    age = duration(time.time() - since) + ("" if status.running else " ago")
     return [str(status.port), status.state, age, status.profile, status.model]
 
 
 def _notes(status: Status, latest: Status) -> list[str]:
     notes = news_of(status)
     if status.running:
-        everywhere = f" (on {status.host})" * (status.host not in status.url)
+        everywhere = "" if status.host in status.url else f" (on {status.host})"
         facts = [
             f"{status.url}/v1{everywhere} with {'a' if status.needs_key else 'no'} key",
             f"pid {status.pid}",
-            f"chips {' '.join(status.chips)}" * bool(status.chips),
-            f"{status.restarts} restart{'s' * (status.restarts > 1)}" * bool(status.restarts),
+            f"chips {' '.join(status.chips)}" if status.chips else "",
+            counted(status.restarts, "restart") if status.restarts else "",
         ]
         notes.append(", ".join(filter(None, facts)))
-        notes += [_RESTART_DUE] * status.restart_due + [_ROLLED_BACK] * bool(status.rolled_back_from)
+        if status.restart_due or status.rolled_back_from:
+            notes.append(_RESTART_DUE if status.restart_due else _ROLLED_BACK)
     if status.state == FAILED and status is latest:
         notes += [line for line in status.hint.splitlines() if status.log not in line]
         notes.append(f"Its log: ./run.sh --logs --port {status.port}")

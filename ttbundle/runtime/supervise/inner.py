@@ -46,8 +46,8 @@ class _Stopped(BaseException):
     """A request to stop has come before there is an engine to end."""
 
 
-class Server:
-    """One version of a server that has its port."""
+class InnerLauncher:
+    """Prepares and serves one version of a bundle, on a port that is claimed already."""
 
     def __init__(
         self,

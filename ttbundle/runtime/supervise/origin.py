@@ -53,7 +53,7 @@ class Watched(NamedTuple):
     def of(cls, code: str | None, weights: str | None) -> Watched:
         """Look at those of the folders that exist."""
         files: dict[str, list[int]] = {}
-        if code and Path(code).is_dir():
+        if code:
             files |= {str(path): [] for path in code_in(Path(code)).values()}
         for path in Path(weights).glob("*") if weights else ():
             if is_essential(path.name) and path.is_file():

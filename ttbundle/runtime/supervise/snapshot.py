@@ -58,7 +58,7 @@ def take_lock_again(bundle: Bundle) -> None:
 
 
 def reopen(root: Path, state: Path, snapshot: Path, venv: Path) -> Bundle:
-    """Open the version of a bundle that an earlier snapshot holds, whatever the bundle has become since."""
+    """Open the version of a bundle that an earlier snapshot has, whatever the bundle has become since."""
     return Bundle(root, state, venv, read_plan(snapshot / PLAN), read_lock(snapshot / LOCK), snapshot)
 
 
@@ -96,7 +96,7 @@ def _digest(path: Path) -> str:
     """Identify a file by its content and whether it runs, and a link to a checkout by where it leads."""
     if not path.is_file():
         return os.path.realpath(path)
-    return sha256_file(path) + "x" * bool(path.stat().st_mode & 0o100)
+    return sha256_file(path) + ("x" if path.stat().st_mode & 0o100 else "")
 
 
 def _stamp(folder: Path, names: Iterable[str]) -> str:
@@ -123,7 +123,7 @@ def _write(folder: Path, files: Mapping[str, str], stamps: Iterable[str] = ()) -
 
 
 def _copy(root: Path, folder: Path, state: Path) -> None:
-    """Make `folder` hold just the bundle's code. What someone has added or edited in it is saved first."""
+    """Make `folder` contain just the bundle's code. What someone has added or edited in it is saved first."""
     originals, files, listed = _stamp(root, _names(root)), _digests(root), _read(folder)["files"]
     present = {name: _digest(folder / name) for name, _ in walk(folder) if name != _LIST}
     stale = [name for name in present if present[name] != files.get(name)]

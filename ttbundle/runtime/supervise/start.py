@@ -25,12 +25,12 @@ from ttbundle.runtime.launch.options import Options, parse_options
 from ttbundle.runtime.launch.plan import exposure_for, launch_of, preview, served_name
 from ttbundle.runtime.supervise import protocol, snapshot, status
 from ttbundle.runtime.supervise.display import follow_start
-from ttbundle.runtime.supervise.inner import Server
+from ttbundle.runtime.supervise.inner import InnerLauncher
 from ttbundle.runtime.supervise.logs import Log
 from ttbundle.runtime.supervise.origin import refuse_edited_spec
+from ttbundle.runtime.supervise.outer import OuterLauncher
 from ttbundle.runtime.supervise.protocol import Handover
 from ttbundle.runtime.supervise.status import Record, Status
-from ttbundle.runtime.supervise.versions import Versions
 from ttbundle.runtime.targets.interface import Launch
 
 _RELEASE_SECONDS = 15
@@ -74,7 +74,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
                 chown_hint(error.filename or bundle.state)
                 or "Set TTBUNDLE_STATE_DIR to a folder for what serving writes.",
             ) from None
-    server = Server(launch, options, exposure, listener, record, Log(Path(record.status.log)))
+    server = InnerLauncher(launch, options, exposure, listener, record, Log(Path(record.status.log)))
     return _detach(server) if options.action == "detach" else _run(server)
 
 
@@ -119,7 +119,9 @@ def main(root: Path, argv: Sequence[str]) -> int:
         os.set_inheritable(descriptor, False)
     launch = launch._replace(bundle=replace(launch.bundle, generation=handover.generation))
     log = Log(Path(record.status.log), handover.log)
-    return Server(launch, options, exposure._replace(port=port), listener, record, log, handover).work()
+    return InnerLauncher(
+        launch, options, exposure._replace(port=port), listener, record, log, handover
+    ).work()
 
 
 @contextmanager
@@ -161,7 +163,7 @@ def _after_rollback(bundle: Bundle, first: Status) -> Status:
     return first._replace(notes=[note])
 
 
-def _detach(server: Server) -> int:
+def _detach(server: InnerLauncher) -> int:
     recorded, notify = os.pipe()
 
     def serve() -> int:
@@ -183,7 +185,7 @@ def _detach(server: Server) -> int:
     )
 
 
-def _run(server: Server, notify: int | None = None) -> int:
+def _run(server: InnerLauncher, notify: int | None = None) -> int:
     record = server.record
     record.update(status.STARTING, pid=os.getpid(), process=identity(os.getpid()))
     if notify is not None:
@@ -191,7 +193,7 @@ def _run(server: Server, notify: int | None = None) -> int:
     descriptors = server.listener.fileno(), server.log.descriptor
     handover = Handover(str(server.launch.bundle.root), server.options.words, *descriptors)
     first = record.status if record.status.snapshot else server.work
-    code = Versions(handover, record, server.remove_scratch).run(first)
+    code = OuterLauncher(handover, record, server.remove_scratch).run(first)
     server.tree.end(protocol.BRIEF_GRACE)
     with suppress(OSError, Failure):
         record.reload()

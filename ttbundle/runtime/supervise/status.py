@@ -93,7 +93,7 @@ class Status(NamedTuple):
     version: str = ""
     """A digest of its code, its settings and its packages."""
     rolled_back_from: str = ""
-    """The `version` that the folder held when a rollback returned to this one."""
+    """The `version` that the folder had when a rollback returned to this one."""
 
     @property
     def folder(self) -> Path:

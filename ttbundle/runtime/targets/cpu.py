@@ -22,7 +22,7 @@ from ttbundle.runtime.targets.drafting import (
     memory_of,
     model_size,
 )
-from ttbundle.runtime.targets.interface import Hardware, Launch, Target, TargetPlan
+from ttbundle.runtime.targets.interface import HardwareSummary, Launch, Target, TargetPlan
 from ttbundle.runtime.targets.stack import Stack
 
 _BINDING = "VLLM_CPU_OMP_THREADS_BIND"
@@ -45,8 +45,8 @@ class Cpu(Target):
         ),
     )
 
-    def describe(self, profile: Profile) -> Hardware:
-        return Hardware("CPU")
+    def describe(self, profile: Profile) -> HardwareSummary:
+        return HardwareSummary("CPU")
 
     def draft(self, model: Model, wish: Wish) -> Draft:
         config = model.config()

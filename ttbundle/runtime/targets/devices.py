@@ -120,7 +120,7 @@ def program_name(pid: int) -> str:
 
 
 def describe_holders(pids: Collection[int]) -> str:
-    """Name each process by its bundle or its program. Its arguments may hold a secret, and are left out."""
+    """Name each process by its bundle or its program. Its arguments may have a secret, and are left out."""
     return " and ".join(map(_describe, sorted(pids)))
 
 

@@ -39,7 +39,7 @@ class TargetOption(NamedTuple):
     """Whether it is followed by a path, which the target gets as an absolute one. If not, it gets ""."""
 
 
-class Hardware(NamedTuple):
+class HardwareSummary(NamedTuple):
     """What a profile runs on."""
 
     description: str
@@ -263,7 +263,7 @@ class Target:
         """Return each of the spec's keys that cannot work, with what is wrong."""
         return ()
 
-    def describe(self, profile: Profile) -> Hardware:
+    def describe(self, profile: Profile) -> HardwareSummary:
         """Say what a profile runs on."""
         raise NotImplementedError
 

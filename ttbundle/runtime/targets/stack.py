@@ -59,7 +59,7 @@ class Stack(NamedTuple):
                 f"python {python}.*",
                 *from_conda,
                 "ca-certificates",
-                # Some wheels expect the host to have these. libgcc holds libatomic.
+                # Some wheels expect the host to have these. libgcc contains libatomic.
                 "libgcc",
                 "libstdcxx",
                 "libzlib",

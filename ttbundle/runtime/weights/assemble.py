@@ -18,12 +18,20 @@ from ttbundle.runtime.base.tree import link_files, make_parents
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.weights import checks
-from ttbundle.runtime.weights.folders import COMMITS, MODEL_DIR, Place, Source, override_of, pinned, places
+from ttbundle.runtime.weights.folders import (
+    COMMITS,
+    MODEL_DIR,
+    Place,
+    Source,
+    at_last_commit,
+    override_of,
+    places,
+)
 from ttbundle.runtime.weights.gather import FileSources, Wanted, gather
 from ttbundle.runtime.weights.lora import adapter_files
 from ttbundle.runtime.weights.marker import (
     Digests,
-    Entry,
+    MarkedFile,
     Marker,
     files_in,
     read_marker,
@@ -85,7 +93,7 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
     for ref in (override or weights.hub, weights.config_from, drafter, *adapters):
         if ref is None or is_commit(ref.revision):
             continue
-        last = pinned(bundle, ref)
+        last = at_last_commit(bundle, ref)
         if last != ref and ref != override:
             continue
         sources.require_client()
@@ -193,7 +201,7 @@ def _lay_out(
     known = Digests.of(bundle.state, folder, old).remember() if old else {}
     # A shard that the folder already has moves over, unless something else shares its inode.
     kept = {
-        name: Entry(known[name], offered[name].file.size, offered[name].ref)
+        name: MarkedFile(known[name], offered[name].file.size, offered[name].ref)
         for name in filter(is_shard, names)
         if known.get(name, "") == offered[name].file.sha256
         and (sources.may_link or (folder / name).stat().st_nlink == 1)

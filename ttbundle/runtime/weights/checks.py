@@ -135,7 +135,7 @@ def check_shards(folder: Path, names: Collection[str], where: object, remedy: st
 
 def check_modules(folder: Path, names: Collection[str], where: object, remedy: str) -> None:
     """Refuse an embedding model without a layer that it names, which vLLM would skip in silence."""
-    for layer in missing_layers(folder, names):
+    if layer := next(missing_layers(folder, names), None):
         raise Failure(
             f"{where} lacks the layer {layer}/ that {_MODULES} names, so its vectors would be wrong", remedy
         )

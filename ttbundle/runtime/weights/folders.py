@@ -1,4 +1,4 @@
-"""Which folders hold a profile's weights. Nothing here writes or needs the network."""
+"""Which folders contain a profile's weights. Nothing here writes or needs the network."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Return what the marker of a folder that holds this source records."""
+        """Return what the marker of a folder that contains this source records."""
         origin = str(self.origin) if isinstance(self.origin, HubRef) else dict(self.origin)
         return digest_of([origin, str(self.config_from or "")])
 
@@ -61,7 +61,7 @@ class Located(NamedTuple):
     """Everything is there, and checked."""
     drafter_id: str | None = None
     fetched: bool = False
-    """Everything is there. After a copy this holds before `ready` does."""
+    """Everything is there. After a copy this is true before `ready` is."""
     revision: str | None = None
     """The commit that is served, or the branch until that is resolved. None if local or unconfirmed."""
     lora_dirs: Mapping[str, Path] = {}
@@ -71,12 +71,12 @@ class Located(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The folder that holds a source, or that is to hold it."""
+    """The folder that contains a source, or that is to contain it."""
 
     source: Source
     folder: Path
     marker: Marker | None
-    """None while the folder does not hold this source."""
+    """None while the folder does not contain this source."""
 
 
 def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
@@ -89,7 +89,7 @@ def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
     return HubRef(hub.repo, revision)
 
 
-def pinned(bundle: Bundle, ref: HubRef) -> HubRef:
+def at_last_commit(bundle: Bundle, ref: HubRef) -> HubRef:
     """Return `ref` at the commit that it last named here, if it ever did."""
     if not is_commit(ref.revision):
         for base in (bundle.state, bundle.root):
@@ -110,20 +110,20 @@ def prepared_folders(bundle: Bundle) -> dict[Path, Marker]:
     return {folder: marker for folder, marker in markers.items() if marker}
 
 
-def _holding(folder: Path, source: Source) -> Place | None:
+def _place_if_in(folder: Path, source: Source) -> Place | None:
     marker = read_marker(folder)
     return Place(source, folder, marker) if marker and marker.identity == source.identity else None
 
 
 def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
-    """Choose the folder among `names` that holds `source`, or else the one where it is to go."""
+    """Choose the folder among `names` that contains `source`, or else the one where it is to go."""
     for name in names:
-        if place := _holding(bundle.state / name, source):
+        if place := _place_if_in(bundle.state / name, source):
             return place
     if bundle.state == bundle.root:
         return Place(source, bundle.state / names[-1 if is_in_use(bundle.state / names[0]) else 0], None)
     for name in (*names, LOCAL_WEIGHTS):
-        place = _holding(bundle.root / name, source)
+        place = _place_if_in(bundle.root / name, source)
         if place and place.marker and all((place.folder / file).exists() for file in place.marker.files):
             return place
     # A separate state may be shared, so what is in model-dir/ there may be another bundle's.
@@ -134,17 +134,17 @@ def _place(bundle: Bundle, source: Source, names: list[str]) -> Place:
 def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list[Place]:
     """Return the model's place, then the drafter's if there is one, then each LoRA adapter's."""
     weights = bundle.plan.weights
-    base = weights.config_from and pinned(bundle, weights.config_from)
-    own = Source(pinned(bundle, weights.hub) if weights.hub else weights.files, base)
+    base = weights.config_from and at_last_commit(bundle, weights.config_from)
+    own = Source(at_last_commit(bundle, weights.hub) if weights.hub else weights.files, base)
     override = override_of(bundle, environ)
-    model = Source(pinned(bundle, override), base) if override else own
+    model = Source(at_last_commit(bundle, override), base) if override else own
     sibling = f"{MODEL_DIR}-{model.identity[:12]}"
     found = [_place(bundle, model, [MODEL_DIR, sibling] if model == own else [sibling])]
     if profile.drafter:
-        drafter = Source(pinned(bundle, profile.drafter.weights))
+        drafter = Source(at_last_commit(bundle, profile.drafter.weights))
         found.append(_place(bundle, drafter, [f"{DRAFTER_DIR}-{drafter.identity[:12]}"]))
     for name, adapter in bundle.plan.lora.items():
-        source = Source(pinned(bundle, adapter.hub) if adapter.hub else adapter.files, lora=name)
+        source = Source(at_last_commit(bundle, adapter.hub) if adapter.hub else adapter.files, lora=name)
         found.append(_place(bundle, source, [f"{LORA_DIR}-{source.identity[:12]}"]))
     return found
 

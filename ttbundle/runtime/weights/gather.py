@@ -24,7 +24,7 @@ from ttbundle.runtime.base.progress import track
 from ttbundle.runtime.base.tree import hard_link, make_parents
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.weights.folders import LORA_DIR, MODEL_DIR, prepared_folders
-from ttbundle.runtime.weights.marker import Entry, files_in, read_marker
+from ttbundle.runtime.weights.marker import MarkedFile, files_in, read_marker
 from ttbundle.runtime.weights.selection import is_shard, is_unneeded
 
 LINK = "TTBUNDLE_LINK_WEIGHTS"
@@ -98,7 +98,9 @@ class FileSources:
     def cached_files(self, ref: HubRef) -> Iterator[HubFile]:
         """List the files of a commit that happen to be in a cache. Nothing vouches for them."""
         for snapshot in (repo / "snapshots" / ref.revision for repo in self._repos(ref)):
-            for name in files_in(snapshot) if os.access(snapshot, os.R_OK) else ():
+            if not os.access(snapshot, os.R_OK):
+                continue
+            for name in files_in(snapshot):
                 if _readable(path := snapshot / name) and not is_unneeded(name):
                     # A blob is named by its digest, but a cache that was copied has lost those names.
                     blob = path.readlink().name if path.is_symlink() else ""
@@ -131,7 +133,7 @@ def _readable(path: Path) -> bool:
     return os.access(path, os.R_OK) and path.is_file()
 
 
-def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict[str, Entry]:
+def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict[str, MarkedFile]:
     """Put each file into `staging`, checked against its digest, and return the entries for a marker."""
     for half_downloaded in list(staging.rglob(f"{SCRATCH}*")):
         remove_tree(half_downloaded)
@@ -176,7 +178,7 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
         if is_shard(largest.path):
             say(f"Downloading {size(sum(file.size for _, file in rest.values()))} from {ref}")
         found |= fetch_all(rest)
-    return {file.path: Entry(found[staging / file.path], file.size, ref) for file, ref in files}
+    return {file.path: MarkedFile(found[staging / file.path], file.size, ref) for file, ref in files}
 
 
 def _from_host(file: HubFile, copies: Sequence[Path], staging: Path, link: bool) -> str | None:

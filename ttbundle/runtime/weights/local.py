@@ -24,7 +24,7 @@ from ttbundle.runtime.weights.assemble import seal
 from ttbundle.runtime.weights.checks import check_model, read_index
 from ttbundle.runtime.weights.folders import Source
 from ttbundle.runtime.weights.gather import copy_file
-from ttbundle.runtime.weights.marker import Digests, Entry, Marker, files_in, read_marker
+from ttbundle.runtime.weights.marker import Digests, MarkedFile, Marker, files_in, read_marker
 from ttbundle.runtime.weights.selection import INDEX, is_essential, is_shard, is_unneeded, serving_files
 
 MAX_FILES = 10_000
@@ -41,14 +41,14 @@ class Staged(NamedTuple):
 def local_files(source: Path) -> list[str]:
     """List the files to take from a model's folder, and refuse a model that is not whole."""
     if not source.is_dir():
-        raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that holds the model.")
+        raise BadUsage(f"{source} is not a folder", "Set weights.path to the folder that contains the model.")
     seen = count(1)
 
     def skip(name: str, entry: os.DirEntry[str]) -> bool:
         if next(seen) > MAX_FILES:
             raise BadUsage(
                 f"{source} has more files than the limit of {MAX_FILES:,}",
-                "Set weights.path to a folder that holds only the model.",
+                "Set weights.path to a folder that contains only the model.",
             )
         return entry.is_dir() and (is_unneeded(f"{name}/") or is_generated(entry))
 
@@ -57,9 +57,9 @@ def local_files(source: Path) -> list[str]:
     check_model(source, names, source, "Copy or download it again.")
     secrets = [name for name in names if not is_shard(name) and is_secret_file(source / name)]
     if needed := [name for name in secrets if is_essential(name)]:
-        raise BadUsage(f"{source / needed[0]} holds a token or a key", "Take it out of that file.")
+        raise BadUsage(f"{source / needed[0]} contains a token or a key", "Take it out of that file.")
     for name in secrets:
-        say(f"Leaving out {source / name}, which holds a token or a key")
+        say(f"Leaving out {source / name}, which contains a token or a key")
     return [name for name in names if name not in secrets]
 
 
@@ -112,5 +112,5 @@ def modes_allowed_in(folder: Path) -> int:
 
 def local_marker(folder: Path, digests: Mapping[str, str]) -> Marker:
     """Return the marker for a folder of local weights whose files have these digests."""
-    entries = {name: Entry(digests[name], (folder / name).stat().st_size) for name in sorted(digests)}
+    entries = {name: MarkedFile(digests[name], (folder / name).stat().st_size) for name in sorted(digests)}
     return Marker(Source(digests).identity, entries)

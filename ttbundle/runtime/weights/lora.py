@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.base.secrets import holds_secret
+from ttbundle.runtime.base.secrets import contains_secret
 from ttbundle.runtime.weights.checks import MAX_JSON_BYTES, all_tensors, check_model, read_model_json
 from ttbundle.runtime.weights.selection import is_document
 
@@ -56,8 +56,8 @@ def local_adapter_files(folder: Path) -> list[str]:
     names = adapter_files([path.name for path in folder.iterdir() if not path.is_dir()], folder)
     check_model(folder, names, folder, "Copy or download it again.")
     room_for(folder)
-    if secrets := [name for name in names if name != TENSORS and holds_secret(folder / name)]:
-        raise Failure(f"{folder / secrets[0]} holds a token or a key", "Take it out of that file.")
+    if secrets := [name for name in names if name != TENSORS and contains_secret(folder / name)]:
+        raise Failure(f"{folder / secrets[0]} contains a token or a key", "Take it out of that file.")
     return names
 
 
@@ -75,7 +75,7 @@ def room_for(folder: Path) -> int:
     return next(room for room in _RANKS if room >= max(ranks))
 
 
-def base_of(folder: Path) -> str:
+def base_model_of(folder: Path) -> str:
     """Return what an adapter names as the model that it was trained on: a repo, a path or nothing."""
     return str(read_model_json(folder / CONFIG, folder).get("base_model_name_or_path") or "")
 
@@ -97,8 +97,10 @@ def require_fit(
     differing = [key for key in base if own.get(key, base[key]) != base[key]]
     if not set(_FAMILY) <= set(differing):  # A fine-tune may add tokens, and a copy may change its class.
         differing = [key for key in differing if key in _SIZES]
-    causes = [f"{base_of(folder)} has {key} {base[key]}, and this model has {own[key]}" for key in differing]
-    for cause in causes or _misfits(folder, model, own.get("hidden_size")):
+    causes = [
+        f"{base_model_of(folder)} has {key} {base[key]}, and this model has {own[key]}" for key in differing
+    ]
+    if cause := next(iter(causes or _misfits(folder, model, own.get("hidden_size"))), None):
         raise Failure(
             f"the LoRA adapter {name} was made for another model: {cause}",
             f"Take it out of [lora], or serve the model that its {CONFIG} names.",

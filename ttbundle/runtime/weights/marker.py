@@ -28,7 +28,7 @@ _SMALL = 32 << 20
 
 
 @dataclass(frozen=True)
-class Entry:
+class MarkedFile:
     """One file of a folder. `hub` is where it came from, or None for local weights."""
 
     sha256: str
@@ -38,10 +38,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Marker:
-    """Which weights a folder holds, and the digest of each of its files."""
+    """Which weights a folder contains, and the digest of each of its files."""
 
     identity: str
-    files: Mapping[str, Entry]
+    files: Mapping[str, MarkedFile]
     confirmed: bool = True
     """The Hub's own list has shown that these are the commit's files, and all of them."""
     by_content: bool = False
@@ -72,7 +72,7 @@ def read_marker(folder: Path) -> Marker | None:
 
 def _marker(data: Table) -> Marker | None:
     files = {
-        name: Entry(row["sha256"], row["size"], row["hub"] and HubRef(**row["hub"]))
+        name: MarkedFile(row["sha256"], row["size"], row["hub"] and HubRef(**row["hub"]))
         for name, row in data["files"].items()
     }
     if not all(map(stays_inside, files)):
@@ -84,7 +84,7 @@ def _marker(data: Table) -> Marker | None:
 
 
 def read_note(base: Path, name: str) -> dict[str, Any]:
-    """Read a note. A missing or damaged one is empty, as all that it held can be found out again."""
+    """Read a note. A missing or damaged one is empty, as all that it had can be found out again."""
     return read_memo(base / NOTES / f"{name}.json", _NOTE_FORMAT, lambda note: dict(note["rows"])) or {}
 
 

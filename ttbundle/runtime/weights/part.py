@@ -27,14 +27,14 @@ from ttbundle.runtime.weights.marker import (
 from ttbundle.runtime.weights.prepare import ensure
 
 _COMMITS = f"{NOTES}/{COMMITS}.json"
-"""Which commit a branch named decides which folder holds its weights, so this note travels with them."""
+"""Which commit a branch named decides which folder contains its weights, so this note travels with them."""
 _UNCONFIRMED = NeedsNetwork(
     "these files came from a Hub cache, and the Hub has not confirmed them",
     "Try again where the Hub can be reached, or delete that folder if it is no longer served.",
 )
 
 
-class Weights(Part):
+class WeightsPart(Part):
     """Each folder is compared with its marker, and local weights with the plan."""
 
     name = "weights"
@@ -160,7 +160,7 @@ def _known_intact(state: Path, folder: Path) -> dict[str, str]:
 
 
 def _displaced(folder: Path, brought: Mapping[str, str]) -> list[str] | None:
-    """Name the files that would be lost with a folder, or return None if it holds just what is `brought`."""
+    """Name the files that would be lost with a folder, or return None if it has just what is `brought`."""
     names, known, marker = files_in(folder), _known_intact(folder.parent, folder), read_marker(folder)
     if marker and {*names, MARKER} == brought.keys() and not not_ours(folder, brought, brought, known=known):
         return None

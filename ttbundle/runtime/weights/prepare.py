@@ -68,7 +68,7 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, acce
     for source, folder, _ in (place for place in found if place.source.lora):
         config = found[0].folder / CONFIG
         own = lora.outline(read_model_json(config, config.parent)) if config.exists() else {}
-        base = _outline_of(lora.base_of(folder), bundle, environ)
+        base = _outline_of(lora.base_model_of(folder), bundle, environ)
         lora.require_fit(source.lora, folder, config.parent, own, base)
         lora.require_same_tokens(source.lora, folder, config.parent)
         if not any(re.match("--chat[-_]template(=|$)", word) for word in profile.args):

@@ -44,7 +44,7 @@ _SETTING = (
 
 
 def is_shard(name: str) -> bool:
-    """Tell whether a file holds tensors in the safetensors format."""
+    """Tell whether a file contains tensors in the safetensors format."""
     return name.endswith(".safetensors")
 
 
@@ -72,7 +72,7 @@ def serving_files(names: Collection[str], index: Mapping[str, str] | None, where
     if not shards:
         raise Failure(
             f"{where} has no safetensors weights",
-            "Name the folder or repo that holds model.safetensors or its shards. "
+            "Name the folder or repo that contains model.safetensors or its shards. "
             "transformers' save_pretrained converts other formats, once any LoRA adapter is merged.",
         )
     if missing := sorted(shards.difference(names)):

@@ -93,7 +93,7 @@ class Manifest:
 
     @property
     def is_private(self) -> bool:
-        """Whether it holds a file that only its owner may read."""
+        """Whether it contains a file that only its owner may read."""
         return any(member.kind == PRIVATE for member in self.members)
 
     def to_bytes(self) -> bytes:
@@ -105,8 +105,8 @@ class Manifest:
         return header(self.name, first) + text + padding(len(text)) + header(self.name, top)
 
 
-class Refused(Failure):
-    """An archive is damaged, or holds what none may."""
+class BadArchive(Failure):
+    """An archive is damaged, or contains what none may."""
 
     def __init__(self, cause: str, hint: str = "Copy the archive again, or have it packed again.") -> None:
         super().__init__(cause, hint)
@@ -118,33 +118,33 @@ def read_manifest(lines: Iterable[bytes]) -> Manifest:
         rows = (json.loads(line.decode()) for line in lines)
         head = next(rows, dict[str, Any]())
         if head["format"] > FORMAT:
-            raise Refused(
+            raise BadArchive(
                 f"the archive has format {head['format']}, and this ttbundle reads up to {FORMAT}",
                 "Upgrade ttbundle.",
             )
         name, digest, count = head["name"], head["digest"], head["entries"]
         _require_few(count)
         if _NAME.fullmatch(name) and re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
-            entries = list(checked(Member(*row) for row in rows))
+            entries = list(safe_members(Member(*row) for row in rows))
             if len(entries) == count:
                 return Manifest(name, digest, entries)
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise Refused("the archive's list of files is damaged")
+    raise BadArchive("the archive's list of files is damaged")
 
 
 def _require_few(count: int) -> None:
     if count > MAX_ENTRIES:
-        raise Refused(f"an archive holds at most {MAX_ENTRIES:,} entries", "Pack it with fewer files.")
+        raise BadArchive(f"an archive contains at most {MAX_ENTRIES:,} entries", "Pack it with fewer files.")
 
 
-def checked(entries: Iterable[Member]) -> Iterator[Member]:
+def safe_members(entries: Iterable[Member]) -> Iterator[Member]:
     """Yield each member, or refuse an unsafe one. Its folder must come first, so none is behind a link."""
     kinds = {"": FOLDER}
     for member in entries:
         _require_few(len(kinds))
         if fault := _fault(member, kinds):
-            raise Refused(f"{member.path!r} {fault}", "An archive holds nothing of the kind.")
+            raise BadArchive(f"{member.path!r} {fault}", "An archive contains nothing of the kind.")
         kinds[member.path] = member.kind
         yield member
 
@@ -198,7 +198,7 @@ class Piece(NamedTuple):
     after: bytes
 
 
-def batches(manifest: Manifest) -> Iterator[tuple[list[Piece], int]]:
+def member_batches(manifest: Manifest) -> Iterator[tuple[list[Piece], int]]:
     """Lay out all the members, and yield them in batches of about a CHUNK, each with its length."""
     pieces, length = [], 0
     for member in manifest.members:

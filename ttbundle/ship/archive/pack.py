@@ -22,7 +22,7 @@ from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.launch.plan import without_overrides
 from ttbundle.ship.archive import layout
-from ttbundle.ship.archive.layout import Manifest, Member, Refused
+from ttbundle.ship.archive.layout import BadArchive, Manifest, Member
 from ttbundle.ship.archive.reader import reading
 from ttbundle.ship.archive.selection import select
 from ttbundle.verify.check import Findings, bundle_root, check
@@ -71,7 +71,7 @@ def pack(
         # What is packed is what the spec serves, whatever this shell happens to override.
         chosen = select(findings, bundle, without_overrides(bundle, environ), options)
         digest = findings.digest_with(chosen.edits)
-        manifest = Manifest(bundle.plan.name, digest, list(layout.checked(chosen.in_order())))
+        manifest = Manifest(bundle.plan.name, digest, list(layout.safe_members(chosen.in_order())))
         written, sha256 = write_archive(manifest, chosen.sources, checked_at, target)
     if not is_standard_output(output) and output.is_file() and not manifest.is_private:
         os.umask(umask := os.umask(0o077))
@@ -139,7 +139,7 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
 
 
 def _is_archive(path: Path) -> bool:
-    with suppress(Refused), path.open("rb") as file, reading(file):
+    with suppress(BadArchive), path.open("rb") as file, reading(file):
         return True
     return False
 

@@ -22,7 +22,7 @@ from ttbundle.runtime.base.hashes import copy_hashed
 from ttbundle.runtime.base.progress import BYTES, Progress
 from ttbundle.runtime.base.workers import workers
 from ttbundle.ship.archive import layout
-from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, SHARED, Manifest, Member, Refused, encoded
+from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, SHARED, BadArchive, Manifest, Member, encoded
 
 # Bytes and `os` throughout: this runs for each of 70,000 files.
 # ruff: noqa: PTH102, PTH211
@@ -49,7 +49,7 @@ class _Sealed:
         data = self._source.read(count)
         self._first += data[: len(zstandard.FRAME_HEADER) - len(self._first)]
         if not self._first or not zstandard.FRAME_HEADER.startswith(self._first):
-            raise Refused(*_FOREIGN)
+            raise BadArchive(*_FOREIGN)
         return data or (self._rest.pop() if self._rest else b"")
 
 
@@ -62,12 +62,12 @@ def reading(source: BinaryIO) -> Iterator[tuple[Manifest, BinaryIO]]:
         stream = io.BufferedReader(frames)
         yield _begin(stream), stream
     except zstandard.ZstdError:
-        raise Refused(_BROKEN) from None
+        raise BadArchive(_BROKEN) from None
 
 
 def _read(stream: BinaryIO, count: int) -> bytes:
     if len(data := stream.read(count)) < count:
-        raise Refused(_BROKEN)
+        raise BadArchive(_BROKEN)
     return data
 
 
@@ -76,24 +76,24 @@ def _begin(stream: BinaryIO) -> Manifest:
     try:
         top, length = first.partition(b"/")[0].decode(), int(first[layout.SIZE], 8)
     except ValueError:
-        raise Refused(*_FOREIGN) from None
+        raise BadArchive(*_FOREIGN) from None
     if length < 0 or first != layout.header(top, Member(FILE, layout.MANIFEST, length)):
-        raise Refused(*_FOREIGN)
+        raise BadArchive(*_FOREIGN)
     if length > layout.MAX_BYTES:
-        raise Refused(
+        raise BadArchive(
             f"the archive's list of files is over {size(layout.MAX_BYTES)}", "Pack it with fewer files."
         )
     manifest = layout.read_manifest(_lines(stream, length))
     expected = layout.padding(length) + layout.header(top, Member(FOLDER, ""))
     if manifest.name != top or _read(stream, len(expected)) != expected:
-        raise Refused(_BROKEN)
+        raise BadArchive(_BROKEN)
     return manifest
 
 
 def _lines(stream: BinaryIO, length: int) -> Iterator[bytes]:
     while length:
         if not (line := stream.readline(min(length, layout.MAX_LINE))).endswith(b"\n"):
-            raise Refused(_BROKEN)
+            raise BadArchive(_BROKEN)
         length -= len(line)
         yield line
 
@@ -110,7 +110,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
         Progress() as progress,
         flushing(folder) if manifest.size > _LARGE else nullcontext(),
     ):
-        for slot, (pieces, length) in zip(cycle(range(_SLOTS)), layout.batches(manifest)):
+        for slot, (pieces, length) in zip(cycle(range(_SLOTS)), layout.member_batches(manifest)):
             _check(pieces, data := _read(stream, length), digests)
             if len(tasks) == _SLOTS:
                 tasks.popleft().result()
@@ -122,7 +122,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
         for task in tasks:
             task.result()
     if stream.read(len(layout.END + _SEAL) + 1) != layout.END + _SEAL:
-        raise Refused("the archive does not end where it declared: it is cut short, or holds more")
+        raise BadArchive("the archive does not end where it declared: it is cut short, or contains more")
     # Links are last, so that nothing passes through one even on a disk that takes two spellings for one name.
     for member in manifest.members:
         if member.kind == LINK:
@@ -134,13 +134,13 @@ def _check(pieces: list[layout.Piece], data: bytes, digests: dict[str, Any]) -> 
     view = memoryview(data)
     for (kind, path, whole, sha256), offset, before, start, end, after in pieces:
         if not (data.endswith(before, 0, start) and data.startswith(after, end)):
-            raise Refused(f"the archive does not hold what it declared, at {path!r}")
+            raise BadArchive(f"the archive does not contain what it declared, at {path!r}")
         digest = digests.pop(path) if offset else hashlib.sha256()
         digest.update(view[start:end])
         if offset + end - start < whole:
             digests[path] = digest
         elif kind in layout.WITH_CONTENT and digest.hexdigest() != sha256:
-            raise Refused(f"{path!r} in the archive does not have the hash that it declared")
+            raise BadArchive(f"{path!r} in the archive does not have the hash that it declared")
 
 
 def _write(parts: list[tuple[str, str, int, str, int, int, int]], root: bytes) -> None:

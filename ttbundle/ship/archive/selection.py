@@ -11,14 +11,14 @@ from pathlib import Path
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.hashes import sha256_files
-from ttbundle.runtime.base.secrets import holds_secret, is_secret_file
+from ttbundle.runtime.base.secrets import contains_secret, is_secret_file
 from ttbundle.runtime.base.tree import File, Tree
 from ttbundle.runtime.bundle import LOCAL_LORA, PROGRAMS, Bundle
 from ttbundle.runtime.bundle.code import is_litter
 from ttbundle.runtime.bundle.parts import Listing
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES
 from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, PRIVATE, PROGRAM, SHARED, Member, is_shared_shard
-from ttbundle.verify.check import RECIPE, Findings, Problem
+from ttbundle.verify.check import RECIPE, Findings, Mismatch
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Selection:
     members: dict[str, Member] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     """Where each file lies now."""
-    edits: list[Problem] = field(default_factory=list)
+    edits: list[Mismatch] = field(default_factory=list)
 
     def add(self, listing: Listing) -> None:
         """Add a folder's files, in place of any that have the same paths."""
@@ -41,7 +41,7 @@ class Selection:
         for name, target in sorted(listing.tree.links.items()):
             self.members[prefix + name] = Member(LINK, prefix + name, 0, target)
 
-    def keep_edit(self, listing: Listing, problem: Problem) -> None:
+    def keep_edit(self, listing: Listing, problem: Mismatch) -> None:
         """Take a file as it is in place of the recorded one, unless it is an added secret or log."""
         file, path = problem.file, str(Path(listing.path, problem.file.name))
         self.members.pop(path, None)
@@ -50,8 +50,8 @@ class Selection:
         if file.kind == "extra" and ((is_plain and is_secret_file(file.path)) or any(map(is_litter, names))):
             say(f"Leaving out {path}, which may be a secret or a log")
             return
-        if is_plain and holds_secret(file.path):
-            raise BadUsage(f"{file.path} holds what looks like a secret", "Take it out, and pack again.")
+        if is_plain and contains_secret(file.path):
+            raise BadUsage(f"{file.path} contains what looks like a secret", "Take it out, and pack again.")
         self.edits.append(problem)
         if is_plain:
             status = file.path.stat()

@@ -26,7 +26,7 @@ from ttbundle.runtime.bundle.parts import Incoming, Part
 from ttbundle.runtime.bundle.plan import read_plan
 from ttbundle.runtime.bundle.recipe_files import RECIPE_FILES, Swaps, is_inside
 from ttbundle.runtime.targets import target_for
-from ttbundle.ship.archive.layout import Manifest, Refused
+from ttbundle.ship.archive.layout import BadArchive, Manifest
 from ttbundle.ship.archive.reader import extract, reading
 from ttbundle.verify.check import COMMON_PARTS
 from ttbundle.verify.recipe import strays
@@ -54,7 +54,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
             raise BadUsage("an archive cannot be read from a terminal", "Name its file, or pipe it in.")
         with reading(file) as (manifest, stream):
             if not {PLAN, LOCK, RECIPE_FILES} <= manifest.digests.keys():
-                raise Refused("the archive holds no bundle")
+                raise BadArchive("the archive contains no bundle")
             root = (output or Path(manifest.name)).resolve()
             point_hints_at(bundle=root)
             with writer.opened(root) as staging, ExitStack() as cleanup:

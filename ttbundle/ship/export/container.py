@@ -1,4 +1,4 @@
-"""A Containerfile that copies an installed bundle, so the image holds exactly what served on the host."""
+"""A Containerfile that copies an installed bundle, so the image contains exactly what served on the host."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
     labels = {"app.kubernetes.io/name": "ttbundle", "app.kubernetes.io/instance": name}
     storage = {"requests": {"storage": _size("--storage", pods.storage)}}
     state = {"accessModes": ["ReadWriteOnce"], "resources": storage}
-    # In a StatefulSet each replica has a volume of its own. Locks do not hold across every kind.
+    # In a StatefulSet each replica has a volume of its own. Locks do not work on every kind of shared one.
     replicas = {
         "serviceName": name,
         "replicas": pods.replicas,

@@ -97,7 +97,7 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
 
 
 def require_utf8(words: Sequence[str]) -> None:
-    """Refuse a path or an argument that JSON and YAML cannot hold."""
+    """Refuse a path or an argument that JSON and YAML cannot contain."""
     for word in words:
         if re.search("[\ud800-\udfff]", word):
             raise BadUsage(f"{word!r} is not UTF-8, as all in this file must be", "Rename that file.")

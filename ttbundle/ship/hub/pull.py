@@ -47,7 +47,7 @@ def pull(repo: str, folder: Path | None, environ: Mapping[str, str]) -> Pulled:
     ref, remote = files_at(ref)
     if RECIPE_FILES not in remote:
         raise Failure(
-            f"{ref} holds no bundle that ttbundle pushed",
+            f"{ref} contains no bundle that ttbundle pushed",
             "`ttbundle import` reads a tt-model bundle, and `ttbundle init` starts from a model's weights.",
         )
     point_hints_at(bundle=folder)

@@ -1,4 +1,4 @@
-"""Uploading a recipe in one commit, so that the repo holds the old bundle or the new one."""
+"""Uploading a recipe in one commit, so that the repo contains the old bundle or the new one."""
 
 from __future__ import annotations
 
@@ -127,10 +127,10 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
             raise Failure(f"{path} has changed since it was built", _REBUILD)
         if (digests[name] != built or name.startswith(f"{ADAPTERS}/")) and is_secret_file(path):
             raise BadUsage(
-                f"{path} holds a token or a key, and a push would publish it",
+                f"{path} contains a token or a key, and a push would publish it",
                 "Take it out of that file, and have the code read it from the environment.",
             )
-    for path in code_in(root / ADAPTERS).values() if (root / ADAPTERS).is_dir() else ():
+    for path in code_in(root / ADAPTERS).values():
         if str(path.relative_to(root)) not in listed:
             raise Failure(
                 f"{path} is not part of the recipe, so the pushed adapter would lack it",
@@ -159,7 +159,7 @@ def _previous_files(
         name for name in remote if name != CARD and (name in listed or name.startswith(f"{ADAPTERS}/"))
     ]:
         raise Failure(
-            f"{head.repo} holds files that ttbundle did not push, such as {taken[0]}",
+            f"{head.repo} contains files that ttbundle did not push, such as {taken[0]}",
             "Push to a new repo, or delete those files from this one first.",
         )
     return {}

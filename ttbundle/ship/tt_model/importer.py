@@ -25,8 +25,8 @@ from ttbundle.runtime.base.tables import Table, without
 from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.bundle import METADATA, PLAN, WHEELS
 from ttbundle.runtime.packages.names import name_of
-from ttbundle.ship.tt_model.manifest import Manifest, read_manifest
-from ttbundle.ship.tt_model.settings import Launch
+from ttbundle.ship.tt_model.manifest import TtModelManifest, read_tt_model_manifest
+from ttbundle.ship.tt_model.settings import Invocation
 from ttbundle.spec.draft import safe_name
 from ttbundle.spec.model import named_repo
 from ttbundle.spec.problems import Problem
@@ -41,10 +41,10 @@ _GENERATED = (MANIFEST, "run.sh", "install.sh", "README.md")
 _STATE = re.compile(r"^(venv|model-dir|weights|generated)(/|$)|(^|/)(\.|__pycache__(/|$))")
 """What a bundle's host has added to it."""
 _STOCK_OVERRIDES = re.compile(r"(numpy|opencv-python-headless)\b")
-"""The Tenstorrent target holds these two back by itself."""
+"""The Tenstorrent target limits the versions of these two by itself."""
 
 
-class Draft(NamedTuple):
+class Translation(NamedTuple):
     """A spec's tables, the bundle's files by their paths beside it, and what could not be carried over."""
 
     data: Table
@@ -91,7 +91,7 @@ def import_bundle(where: str, output: Path | None) -> Imported:
 
     draft = translate(sizes, read, ref)
     left = [str(Problem((), line)) for line in (*draft.left, *left)]  # That makes each line printable.
-    notes = "".join(f"# Not carried over: {line}\n" for line in left) + "\n" * bool(left)
+    notes = "".join(f"# Not carried over: {line}\n" for line in left) + ("\n" if left else "")
     # It is not ./<name>, which is where `build` will write.
     spec = (output or Path(f"{draft.data['name']}-spec")) / f"{draft.data['name']}.toml"
     _write(spec, notes + dump_toml(draft.data), draft.copies, copy)
@@ -136,16 +136,16 @@ def _write(spec: Path, text: str, copies: Mapping[str, str], copy: Callable[[str
             remove_tree(scratch)
 
 
-def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef | None) -> Draft:
+def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef | None) -> Translation:
     """Draft a spec from a bundle's files. `read` gives a file's content, or nothing if it is missing."""
 
     def text(name: str) -> str:
         return read(normpath(name)).decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
-    manifest, left = read_manifest(read(MANIFEST))
+    manifest, left = read_tt_model_manifest(read(MANIFEST))
     names = [name for name in names if not _STATE.search(name)]
     data: Table = {"name": safe_name(manifest.name.rpartition("/")[2])}
-    launch = Launch(manifest, text("run.sh"), left)
+    launch = Invocation(manifest, text("run.sh"), left)
     data |= launch.tables(names, prepares=_PREPARE in names)
     wheels = _wheels(manifest, names, left)
     sources = {
@@ -160,17 +160,17 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     elif code:
         left.append("its code: the manifest names no entrypoint")
     data = _filled({key: _filled(value) if isinstance(value, dict) else value for key, value in data.items()})
-    # A variable or a setting that a spec may not hold is left out. Anything else stays, to be fixed.
+    # A variable or a setting that a spec may not contain is left out. Anything else stays, to be fixed.
     refused = {problem.key: problem for problem in checked(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}
-    return Draft(without(data, refused), copies, [*left, *map(str, refused.values())])
+    return Translation(without(data, refused), copies, [*left, *map(str, refused.values())])
 
 
 def _filled(table: Table) -> Table:
     return {key: value for key, value in table.items() if value not in (None, [], {})}
 
 
-def _wheels(manifest: Manifest, names: Collection[str], left: list[str]) -> dict[str, str]:
+def _wheels(manifest: TtModelManifest, names: Collection[str], left: list[str]) -> dict[str, str]:
     """Find each package's wheel. Those that the manifest names come first."""
     named = map(normpath, filter(None, (manifest.vllm_wheel, *manifest.wheels, *manifest.models_wheels)))
     folder = normpath(manifest.wheels_dir) if manifest.wheels_dir else None
@@ -189,9 +189,9 @@ def _wheels(manifest: Manifest, names: Collection[str], left: list[str]) -> dict
 
 
 def _packages(
-    manifest: Manifest, wheels: Collection[str], text: Callable[[str], str], left: list[str]
+    manifest: TtModelManifest, wheels: Collection[str], text: Callable[[str], str], left: list[str]
 ) -> Table:
-    """Make [packages] from the requirements. A line may hold a password, so it goes by number."""
+    """Make [packages] from the requirements. A line may contain a password, so it goes by number."""
     packages: Table = {"python": manifest.python, "vllm": manifest.vllm, "requirements": []}
     for number, line in _lines(text(manifest.overrides)):
         if not _STOCK_OVERRIDES.match(line):
@@ -218,7 +218,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _code(
-    manifest: Manifest, names: Collection[str], taken: Collection[str], left: list[str]
+    manifest: TtModelManifest, names: Collection[str], taken: Collection[str], left: list[str]
 ) -> dict[str, str]:
     """Find the files on the Python path, by their paths in the adapter. Name the rest, unless `taken`."""
     folder = normpath(manifest.model_dir.strip("/"))
@@ -226,7 +226,7 @@ def _code(
     read = {*_GENERATED, normpath(manifest.requirements), normpath(manifest.overrides)}
     files = [name for name in names if name not in read and not name.endswith((".whl", f"/{METADATA}"))]
     inside = {name.removeprefix(prefix): name for name in files if name.startswith(prefix)}
-    # In the bundle's root, only modules and the folders that hold some are code.
+    # In the bundle's root, only modules and the folders that contain some are code.
     modules = {path.partition("/")[0] for path in inside if path.endswith((".py", ".so"))}
     modules -= {_PREPARE, "vllm_models"}
     code = {path: name for path, name in inside.items() if prefix or path.partition("/")[0] in modules}

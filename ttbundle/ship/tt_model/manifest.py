@@ -9,7 +9,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from ttbundle.recipe.tt_model import MANIFEST, SCHEMA
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.base.tables import Table, dotted, split, walk, without
+from ttbundle.runtime.base.tables import Table, dotted, nested_items, split, without
 from ttbundle.spec.load import MAX_NESTING
 
 _REPACKAGE = "Make it again with `tt-model package-thin`, or draft a spec with `ttbundle init`."
@@ -33,7 +33,7 @@ class Pointer(BaseModel):
     revision: str | None = None
 
 
-class Manifest(BaseModel):
+class TtModelManifest(BaseModel):
     """All that the import reads of a manifest, with the defaults that tt-model gives it."""
 
     name: str
@@ -70,20 +70,20 @@ class Manifest(BaseModel):
 
 
 def check_storable(data: object) -> None:
-    """Raise ValueError for JSON that a spec could not hold."""
-    if not isinstance(data, dict) or any(len(key) > MAX_NESTING // 2 for key, _ in walk(data)):
+    """Raise ValueError for JSON that a spec could not contain."""
+    if not isinstance(data, dict) or any(len(key) > MAX_NESTING // 2 for key, _ in nested_items(data)):
         raise ValueError("it is not an object, or nests too deep")
     # JSON allows half of a surrogate pair, and UTF-8 does not.
     json.dumps(data, ensure_ascii=False).encode()
 
 
-def read_manifest(content: bytes) -> tuple[Manifest, list[str]]:
+def read_tt_model_manifest(content: bytes) -> tuple[TtModelManifest, list[str]]:
     """Parse the manifest of a schema 6 vLLM bundle, refuse any other, and list its unread keys."""
     try:
         check_storable(data := json.loads(content))
         if (schema := str(data.get("schema_version", 5))[:20]) != SCHEMA:
             raise BadUsage(f"{MANIFEST} has schema {schema!r}, and only {SCHEMA} can be imported", _REPACKAGE)
-        manifest = Manifest.model_validate(_without_nulls(data))
+        manifest = TtModelManifest.model_validate(_without_nulls(data))
     except ValidationError as error:
         faults = "; ".join(f"{dotted(each['loc'])}: {each['msg']}" for each in error.errors()[:10])
         raise BadUsage(f"{MANIFEST} is damaged: {faults}", _REPACKAGE) from None
@@ -91,7 +91,7 @@ def read_manifest(content: bytes) -> tuple[Manifest, list[str]]:
         raise BadUsage(f"{MANIFEST} is damaged: {error}", _REPACKAGE) from None
     if manifest.kind != "vllm":
         raise BadUsage(f"this is a {manifest.kind!r} bundle, and ttbundle serves only with vLLM")
-    rest = walk(without(data, map(split, _READ)))
+    rest = nested_items(without(data, map(split, _READ)))
     unread = (key for key, value in rest if value and not isinstance(value, dict | list))
     return manifest, [f"the manifest's {dotted(key)}" for key in unread]
 

@@ -1,7 +1,7 @@
 """Entering a bundle in tt-model's index of installed models.
 
 `tt-model rm` deletes an entry's folder without asking, so the entry names a disposable shim. The shim
-holds the bundle's path as text, and no link that a delete could follow.
+contains the bundle's path as text, and no link that a delete could follow.
 """
 
 from __future__ import annotations

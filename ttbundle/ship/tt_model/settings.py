@@ -23,7 +23,7 @@ from ttbundle.runtime.engine.arguments import ADDITIONAL_CONFIG, Option, additio
 from ttbundle.runtime.engine.owned import owned_argument
 from ttbundle.runtime.launch.environment import owned_variable
 from ttbundle.runtime.targets import target_for
-from ttbundle.ship.tt_model.manifest import Manifest, check_storable
+from ttbundle.ship.tt_model.manifest import TtModelManifest, check_storable
 from ttbundle.spec.schema import Drafter, Serve
 
 _TARGET = target_for("tenstorrent")
@@ -38,10 +38,10 @@ _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TEMPLATE = "chat_template.jinja"
 
 
-class Launch:
+class Invocation:
     """A bundle's variables and arguments. Each table takes out what it understands."""
 
-    def __init__(self, manifest: Manifest, script: str, left: list[str]) -> None:
+    def __init__(self, manifest: TtModelManifest, script: str, left: list[str]) -> None:
         """Read run.sh's text, or else the manifest. What cannot be carried over is added to `left`."""
         self.manifest, self.left, self.env = manifest, left, dict[str, str]()
         self.copies: dict[str, str] = {}
@@ -170,7 +170,7 @@ class Launch:
         for key in [key for key in Serve.model_fields if key != "args"]:
             flag = "--" + key.replace("_", "-")
             given = [option for option in self.flags if option.flag in (flag, f"--no-{flag[2:]}")]
-            # A value that the key cannot hold, such as 32k, stays among the arguments.
+            # A value that the key cannot contain, such as 32k, stays among the arguments.
             with suppress(ValidationError, IndexError):
                 values = given[-1].values
                 value = values[0] if len(values) == 1 else values or given[-1].flag == flag
@@ -183,7 +183,7 @@ class Launch:
         for option in self.flags:
             name = f"argument {option.flag}" if option.flag else "an argument"
             if not option.flag or any(has_secret(word) or "\0" in word for word in option.words):
-                self.left.append(f"{name}: it holds a secret, or is malformed")
+                self.left.append(f"{name}: it contains a secret, or is malformed")
             elif owned := owned_argument(option.words):
                 self.left.append(f"{name}: {owned[0][1]}")
             elif any("$" in word for word in option.words):

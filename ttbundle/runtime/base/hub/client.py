@@ -92,7 +92,7 @@ def find_file(ref: HubRef, path: str) -> HubFile:
     for file in list_files(ref, path.rpartition("/")[0]):
         if file.path == path:
             return file
-    raise NotOnHub(f"{ref} has no file {path}", f"See what it holds at {endpoint()}/{ref.repo}.")
+    raise NotOnHub(f"{ref} has no file {path}", f"See what it contains at {endpoint()}/{ref.repo}.")
 
 
 def library() -> Any:
@@ -103,7 +103,7 @@ def library() -> Any:
             f"cannot use the Hub: {error}", "`ttbundle verify BUNDLE` checks the bundle's packages."
         ) from None
 
-    # Its warnings hold signed addresses, and its 10 MB chunks would make a slow link look like a dead one.
+    # Its warnings contain signed addresses, and its 10 MB chunks would make a slow link look like a dead one.
     huggingface_hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 16
     try:

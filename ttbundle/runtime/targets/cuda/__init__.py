@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
+from ttbundle.runtime.base.console import counted
 from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Part
@@ -15,7 +16,7 @@ from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
     Finding,
-    Hardware,
+    HardwareSummary,
     ImportCheck,
     Launch,
     SpecKey,
@@ -51,11 +52,11 @@ class Cuda(Target):
         if not 1 <= settings.gpu_count(profile) <= settings.MOST_GPUS:
             yield "target.gpus", f"must be from 1 to {settings.MOST_GPUS}"
         for flag in settings.device_flags_in(profile.args):
-            yield "serve.args", f"must not hold {flag}: set target.gpus"
+            yield "serve.args", f"must not contain {flag}: set target.gpus"
 
-    def describe(self, profile: Profile) -> Hardware:
+    def describe(self, profile: Profile) -> HardwareSummary:
         count = settings.gpu_count(profile)
-        return Hardware(f"{count} NVIDIA GPU{'s' * (count > 1)}", count, f"cuda x{count}" * (count > 1))
+        return HardwareSummary(counted(count, "NVIDIA GPU"), count, f"cuda x{count}" if count > 1 else "")
 
     def draft(self, model: Model, wish: Wish) -> Draft:
         from ttbundle.runtime.targets.cuda import draft
@@ -69,9 +70,9 @@ class Cuda(Target):
         gpus.candidates(host.Host(environ), needs, min(map(settings.gpu_count, profiles)))
 
     def parts(self) -> Sequence[Part]:
-        from ttbundle.runtime.engine.caches import CompileCaches
+        from ttbundle.runtime.engine.caches import CompileCachesPart
 
-        return (CompileCaches(),)
+        return (CompileCachesPart(),)
 
     def import_check(self, bundle: Bundle) -> ImportCheck:
         return ImportCheck(check=f"{__name__}.import_check:whole_stack")

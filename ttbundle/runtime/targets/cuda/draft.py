@@ -15,7 +15,7 @@ _FOR_WEIGHTS = 0.8
 
 
 def draft(model: Model, wish: Wish) -> Draft:
-    """Choose the fewest GPUs that hold the weights. The context is left for vLLM to fit at each start."""
+    """Choose the fewest GPUs that the weights fit on. The context is left for vLLM to fit at each start."""
     try:
         return _on_this_host(model, Host(wish.environ))
     except NoDevices as failure:

@@ -86,7 +86,7 @@ def allowed(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
     mixed = len({gpu.name for gpu in present}) > 1
     if mixed and host.environ.get(ORDER) != "PCI_BUS_ID" and any(map(str.isdecimal, words)):
         raise NoDevices(
-            f"{GRANT} holds an index, and CUDA and nvidia-smi count unlike GPUs differently",
+            f"{GRANT} contains an index, and CUDA and nvidia-smi count unlike GPUs differently",
             f"Give UUIDs, or set {ORDER}=PCI_BUS_ID to count as nvidia-smi does.",
         )
     return list(dict.fromkeys(_named(word, present) for word in words))
@@ -104,7 +104,9 @@ def _named(word: str, present: Sequence[Gpu]) -> Gpu:
         found = [gpu for index, gpu in enumerate(present) if wanted in (gpu.address, str(index))]
     if len(found) != 1:
         listing = "".join(f"\n  {index}: {gpu} {gpu.uuid}" for index, gpu in enumerate(present))
-        raise NoDevices(f"{GRANT} holds {word[:80]!r}, which is not one GPU of this host:{listing}", _FORMS)
+        raise NoDevices(
+            f"{GRANT} contains {word[:80]!r}, which is not one GPU of this host:{listing}", _FORMS
+        )
     return found[0]
 
 

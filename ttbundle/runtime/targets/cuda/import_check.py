@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.engine.import_check import Model, step
+from ttbundle.runtime.engine.import_check import ModelToCheck, step
 from ttbundle.runtime.targets.cuda.settings import GRANT
 
 _EXTENSION = """\
@@ -18,7 +18,7 @@ PyMODINIT_FUNC PyInit_ttbundle_check(void) { return PyModule_Create(&module); }
 """
 
 
-def whole_stack(model: Model) -> Iterator[Failure]:
+def whole_stack(model: ModelToCheck) -> Iterator[Failure]:
     """Check that torch is a CUDA build, and that Triton can build and load a Python extension."""
     os.environ[GRANT] = ""
     with step("torch does not import", "Check that the spec's packages fit its version of torch."):

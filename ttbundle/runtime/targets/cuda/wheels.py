@@ -32,11 +32,11 @@ class Code(NamedTuple):
         return any(each <= capability for each in (*of_its_major, *self.ptx))
 
     def __str__(self) -> str:
-        return ", ".join(f"{each / 10}" for each in self.machine) + " and later" * bool(self.ptx)
+        return ", ".join(f"{each / 10}" for each in self.machine) + (" and later" if self.ptx else "")
 
 
 class Needs(NamedTuple):
-    """The CUDA that a set of wheels was built with, and the code that they hold."""
+    """The CUDA that a set of wheels was built with, and the code that they contain."""
 
     cuda: int
     """Its major version, or 0 if the lock does not show it."""

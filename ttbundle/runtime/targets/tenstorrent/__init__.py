@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from ttbundle.runtime.base.console import counted
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
@@ -18,7 +19,7 @@ from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
     Finding,
-    Hardware,
+    HardwareSummary,
     ImportCheck,
     Launch,
     Load,
@@ -133,10 +134,10 @@ class Tenstorrent(Target):
 
         return settings.problems(profile)
 
-    def describe(self, profile: Profile) -> Hardware:
+    def describe(self, profile: Profile) -> HardwareSummary:
         mesh = parse_mesh(profile.mesh or "")
-        return Hardware(
-            description=f"{mesh.name}: {mesh.chips} {profile.arch} chip{'s' * (mesh.chips > 1)}",
+        return HardwareSummary(
+            description=f"{mesh.name}: {counted(mesh.chips, f'{profile.arch} chip')}",
             devices=mesh.chips,
             label=mesh.name,
             tags=(profile.arch or "", mesh.name.lower()),
@@ -168,7 +169,7 @@ class Tenstorrent(Target):
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.tenstorrent import sfpi_install, stored_caches
 
-        return sfpi_install.Sfpi(), stored_caches.Caches()
+        return sfpi_install.SfpiPart(), stored_caches.CachesPart()
 
     def import_check(self, bundle: Bundle) -> ImportCheck:
         from ttbundle.runtime.targets.tenstorrent import checks

@@ -141,7 +141,7 @@ def _read_links(cluster: Mapping[str, Any], devices: Sequence[Device]) -> dict[D
 
 
 def linked_sets(mesh: Mesh, devices: Sequence[Device], known: Mapping[str, Links]) -> list[list[Device]]:
-    """Return the sets of devices whose links hold the mesh, those on the fewest boards first.
+    """Return the sets of devices whose links make the mesh, those on the fewest boards first.
 
     A line of chips also fits a wider grid. That comes first, as it is how Tenstorrent cables its own hosts.
     """

@@ -37,7 +37,7 @@ _READ_APART = {*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled"}
 """A walk enters these only if it starts there. The last is firmware, large and never edited."""
 _KERNEL_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".tpp", ".S", ".ld")
 _SETS_OPT_LEVELS = {".py": b"KernelBuildOptLevel", ".so": b"libtt_metal.so"}
-"""What a file holds if it can choose a kernel's opt_level, which ttnn leaves out of its own key."""
+"""What a file contains if it can choose a kernel's opt_level, which ttnn leaves out of its own key."""
 _NOT_THE_MODEL = ("ttnn", "vllm", "vllm-tt-plugin")
 
 _File = tuple[str, str, os.stat_result]
@@ -124,7 +124,7 @@ def ttnn_kernel_sources(site_packages: Path) -> str:
 
 
 def _asked_for(bundle: Bundle) -> list[str]:
-    """Return the hashes of the packages asked for by name, as any of them may hold the model's code."""
+    """Return the hashes of the packages asked for by name, as any of them may contain the model's code."""
     lock = bundle.lock
     asked = re.findall(r"[\w-]+", re.sub(r"[_.]", "-", " ".join(lock.request.requirements).lower()))
     named = [package for package in lock.packages if package.name in asked]

@@ -84,14 +84,14 @@ def shared_base(environ: Mapping[str, str]) -> Path | None:
 
 
 def caches_in(base: Path) -> list[Cache]:
-    """Find our caches in a folder that may hold other things: each is named by a key, and has a record."""
+    """Find our caches in a folder that may contain other things: each is named by a key, and has a record."""
     keyed = (Cache(folder) for folder in sorted(base.glob("*")) if re.fullmatch("[0-9a-f]{16}", folder.name))
     return [cache for cache in keyed if cache.folder.is_dir() and cache.record()["about"]]
 
 
 def describe(launch: Launch) -> str:
     """Say what a launch serves, for a cache's record."""
-    mesh = launch.settings.mesh.name + " (simulator)" * bool(launch.settings.simulator)
+    mesh = launch.settings.mesh.name + (" (simulator)" if launch.settings.simulator else "")
     return f"{launch.bundle.plan.name}, profile {launch.profile.name}, {mesh}"
 
 

@@ -35,7 +35,7 @@ def _entry(word: str) -> str:
         return address
     if asic_id := _ASIC_ID.fullmatch(lower):
         return asic_id[1]
-    raise NoDevices(f"TT_VISIBLE_DEVICES holds {word[:80]!r}, which does not name a chip", _FORMS)
+    raise NoDevices(f"TT_VISIBLE_DEVICES contains {word[:80]!r}, which does not name a chip", _FORMS)
 
 
 def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:

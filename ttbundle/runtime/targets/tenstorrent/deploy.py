@@ -58,7 +58,7 @@ def requirements(settings: Settings) -> DeployRequirements | None:
 
 
 def _cards(mesh: Mesh, arch: str) -> list[_Card]:
-    """A bare shape goes on the cards of the smallest named meshes that could hold it."""
+    """A bare shape goes on the cards of the smallest named meshes that it fits in."""
     names = {mesh.name}
     if mesh.arch is None:
         roomy = [each for each in MESHES if each.arch == arch and each.chips >= mesh.chips]

@@ -48,7 +48,7 @@ def problems(profile: Profile, mesh: Mesh) -> Iterator[tuple[str, str]]:
     most = _TILE_ROWS // max(drafter.block, 1)
     reason = f"max_num_seqs x drafter.block ({drafter.block}) may not exceed {_TILE_ROWS}"
     if mesh.chips == 2 and most > 4:
-        most, reason = 4, "two chips hold no more"
+        most, reason = 4, "no more fit on two chips"
     sequences = profile.serve.get("max_num_seqs")
     if not isinstance(sequences, int) or sequences > most:
         yield (

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
-from ttbundle.runtime.base.console import say
+from ttbundle.runtime.base.console import counted, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.targets.drafting import (
     Draft,
@@ -128,7 +128,7 @@ def _mesh_name(text: str) -> str:
 
 
 def _chips_in_words(counts: Mapping[str, int]) -> str:
-    return " and ".join(f"{count} {card} chip{'s' * (count > 1)}" for card, count in counts.items())
+    return " and ".join(counted(count, f"{card} chip") for card, count in counts.items())
 
 
 def _rows_of(model: Model, catalog: Sequence[Row]) -> list[Row]:
@@ -190,10 +190,10 @@ def _from_row(row: Row, model: Model, why: str) -> Draft:
     if row.repo in _OWN_CLASSES:
         tables["adapter"] = dict(zip(("arch", "main_class"), _OWN_CLASSES[row.repo], strict=True))
 
-    whose = f"{row.repo} on {row.fallback or row.machine.name}"
+    machine = f"{row.fallback}, which stands in for it" if row.fallback else row.machine.name
     about = [
         f"It runs on Tenstorrent's {row.machine.name}, {why}.",
-        f"The settings are Tenstorrent's for {whose}{', which stands in for it' * bool(row.fallback)}.",
+        f"The settings are Tenstorrent's for {row.repo} on {machine}.",
         f"Their status is {row.status}. They were checked on tt-metal {data['tt_metal_commit']}, "
         "and ttbundle has not tried them on a card.",
     ]

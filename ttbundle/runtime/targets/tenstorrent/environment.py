@@ -59,7 +59,8 @@ def target_plan(
     }
     env = _defaults(launch, chosen, converted, root) | _model_class(launch, root) | _chips(settings, chosen)
     env |= {name: str(path) for name, path in paths.items()}
-    links, notes = {alias / "kernels": caches.kernels.kernels}, [tensors.KEPT] * settings.keep_tensors
+    links = {alias / "kernels": caches.kernels.kernels}
+    notes = [tensors.KEPT] if settings.keep_tensors else []
     files: dict[Path, str] = {}
     if not settings.mock and ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
         links[root / "runtime/sfpi"] = toolchain
@@ -101,7 +102,7 @@ def _defaults(launch: Launch, chosen: Sequence[Device], converted: Path, root: P
     env = {name: given.get(name, value) for name, value in env.items()}
     # ttnn knows a P300 only as a whole.
     half_a_p300 = launch.settings.mesh.chips == 1 and tensors.card_of(chosen) == "p300"
-    if graph := given.get(mock.MESH_GRAPH, ONE_CHIP_GRAPH * half_a_p300):
+    if graph := given.get(mock.MESH_GRAPH, ONE_CHIP_GRAPH if half_a_p300 else ""):
         # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
         env[mock.MESH_GRAPH] = str(root / graph)
     return env
@@ -132,12 +133,15 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> dict[str, str]:
 def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
     """tt-metal's code tells one model from another by the path of its weights."""
     path = alias / "model" / launch.bundle.plan.weights.model_name
-    misleading = f"tt-metal's code takes the letters `it` in {alias.parent} to mean an instruct model"
+    warning = (
+        f"tt-metal's code takes the letters `it` in {alias.parent} to mean an instruct model. "
+        "Set TTBUNDLE_RUNTIME_DIR to another folder."
+    )
     return TargetPlan(
         env=dict.fromkeys(("HF_MODEL", "MODEL_WEIGHTS_DIR"), str(path)),
         model_dir=path,
         links={path: launch.weights.model_dir},
-        notes=[f"{misleading}. Set TTBUNDLE_RUNTIME_DIR to another folder."] * ("it" in str(alias).lower()),
+        notes=[warning] if "it" in str(alias).lower() else [],
     )
 
 
@@ -165,7 +169,7 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
 def find_ttnncpp(ttnn: Path) -> Path:
     """Return the library to preload: loaded late, it can overflow glibc's static TLS block.
 
-    A wheel that auditwheel repaired may hold two, and it is the one in `.libs` that ttnn loads.
+    A wheel that auditwheel repaired may contain two, and it is the one in `.libs` that ttnn loads.
     """
     for folder in ("ttnn.libs", "*.libs", "ttnn/build/lib"):
         if found := sorted(ttnn.parent.glob(f"{folder}/_ttnncpp*.so")):

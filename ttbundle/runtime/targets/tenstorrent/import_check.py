@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 from ttbundle.runtime.base.errors import Failure
-from ttbundle.runtime.engine.import_check import Model, describe, step
+from ttbundle.runtime.engine.import_check import ModelToCheck, describe_error, step
 from ttbundle.runtime.targets.tenstorrent.calls import mismatches, plugin_calls
 from ttbundle.runtime.targets.tenstorrent.failures import MODEL_AND_PLUGIN_HINT
 
@@ -27,14 +27,14 @@ _MISSING_HINT = (
 _MOST_RETRIES = 20
 
 
-def ttnn_alone(model: Model) -> list[Failure]:
+def ttnn_alone(model: ModelToCheck) -> list[Failure]:
     """Check what can be checked of a bundle that has no plugin."""
     with step("ttnn does not import", "Check that its wheel fits the bundle's Python, numpy and torch."):
         import_module("ttnn")
     return []
 
 
-def whole_stack(model: Model) -> Iterator[Failure]:
+def whole_stack(model: ModelToCheck) -> Iterator[Failure]:
     """Yield each mismatch between the four parts. One that hides the rest is raised."""
     ttnn_alone(model)
     with step("the plugin and vLLM disagree", _VERSIONS_HINT):
@@ -73,7 +73,7 @@ def _hidden_by(loaded: ModuleType) -> Iterator[Failure]:
             yield Failure(f"{loaded.__file__} would run in place of {own[0]}", hint)
 
 
-def _main_class(model: Model) -> str | None:
+def _main_class(model: ModelToCheck) -> str | None:
     """Return the `module:Class` that the plugin will load, if that can be known before a start."""
     from vllm.model_executor.models.registry import ModelRegistry
 
@@ -145,9 +145,9 @@ def _import_failure(error: Exception, part: str, provider: str) -> Failure:
     other = _PARTS.get(package, package)
     if package and isinstance(sys.modules.get(package), MagicMock):
         return Failure(
-            f"{user} needs `{provider}`, which is not installed: {describe(error)}",
+            f"{user} needs `{provider}`, which is not installed: {describe_error(error)}",
             "Add what is missing under [packages].",
         )
     if package and other != user:
-        return Failure(f"{user} and {other} disagree: {describe(error)}", _VERSIONS_HINT)
-    return Failure(f"{part} does not import: {describe(error)}", "Fix that line, and build again.")
+        return Failure(f"{user} and {other} disagree: {describe_error(error)}", _VERSIONS_HINT)
+    return Failure(f"{part} does not import: {describe_error(error)}", "Fix that line, and build again.")

@@ -133,7 +133,7 @@ def _fill(cache: Cache, launch: Launch, key: str) -> None:
                 # Kernels are code, and another user may have taken the path of a bundle that is gone.
                 if fits and _changed_at(other) >= filled_at and (base in own or _is_mine(other)):
                     _copy_missing(other, cache)
-    about = f"kernels for {launch.settings.arch}" + " (simulator)" * bool(launch.settings.simulator)
+    about = f"kernels for {launch.settings.arch}" + (" (simulator)" if launch.settings.simulator else "")
     cache.update(launch, about=about, booted=True, kernels=key)
     announce(launch.private_dir, base_of(launch))
 

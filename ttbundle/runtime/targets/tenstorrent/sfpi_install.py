@@ -91,7 +91,7 @@ def _unpack(archive: Path, release: sfpi.Release) -> None:
             tar.extract(member, archive.parent)
     top = archive.with_name("sfpi")
     if not (top / sfpi.COMPILER).is_file():
-        raise Failure(f"{archive.name} holds no sfpi/{sfpi.COMPILER}")
+        raise Failure(f"{archive.name} contains no sfpi/{sfpi.COMPILER}")
     for entry in list(top.iterdir()):
         entry.rename(top.with_name(entry.name))
     top.rmdir()
@@ -116,7 +116,7 @@ def _edits_in(folder: Path) -> list[str]:
     return [each.name for each in _differences(folder, _record(folder) or Tree()) if each.kind != "missing"]
 
 
-class Sfpi(Part):
+class SfpiPart(Part):
     """Each release in `sfpi/` is compared with the record that its install wrote."""
 
     name = folder = "sfpi"

@@ -97,12 +97,10 @@ def _remove(cache: Cache) -> None:
         with suppress(OSError):
             Path(folder).rmdir()
     if cache.folder.exists():
-        say(
-            f"{cache.folder} stays, as it holds files that ttnn is not known to have made. They may be yours."
-        )
+        say(f"{cache.folder} stays, as it has files that ttnn is not known to have made. They may be yours.")
 
 
-class Caches(Part):
+class CachesPart(Part):
     """Each cache's tensors are compared with its record. ttnn checks the kernels itself."""
 
     name = "caches"

@@ -1,7 +1,7 @@
 """The cache of converted weights.
 
 A model finds its cached tensors by name alone, and takes whatever is there. So each cache is a folder named
-by all that shapes it (see cache_key.py), and holds only tensors that are as its record says. The record
+by all that shapes it (see cache_key.py), and contains only tensors that are as its record says. The record
 lists what was written during a boot. Anything else may be the user's, and is moved out of the model's way.
 Since the user can write during a boot too, only files with ttnn's own names are ever deleted.
 """
@@ -84,7 +84,9 @@ def use(launch: Launch, key: str, card: str, waiting: Callable[[str], None]) -> 
             try_lock(booting.fileno(), wait=True)
         _keep_private(cache, launch)
         _keep_only_intact(cache)
-        cache.update(launch, about=describe(launch) + " (--keep-tensors)" * launch.settings.keep_tensors)
+        cache.update(
+            launch, about=describe(launch) + (" (--keep-tensors)" if launch.settings.keep_tensors else "")
+        )
         _copy_shipped(cache, Cache(launch.bundle.root / OWN / key), card)
         if not is_warm(cache, card) and not launch.settings.mock:
             say(f"The caches are {shortage(cache, launch) or COLD}")
@@ -219,7 +221,9 @@ def _keep_private(cache: Cache, launch: Launch) -> None:
     """Close the tensors to whoever cannot read the weights, as they are the weights in another form."""
     modes = [shard.stat().st_mode for shard in launch.weights.model_dir.glob("*.safetensors")]
     closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
-    for folder in (cache.tensors, cache.folder / SAVED) if closed else ():
+    if not closed:
+        return
+    for folder in (cache.tensors, cache.folder / SAVED):
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(PermissionError):  # Another user made this cache, and so has the same weights.
             folder.chmod(folder.stat().st_mode & ~closed)

@@ -33,7 +33,7 @@ from ttbundle.runtime.supervise.protocol import Handover
 from ttbundle.runtime.supervise.snapshot import keep_snapshot, version_in
 from ttbundle.runtime.supervise.status import Record, Restart, Status
 
-_TAKES_OVER = f"{LAUNCHER}/runtime/supervise/versions.py"
+_TAKES_OVER = f"{LAUNCHER}/runtime/supervise/outer.py"
 _SPARE_BYTES = 1 << 20
 
 
@@ -44,7 +44,7 @@ class _Version(NamedTuple):
     locks: ExitStack
 
 
-class Versions:
+class OuterLauncher:
     """Runs inner launchers until none is left. One serves, one may be coming up, and others may be ending.
 
     Under `serve --reload` one more stands by, with vLLM imported, to be the next that comes up.
@@ -213,7 +213,7 @@ class Versions:
         elif pid == self._incoming and not self._stopping:
             self._incoming, self._needs_room = 0, False
             if stood_by and not status.read_incoming(self._record.folder):
-                self._bring_up(None)  # Its imports did not fit what the bundle now holds.
+                self._bring_up(None)  # Its imports did not fit what the bundle now contains.
             else:
                 self._on_failed_takeover(code)
         if not (self._serving or self._incoming or self._stopping):
