@@ -20,7 +20,7 @@ print(start_in_fork(lambda: {work})())
 """
 SPAWN = """
 import multiprocessing, os, signal, sys, time
-from ttbundle.runtime.base.safe_fork import open_descriptors
+from ttbundle.runtime.base.processes import open_files
 from ttbundle.runtime.engine.prefork import prefork_engine
 import early
 
@@ -30,7 +30,7 @@ def engine(name):
         os.kill(os.getpid(), signal.SIGKILL)
 
 if __name__ == "__main__":
-    prefork_engine(["late"], open_descriptors(), None)
+    prefork_engine(["late"], open_files(), None)
     os.environ[sys.argv[1]] = "1"
     process = multiprocessing.get_context("spawn").Process(target=engine, args=sys.argv[1:])
     process.start()

@@ -217,12 +217,12 @@ def test_verify_names_the_layer_that_a_released_folder_lacks_and_repair_fetches_
     script = """
 import os, pathlib
 from ttbundle.runtime.bundle import open_bundle
-from ttbundle.runtime.weights.part import Weights
+from ttbundle.runtime.weights.part import WeightsPart
 bundle = open_bundle(pathlib.Path(), os.environ)
-found = Weights().check(bundle, os.environ, quick=True).differences
+found = WeightsPart().check(bundle, os.environ, quick=True).differences
 assert [(each.kind, each.name) for each in found] == [("missing", "2_Dense/")]
-assert not Weights().repair(bundle, os.environ, found)
-assert Weights().check(bundle, os.environ, quick=True)[1:] == ([], [])
+assert not WeightsPart().repair(bundle, os.environ, found)
+assert WeightsPart().check(bundle, os.environ, quick=True)[1:] == ([], [])
 """
     folder = without_its_layer
     subprocess.run([sys.executable, "-c", script], cwd=folder.root, env=folder.env, check=True)

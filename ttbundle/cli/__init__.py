@@ -3,8 +3,6 @@
 They import that function inside the command, so that `--help` loads nothing but click.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import sys
@@ -41,9 +39,6 @@ def _parse_and_run() -> int | None:
 
     try:
         code: int | None = cli.main(prog_name="ttbundle", standalone_mode=False)
-    except SystemExit as ending:
-        # click turns a closed pipe into exit code 1, and every other way to an end gives 141.
-        raise ending.__context__ if isinstance(ending.__context__, BrokenPipeError) else ending from None
     except click.Abort:
         raise KeyboardInterrupt from None
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,7 +1,5 @@
 """The commands that write a spec, make a bundle of it and test that."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from operator import itemgetter

@@ -1,7 +1,5 @@
 """The command group, and the parameters that several commands share."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The help: commands grouped by the work that they do, each with an example."""
 
-from __future__ import annotations
-
 import os
 import re
 from importlib import import_module
@@ -11,6 +9,7 @@ from typing import Any
 import click
 
 from ttbundle.runtime.base.console import VERBOSE
+from ttbundle.runtime.base.errors import after_closed_pipe
 
 GROUPS = {
     "Run": {
@@ -93,6 +92,13 @@ class Group(Command, click.Group):
     """Lists its commands with their whole summaries, and the top-level ones by kind of work."""
 
     command_class, group_class = Command, type
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run a command. Left to click, a closed pipe would give the exit code of a failure."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            return after_closed_pipe()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         """Return a command. Those in `run` must be quick, so they are found without the other modules."""

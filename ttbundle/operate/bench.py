@@ -1,7 +1,5 @@
 """`ttbundle bench`: put a bundle's server under load with vLLM's own benchmark."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial

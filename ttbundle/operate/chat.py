@@ -1,7 +1,5 @@
 """`ttbundle chat`: one answer, or a conversation in the terminal."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -1,7 +1,5 @@
 """`doctor` and `caches`: whether this host can serve a bundle, and what the bundle keeps on it."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path

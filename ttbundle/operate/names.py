@@ -3,8 +3,6 @@
 Running servers are found through /proc, whoever started them. Other bundles are known by notes in the store.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

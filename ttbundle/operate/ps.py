@@ -1,7 +1,5 @@
 """`ttbundle ps`: this user's servers, and the bundles that are not running."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

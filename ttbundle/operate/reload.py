@@ -1,7 +1,5 @@
 """`serve --reload`: a server that follows its author's edits."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path

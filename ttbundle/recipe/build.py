@@ -1,7 +1,5 @@
 """`ttbundle build`: spec -> lock -> recipe."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The bundle's README.md, which is also its model card on the Hub."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """What `list` and `check` say of a spec."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Which wheels a bundle carries: those of `--wheel`, else the spec's, else the host's."""
 
-from __future__ import annotations
-
 import os
 import re
 import zipfile

@@ -4,8 +4,6 @@ A build keeps as many pins as it can. It takes them from the spec's lock first, 
 build's, which also has what `--wheel` and the install have added.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A resolved spec and its lock, as the files of a recipe. The same inputs give the same bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

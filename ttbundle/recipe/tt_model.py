@@ -1,7 +1,5 @@
 """The files that Tenstorrent's own tools read: tt-model's manifest, and the vLLM plugin's metadata."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ttbundle import __version__

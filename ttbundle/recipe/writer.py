@@ -1,7 +1,5 @@
 """The one place that writes a recipe. A kill at any moment leaves the old version or the new one."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Operating a bundle's servers from another process: start one, find it, read its log, restart or stop it."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

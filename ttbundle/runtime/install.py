@@ -1,7 +1,5 @@
 """What install.sh does: install the packages, let the target add its own files, and check the imports."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """run.sh: plan a launch, then print it or carry it out. Each ending imports only what it needs."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping, Sequence

@@ -5,8 +5,6 @@ reference writes its continuations first, and the model under test is put back o
 also means that the two never have to run at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The tests: a spec's [[smoke]] entries, those that a spec with none gets, and the measure of speed."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

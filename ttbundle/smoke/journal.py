@@ -1,7 +1,5 @@
 """A run as it goes, on the screen and in its folder. The marker there is deleted first and written last."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

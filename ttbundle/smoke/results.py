@@ -1,7 +1,5 @@
 """What a run found, and how that reads as JSON, JUnit XML and Markdown."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """One run, from the first check to the marker."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Getting a server to test, and making sure of what it serves."""
 
-from __future__ import annotations
-
 import re
 import signal
 import socket

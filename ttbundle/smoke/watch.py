@@ -1,7 +1,5 @@
 """`--watch-port`: a page, and the run as JSON for it to show. No request names a file."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

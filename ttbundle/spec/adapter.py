@@ -1,7 +1,5 @@
 """Reading a model's code without running it, for its syntax errors and its imports."""
 
-from __future__ import annotations
-
 import ast
 import re
 import sys

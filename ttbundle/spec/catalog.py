@@ -1,7 +1,5 @@
 """The specs that ship with ttbundle."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -1,7 +1,5 @@
 """Drafting a spec from a model's name: each target is asked in turn, and the first that can serve it does."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

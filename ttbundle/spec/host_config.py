@@ -1,7 +1,5 @@
 """The host's config.toml, which names once the sources of the packages that are on no index."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Reading a spec, and those that it extends, from disk."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Reading what a draft needs to know of a model, from the Hub or a folder, and refusing what is no model."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The author's own files in a spec: those that a build takes in, and those that a move would lose."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path

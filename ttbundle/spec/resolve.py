@@ -1,7 +1,5 @@
 """What a checked spec resolves to: its Hub sources, the launcher's plan, and bundle.toml."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Checking a whole spec: its types, what may never enter a bundle, and the rules between its keys."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence

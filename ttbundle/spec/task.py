@@ -1,7 +1,5 @@
 """Telling a model's task from its files, before there is a server to ask."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The kinds of value in a spec: what people may type for each, and the one form that it is kept in."""
 
-from __future__ import annotations
-
 import re
 from pathlib import PurePath
 from typing import Annotated, Any, NamedTuple

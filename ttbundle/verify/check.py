@@ -1,7 +1,5 @@
 """Naming each changed, missing or extra file, part by part. Nothing here needs the network."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`ttbundle verify`: checking, repairing on request, and how the result reads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Checking and repairing the recipe. It says what the other parts should be, so it needs none of them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Building a wheel from an sdist, a project, a plain package folder or git. The store keeps each one."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import sys

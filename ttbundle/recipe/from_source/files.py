@@ -1,7 +1,5 @@
 """Which of a source's files count, and writing files into a wheel whose bytes depend on nothing else."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import io

@@ -1,7 +1,5 @@
 """Fetching one folder of one commit, and no more: tt-metal's whole repository is gigabytes."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Making a wheel of a folder of Python code that has no build files, such as tt-metal's `models`."""
 
-from __future__ import annotations
-
 import ast
 import re
 import sys

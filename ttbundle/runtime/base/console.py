@@ -1,7 +1,5 @@
 """Text for people. Notes go to standard error, which leaves standard output for results."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

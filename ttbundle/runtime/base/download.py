@@ -1,7 +1,5 @@
 """The rules that every download follows: when it has stalled, how it is retried, and whom it trusts."""
 
-from __future__ import annotations
-
 import http.client
 import ssl
 import time

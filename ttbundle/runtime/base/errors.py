@@ -1,7 +1,5 @@
 """The failures that users see, and the one place where they become messages and exit codes."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shlex
@@ -86,6 +84,12 @@ def as_failure(error: Failure | OSError) -> Failure:
     return Failure(f"{place}{error.strerror or error}", hint or _OS_HINTS.get(error.errno or 0, ""))
 
 
+def after_closed_pipe() -> int:
+    """Return the exit code of a command whose reader has had enough, as with `| head`."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.
+    return 128 + signal.SIGPIPE
+
+
 def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a command's body, and report its failure without a traceback."""
     try:
@@ -95,9 +99,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         say("interrupted")
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has had enough, as with `| head`. Python would flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return after_closed_pipe()
     except (Failure, OSError) as error:
         failure = as_failure(error)
         say(f"error: {failure}")

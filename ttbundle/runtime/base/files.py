@@ -1,7 +1,5 @@
 """File operations that leave the old state or the new one, whenever the process dies."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

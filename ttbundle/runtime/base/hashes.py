@@ -1,7 +1,5 @@
 """The sha256 of files and values."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import json

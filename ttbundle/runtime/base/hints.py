@@ -3,8 +3,6 @@
 A message may say `./run.sh`, `./install.sh`, and BUNDLE or SPEC after a ttbundle command.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What the host says of itself and of its user: the kernel's files, its memory, and the user's folders."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Requests to a model's server. They follow no redirect and use no proxy, so a key goes nowhere else."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import os

@@ -1,7 +1,5 @@
 """Locks between processes, on a lock file or on a folder. The kernel frees a lock when its holder dies."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import stat

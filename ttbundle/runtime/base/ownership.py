@@ -4,8 +4,6 @@ A file is ours if a record that we wrote lists it and it is unchanged. Scratch i
 Bytecode is nobody's work. All else is the user's, and is kept, saved aside or refused.
 """
 
-from __future__ import annotations
-
 import os
 import shlex
 import time

@@ -1,7 +1,5 @@
 """Finding, forking and ending processes, and what they leave in /dev/shm."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import mmap

@@ -1,7 +1,5 @@
 """Running other programs, and functions in other interpreters. None of them outlives this process."""
 
-from __future__ import annotations
-
 import copyreg
 import os
 import pickle

@@ -1,7 +1,5 @@
 """Our own JSON files. Each carries its version under "format"."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from contextlib import suppress

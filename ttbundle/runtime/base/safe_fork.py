@@ -1,7 +1,5 @@
 """Forking a child that reuses the modules already imported. It is kept only if forking was safe."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import fcntl

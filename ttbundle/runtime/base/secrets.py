@@ -1,7 +1,5 @@
 """What counts as a secret, wherever a text, a variable or a file is about to be shown or shipped."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

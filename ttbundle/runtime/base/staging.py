@@ -3,8 +3,6 @@
 The caller has a lock that keeps other writers off the folder.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

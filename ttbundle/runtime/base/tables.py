@@ -1,7 +1,5 @@
 """Nested TOML or JSON tables as plain data: laying one over another, and finding keys in them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Spread work on many small files over the cores. Threads would spend their time waiting for each other."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Where everything lies in a bundle folder."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping, Sequence

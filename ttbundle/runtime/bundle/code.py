@@ -1,7 +1,5 @@
 """Which files of a folder of code, such as an adapter's, go into a recipe."""
 
-from __future__ import annotations
-
 import os
 import re
 from itertools import count

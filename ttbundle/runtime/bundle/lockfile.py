@@ -3,8 +3,6 @@
 It is JSON because the installer reads it on a host's bare Python 3.10, which cannot read TOML.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field

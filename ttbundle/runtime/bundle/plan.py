@@ -1,7 +1,5 @@
 """`.ttbundle/plan.json`: the spec as the launcher reads it, with every profile and revision resolved."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

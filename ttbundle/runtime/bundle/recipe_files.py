@@ -4,8 +4,6 @@ An update is committed by one exchange of `.ttbundle/`, whose `pending/` has the
 Whoever opens the bundle next applies those, so a kill leaves the old version or the new one.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence

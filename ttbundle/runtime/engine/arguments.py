@@ -4,8 +4,6 @@ That parser takes `--a_b` for `--a-b`, `--flag=value`, any unique abbreviation, 
 for one key of a JSON flag. Of two uses of a flag, the later wins.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

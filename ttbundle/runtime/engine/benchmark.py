@@ -1,7 +1,5 @@
 """vLLM's own benchmark, `vllm bench serve`: its arguments, and running it in the installed environment."""
 
-from __future__ import annotations
-
 import asyncio
 import io
 import os

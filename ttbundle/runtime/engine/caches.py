@@ -3,8 +3,6 @@
 Each of them names an entry by all that shaped it, so the files of two hosts can be merged.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext

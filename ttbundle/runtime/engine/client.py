@@ -1,7 +1,5 @@
 """Asking a model on a running server, for `chat`, `bench` and `smoke`, with failures in a user's words."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress

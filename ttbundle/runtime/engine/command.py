@@ -1,7 +1,5 @@
 """The command line and the variables with which vLLM is started."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Why a server died, read from the end of its log. A cause is named only where the log shows it."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -1,7 +1,5 @@
 """Where the server listens, and who may call it."""
 
-from __future__ import annotations
-
 import errno
 import json
 import socket

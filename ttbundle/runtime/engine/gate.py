@@ -4,8 +4,6 @@ A standby stops after its imports, and is then told its final arguments and vari
 before it starts its engine, as that is what opens the devices. Both ends of that exchange are here.
 """
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A drafter decodes greedily whatever a request says. These rules keep that from passing in silence."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The outermost ASGI middleware. vLLM's own key check covers only some routes, and no origin."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 import json

@@ -3,8 +3,6 @@
 The largest of them, the early fork, has a module of its own.
 """
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import os

@@ -1,7 +1,5 @@
 """The part of the import check that runs inside the installed environment."""
 
-from __future__ import annotations
-
 import faulthandler
 import gc
 import io

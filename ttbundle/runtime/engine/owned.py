@@ -1,7 +1,5 @@
 """vLLM's arguments and variables that the launcher decides. Each entry says what to do instead."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 
 from ttbundle.runtime.base.errors import BadUsage

@@ -1,7 +1,5 @@
 """Which phase a boot is in, from what vLLM logs and from what the target sees grow."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -6,8 +6,6 @@ child waits. It is then handed just what "spawn" would hand a new interpreter. W
 differ from one, "spawn" goes ahead as usual.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import fcntl
 import json

@@ -4,8 +4,6 @@ A guard sends a Pulse several times a second, and the launcher answers each with
 that takes over first answers on a private port, and then gets the server's own socket with an order.
 """
 
-from __future__ import annotations
-
 import json
 import socket
 import struct

@@ -1,7 +1,5 @@
 """The launcher's own requests to its server: whether it is ready, and for which task."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """`vllm serve` on the socket that the launcher claimed. This runs inside the installed environment."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import socket

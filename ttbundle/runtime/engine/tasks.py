@@ -1,7 +1,5 @@
 """What a model is for: each task's route, an example request, and how to read its answer."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence

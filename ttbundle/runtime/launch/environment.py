@@ -1,7 +1,5 @@
 """The server's environment, built from an allow-list, so that stray variables change nothing."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a launch does on its host: it checks it, takes its cores, and puts on disk what the plan needs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Set
 

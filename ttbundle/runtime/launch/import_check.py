@@ -1,7 +1,5 @@
 """The last step of an install: check that the server could start, before anyone waits for a device."""
 
-from __future__ import annotations
-
 import os
 import signal
 import tempfile

@@ -1,7 +1,5 @@
 """run.sh's command line. What it does not know goes to vLLM."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

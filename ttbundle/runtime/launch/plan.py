@@ -1,7 +1,5 @@
 """From a bundle, the caller's environment and arguments to exactly what will run. Nothing here writes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path

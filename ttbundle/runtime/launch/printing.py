@@ -1,7 +1,5 @@
 """A launch plan as text, with its secrets left out."""
 
-from __future__ import annotations
-
 import json
 from shlex import join, quote
 

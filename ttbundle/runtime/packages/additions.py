@@ -1,7 +1,5 @@
 """What an author has put into the environment with pip or uv: an editable checkout, or a tool like pytest."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Fill the store with what it lacks, and lay out an environment from it."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait

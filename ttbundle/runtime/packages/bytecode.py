@@ -3,8 +3,6 @@
 An install takes what the store has. The rest is compiled afterwards, which a first start does not wait for.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -1,7 +1,5 @@
 """An environment's record of its files, and what has changed since."""
 
-from __future__ import annotations
-
 import csv
 import json
 import os

@@ -1,7 +1,5 @@
 """Making an environment from the bundle's lock, and putting it in place in one step."""
 
-from __future__ import annotations
-
 import os
 import platform
 import time

@@ -1,7 +1,5 @@
 """Turn a package, as it was unpacked, into an entry of the store whose files work under any prefix."""
 
-from __future__ import annotations
-
 import csv
 import os
 import re

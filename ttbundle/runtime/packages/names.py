@@ -1,7 +1,5 @@
 """The names and the metadata of Python distributions."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The packages as a part of the bundle: the environment, and the bytecode that its Python compiled."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 They are kept in the store, so that no bundle takes a pass to another host.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from contextlib import suppress

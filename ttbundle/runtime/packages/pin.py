@@ -1,7 +1,5 @@
 """Bring a lock up to date with a request, changing as little as possible."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace

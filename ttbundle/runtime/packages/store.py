@@ -3,8 +3,6 @@
 TTBUNDLE_CACHE_DIR may name a folder that contains other things too, so only names that we give count as ours.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Wheels that come from no index: choosing them, and reading what they need."""
 
-from __future__ import annotations
-
 import re
 import zipfile
 from collections.abc import Iterable, Sequence

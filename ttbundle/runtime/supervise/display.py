@@ -1,7 +1,5 @@
 """What `status`, `logs`, `stop` and a start print, from run.sh and from ttbundle alike."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

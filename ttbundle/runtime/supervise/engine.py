@@ -1,7 +1,5 @@
 """One run of vLLM on the launcher's socket: starting it, seeing it answer, and ending it gently."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

@@ -1,7 +1,5 @@
 """`--exec`: run any command in a server's place, with its environment and its devices."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shlex

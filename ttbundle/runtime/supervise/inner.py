@@ -1,7 +1,5 @@
 """An inner launcher's work, step by step: the install, the weights, the devices, and then vLLM."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

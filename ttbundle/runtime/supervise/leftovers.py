@@ -1,7 +1,5 @@
 """Removing the packages and weights of the versions that a bundle's servers have left behind."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A server's log, which is bounded, private to its user and free of the API key, and its other output."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -3,8 +3,6 @@
 It has no thread and no signal handler. All that happens reaches it as a signal, which it takes in turn.
 """
 
-from __future__ import annotations
-
 import os
 import shutil  # noqa: F401 - an update may replace the Python that this runs on, so it imports nothing later
 import signal

@@ -1,7 +1,5 @@
 """A server's own copy of its bundle's code, so that a rebuild, pull or unpack changes nothing under it."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable, Mapping

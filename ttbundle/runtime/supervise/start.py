@@ -1,7 +1,5 @@
 """The quick part of a start or a takeover: the checks, the port, the record and the snapshot."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

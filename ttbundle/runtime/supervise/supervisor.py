@@ -1,7 +1,5 @@
 """A server's life once it has its devices: one engine after another, and a status that follows them."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

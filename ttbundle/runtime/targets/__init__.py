@@ -1,7 +1,5 @@
 """The table of targets. All that differs by hardware is reached through it, and only it imports a target."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ttbundle.runtime.base.errors import Failure

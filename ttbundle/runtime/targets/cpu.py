@@ -1,7 +1,5 @@
 """The host's own processor, through vLLM's CPU build."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

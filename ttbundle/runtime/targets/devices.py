@@ -4,8 +4,6 @@ A device is locked by a flock on a folder of the kernel's, such as its own in sy
 lock, it leaves no file behind, and the kernel frees it however the holder dies.
 """
 
-from __future__ import annotations
-
 import os
 import pwd
 import re

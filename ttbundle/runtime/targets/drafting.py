@@ -1,7 +1,5 @@
 """What passes between `init` or `serve` and a target, when a spec is drafted from a model's name."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A target's packages, and what they and a spec together ask of the resolvers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

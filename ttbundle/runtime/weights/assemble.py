@@ -1,7 +1,5 @@
 """Laying out a folder of weights and repairing one: in one step, under no running server, losing no edit."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reading a model's JSON files and shard headers within limits, and refusing a model that is not whole."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Which folders contain a profile's weights. Nothing here writes or needs the network."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Getting files into a staging folder, checked: from this host where it has them, or else from the Hub."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

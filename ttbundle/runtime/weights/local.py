@@ -1,7 +1,5 @@
 """Copying a folder of weights into a bundle, so that the bundle needs nothing outside itself."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What is particular to a LoRA adapter: its files, its rank, and whether it fits the model."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict

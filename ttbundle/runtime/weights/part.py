@@ -1,7 +1,5 @@
 """The weights as a part of the bundle: the local copy, and each folder laid out from a source."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Making a profile's weights ready to serve. With nothing to do, it imports and reads next to nothing."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Which of a model's files are taken: all that it has, but for those that are known to be unneeded."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 

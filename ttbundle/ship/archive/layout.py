@@ -5,8 +5,6 @@ every header. So the reader parses none: it compares each with the one that it e
 one thing while `tar` is shown another. `tarfile` takes ten times as long for a header.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """`ttbundle pack`: check a bundle, then write it to a file or a pipe."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import stat

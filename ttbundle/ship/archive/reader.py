@@ -1,7 +1,5 @@
 """Reading an archive as it streams by. Nothing is written but what its manifest declares."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import mmap

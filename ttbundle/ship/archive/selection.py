@@ -1,7 +1,5 @@
 """What goes into an archive. It is a list of what belongs, never a folder less what does not."""
 
-from __future__ import annotations
-
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field

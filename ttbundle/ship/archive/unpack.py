@@ -3,8 +3,6 @@
 Only the paths that the archive brings are replaced. The state and the user's own files are never moved.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A Containerfile that copies an installed bundle, so the image contains exactly what served on the host."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Manifests for the image that `export container` describes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A configuration for llama-swap, which puts several bundles behind one URL and starts each on demand."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A CycloneDX bill of materials. It has no time or host in it, so the same files give the same bytes."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any

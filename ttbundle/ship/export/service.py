@@ -1,7 +1,5 @@
 """One way to serve a bundle, with run.sh's arguments validated at export time."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

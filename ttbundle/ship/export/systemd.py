@@ -1,7 +1,5 @@
 """A systemd unit that serves a bundle where it lies."""
 
-from __future__ import annotations
-
 import os
 import pwd
 import re

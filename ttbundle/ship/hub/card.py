@@ -1,7 +1,5 @@
 """Merging the generated model card into what the author has written around it."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading the recipe in a repo, and fetching one commit of it. All is checked before the folder changes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

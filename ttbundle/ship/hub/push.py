@@ -1,7 +1,5 @@
 """Uploading a recipe in one commit, so that the repo contains the old bundle or the new one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory

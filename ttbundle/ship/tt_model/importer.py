@@ -1,7 +1,5 @@
 """Turning a tt-model bundle, in a folder or on the Hub, into a folder with a spec."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Reading tt-model's schema 6 manifest."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -4,8 +4,6 @@
 contains the bundle's path as text, and no link that a delete could follow.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

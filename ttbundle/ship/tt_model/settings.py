@@ -3,8 +3,6 @@
 tt-model serves by run.sh, which authors edit, so the script outranks the manifest. It is read, never run.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -4,8 +4,6 @@ This module adds what that library lacks: another try after an outage, an end to
 moving, and failures in a user's words.
 """
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable, Iterator

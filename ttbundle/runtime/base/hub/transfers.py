@@ -1,14 +1,11 @@
 """Downloads from the Hub. Each file is checked against its digest, which huggingface_hub does not do."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Event
 from typing import Any, BinaryIO
 
@@ -52,6 +49,10 @@ def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], ob
 
     `progress` is told often how many bytes have arrived, and may raise to cancel the download.
     """
+
+    from tempfile import (
+        TemporaryDirectory,  # It is slow to import, and a start with local weights needs none.
+    )
 
     def attempt() -> str | None:
         with TemporaryDirectory(prefix=SCRATCH, dir=target.parent, ignore_cleanup_errors=True) as scratch:

@@ -1,7 +1,5 @@
 """The installer's own tools. A bundle has no ttbundle, so it fetches them, by the hashes in this folder."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """NVIDIA GPUs, through vLLM's official wheel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 

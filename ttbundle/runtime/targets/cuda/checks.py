@@ -1,7 +1,5 @@
 """The checks of a host and a bundle, for a start and for `doctor`. Each failure carries its remedy."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from pathlib import Path

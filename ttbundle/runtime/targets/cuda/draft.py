@@ -1,7 +1,5 @@
 """A new spec's settings, from the model's size and the host's GPUs."""
 
-from __future__ import annotations
-
 from ttbundle.runtime.base.console import size
 from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.targets.cuda import gpus

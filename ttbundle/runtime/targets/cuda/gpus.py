@@ -1,7 +1,5 @@
 """Which GPUs a server gets: reading a grant, choosing and locking free ones, and confirming their use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 

@@ -3,8 +3,6 @@
 nvidia-smi is the driver's own front end to NVML. Unlike nvidia-ml-py, it is there before any install.
 """
 
-from __future__ import annotations
-
 import re
 import shutil
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """This target's part of the import check. It runs inside the installed environment, and needs no GPU."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from importlib import import_module

@@ -1,7 +1,5 @@
 """What a spec and the operator may set for a GPU, and what a dead server's log means."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from ttbundle.runtime.base.errors import Failure

@@ -1,7 +1,5 @@
 """Planning a start, and taking the GPUs for one."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """What a bundle's wheels ask of the driver and the GPUs."""
 
-from __future__ import annotations
-
 import mmap
 import struct
 from collections import Counter

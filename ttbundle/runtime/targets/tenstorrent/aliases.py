@@ -4,8 +4,6 @@ Each cache has a folder of links in the user's private directory, named after th
 and its kernel cache into shell commands, and the drafter names its tensors after the path of its weights.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path

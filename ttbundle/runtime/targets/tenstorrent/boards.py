@@ -1,7 +1,5 @@
 """Who has which chips, and locking them for one server's life."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

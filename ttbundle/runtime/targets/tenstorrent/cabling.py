@@ -1,7 +1,5 @@
 """Which chips are linked. sysfs does not show cables, so ttnn is asked, and its answer is remembered."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice

@@ -1,7 +1,5 @@
 """The names of the caches: each is a digest of all that shapes it, and of nothing else."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator

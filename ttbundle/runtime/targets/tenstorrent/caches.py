@@ -3,8 +3,6 @@
 Converted tensors and compiled kernels make the difference between a boot of minutes and one of half an hour.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from pathlib import Path

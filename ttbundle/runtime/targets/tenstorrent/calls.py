@@ -3,8 +3,6 @@
 Refusing code that works is worse than missing a fault, so whatever cannot be read for certain passes.
 """
 
-from __future__ import annotations
-
 import ast
 import inspect
 import re

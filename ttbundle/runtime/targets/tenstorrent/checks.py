@@ -1,7 +1,5 @@
 """The cheap checks of a host and a bundle, for a start and for `doctor`. Each failure carries its remedy."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

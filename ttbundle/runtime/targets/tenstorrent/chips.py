@@ -1,7 +1,5 @@
 """Which devices a mesh gets: reading a grant, and choosing from it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """A mesh as systemd, a container and tenstorrent/tt-dra-driver have to provide it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ttbundle.runtime.targets.interface import DeployRequirements

@@ -1,7 +1,5 @@
 """DFlash, the drafter of tt-metal's qwen36 model: that model's rules and switches."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path

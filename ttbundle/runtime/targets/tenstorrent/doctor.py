@@ -1,7 +1,5 @@
 """The checks that only `doctor` makes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from tempfile import TemporaryDirectory

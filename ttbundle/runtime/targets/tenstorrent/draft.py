@@ -1,7 +1,5 @@
 """Drafting a spec for Tenstorrent chips: from the model's row in their catalog, or for one's own code."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

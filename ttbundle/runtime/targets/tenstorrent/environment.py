@@ -1,7 +1,5 @@
 """The variables, arguments and paths that ttnn, the plugin and the model get."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

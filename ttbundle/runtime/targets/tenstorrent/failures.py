@@ -1,7 +1,5 @@
 """What ttnn, UMD and the plugin log as they die, and what to do about it. The first match counts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ttbundle.runtime.base.errors import Failure, NoDevices

@@ -1,7 +1,5 @@
 """Whether ttnn, the model's code, the plugin and vLLM fit. This runs inside the installed environment."""
 
-from __future__ import annotations
-
 import os
 import sys
 import traceback

@@ -5,8 +5,6 @@ versions of one source in the same folder, so servers use a cache at the same ti
 the same. Any other server takes the next cache of the same key, which starts as a copy.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

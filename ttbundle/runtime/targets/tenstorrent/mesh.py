@@ -1,7 +1,5 @@
 """The values of MESH_DEVICE. A name is a shape and an architecture: P150x2 also runs on a P300."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

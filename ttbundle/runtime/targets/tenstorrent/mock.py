@@ -3,8 +3,6 @@
 ttnn runs no kernel on a mock, and its device operations there return wrong data without an error.
 """
 
-from __future__ import annotations
-
 import json
 import struct
 from collections.abc import Iterator, Sequence

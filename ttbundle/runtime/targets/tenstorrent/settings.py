@@ -1,7 +1,5 @@
 """What a launch asks for: the profile as the operator changes it, and the rules that it must meet."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +19,7 @@ from ttbundle.runtime.targets.tenstorrent.mesh import ARCHES, BLACKHOLE, Mesh, p
 SIZES = ("max_num_seqs", "max_model_len", "block_size")
 _REPLICAS = "--data-parallel-size"
 _SHAPING_FLAGS = (
-    *(_REPLICAS, "--dtype", "--kv-cache-dtype", "--quantization", "--hf-overrides", "--hf-config-path"),
+    *(_REPLICAS, "--dtype", "--kv-cache-dtype", "--quantization", "--hf-overrides"),
     *("--load-format", "--model-loader-extra-config"),
 )
 

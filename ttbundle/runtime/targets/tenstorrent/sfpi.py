@@ -3,8 +3,6 @@
 ttnn's wheel names the exact release of SFPI, and leaves it out.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """SFPI as a part of a bundle: installing it from its releases, a mirror or an archive, and verifying it."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tarfile

@@ -1,7 +1,5 @@
 """Planning a start, and taking the chips and caches for one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 

@@ -1,7 +1,5 @@
 """The caches on disk, as `caches`, `verify`, `pack` and `unpack` see them."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence

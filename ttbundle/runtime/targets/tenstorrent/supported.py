@@ -1,7 +1,5 @@
 """Tenstorrent's catalog of supported models, read as data from their wheel. None of its code is imported."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping

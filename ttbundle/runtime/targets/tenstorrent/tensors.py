@@ -6,8 +6,6 @@ lists what was written during a boot. Anything else may be the user's, and is mo
 Since the user can write during a boot too, only files with ttnn's own names are ever deleted.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
