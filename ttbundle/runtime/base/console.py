@@ -47,7 +47,7 @@ def wrap(text: str, width: int, indent: int = 0) -> str:
 
 
 def for_reading(text: str, stream: TextIO) -> str:
-    """Make a message's commands work from here, and fit it to a terminal. Indented lines are left whole."""
+    """Fill in the paths in a message's commands, and wrap it to the terminal, except indented lines."""
     width, lines = columns(stream), with_real_commands(text).split("\n")
     text = "\n".join(line if line.startswith(" ") else wrap(line, width) for line in lines)
     return re.sub(r"(?m)^error:", paint("error:", "red", stream), text)
@@ -77,7 +77,7 @@ def print_table(
 
     If the table would overflow the terminal, its last columns go below the rows too.
     """
-    # A terminal would obey some characters.
+    # Escape control characters, which a terminal would interpret.
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths, room = [max(map(len, column)) for column in zip(*cells, strict=True)], columns(sys.stdout)
     while len(widths) > 1 and 0 < room < sum(widths) + 2 * (len(widths) - 1):
@@ -95,7 +95,7 @@ def print_table(
 
 
 def size(count: float) -> str:
-    """Spell a number of bytes."""
+    """Format a number of bytes."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.1f} GB" if unit == "GB" else f"{count:.0f} {unit}"
@@ -104,12 +104,12 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Spell a number of things, such as "1 chip" or "2 chips"."""
+    """Format a count with its noun, such as "1 chip" or "2 chips"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def duration(seconds: float) -> str:
-    """Spell a length of time, in its two largest units."""
+    """Format a length of time, in its two largest units."""
     minutes, seconds = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:

@@ -1,4 +1,4 @@
-"""The rules that every download follows: when it has stalled, how it is retried, and whom it trusts."""
+"""The rules that every download follows: when it has stalled, how it is retried, and which CAs it trusts."""
 
 import http.client
 import ssl
@@ -40,7 +40,7 @@ def download(url: str, target: Path, ca_file: str | None) -> None:
             cause = f"its source answered {error.code}"
             if error.code < 500 and error.code != http.HTTPStatus.TOO_MANY_REQUESTS:
                 break
-        except urllib.error.URLError as error:  # A host with no network should hear so at once.
+        except urllib.error.URLError as error:  # No retry: a host with no network should fail fast.
             cause = f"its source is out of reach ({error.reason})"
             break
         except (TimeoutError, ConnectionError, ssl.SSLError, http.client.HTTPException) as error:

@@ -57,12 +57,12 @@ _OS_HINTS = {
 
 
 def shell_code(code: int) -> int:
-    """Return a child's exit code as a shell gives it, which after a signal is 128 and its number."""
+    """Return a child's exit code as a shell reports it: 128 + N if signal N killed the child."""
     return 128 - code if code < 0 else code
 
 
 def chown_hint(blocked: str | Path) -> str:
-    """Return the way out if another user, usually root, has made a path in this user's folder, or ""."""
+    """Return a chown hint if `blocked` is another user's (usually root's) in this user's folder, or ""."""
     path, user = Path(blocked).absolute(), os.geteuid()
     owners = [(each, each.stat().st_uid) for each in (path, *path.parents) if os.access(each, os.F_OK)]
     first_own = next((index for index, (_, owner) in enumerate(owners) if owner == user), 0)
@@ -85,7 +85,7 @@ def as_failure(error: Failure | OSError) -> Failure:
 
 
 def after_closed_pipe() -> int:
-    """Return the exit code of a command whose reader has had enough, as with `| head`."""
+    """Silence standard output once its reader has gone, as with `| head`, and return the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.
     return 128 + signal.SIGPIPE
 

@@ -1,4 +1,4 @@
-"""File operations that leave the old state or the new one, whenever the process dies."""
+"""Crash-safe file operations: a process that dies midway leaves either the old state or the new one."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ _FLUSH_SECONDS = 0.5
 
 
 def temporary_name(path: Path) -> Path:
-    """Return an unused name beside a path, for what is to be renamed to it."""
+    """Return an unused name beside `path`, for a temporary file that will be renamed to `path`."""
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
 
 
@@ -40,7 +40,7 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def make_private(folder: Path) -> None:
-    """Make a folder that only this user can write to. Code is loaded through it, and its name is known."""
+    """Make a folder only this user can write to, or raise: its name is guessable and code loads from it."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
@@ -67,7 +67,7 @@ def remove_tree(path: Path) -> None:
 
 @cache
 def _libc() -> Any:
-    import ctypes  # A start needs none of this, and ctypes is slow to import.
+    import ctypes  # ctypes is slow to import, and a start does not need it here.
 
     libc = ctypes.CDLL(None)
     libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
@@ -91,7 +91,7 @@ def swap_in(new: Path, target: Path) -> None:
     code = ctypes.get_errno()
     if code not in (errno.EINVAL, errno.ENOSYS):
         raise OSError(code, os.strerror(code), str(target))
-    # NFS has no exchange. A kill between these renames leaves no `target`, never half of one.
+    # NFS has no RENAME_EXCHANGE. A kill between these renames leaves no `target`, never half of one.
     old = new.with_name(f"{new.name}.old")
     remove_tree(old)
     target.rename(old)
@@ -100,7 +100,7 @@ def swap_in(new: Path, target: Path) -> None:
 
 
 def undo_half_swap(new: Path, target: Path) -> None:
-    """Clear up after a `swap_in` that was killed on a disk with no exchange, putting back `target`."""
+    """Recover from a kill between the fallback renames of `swap_in`, restoring `target` if it is missing."""
     old = new.with_name(f"{new.name}.old")
     if old.exists() and not os.path.lexists(target):
         old.rename(target)
@@ -113,8 +113,8 @@ def start_flush(descriptor: int) -> None:
 
 
 def flush(paths: Sequence[str | Path]) -> None:
-    """Wait until these files and folders would survive a power cut, and for nobody else's writes."""
-    # With every write under way before the first wait, the disk's journal commits once, not once a file.
+    """Fsync these files and folders, without waiting for the other writes to their disk."""
+    # Starting all the writes before the first fsync lets the journal commit once, not once per file.
     for step in (start_flush, os.fsync):
         for path in paths:
             descriptor = os.open(path, os.O_RDONLY)
@@ -128,7 +128,7 @@ def flush(paths: Sequence[str | Path]) -> None:
 
 
 def flush_tree(folder: Path) -> None:
-    """Flush all below a folder. For an environment's many thousands of files, the whole disk is quicker."""
+    """Fsync every file below a folder. With thousands of files, sync the whole disk, which is quicker."""
     regular = (entry.path for _, entry in walk(folder) if entry.is_file(follow_symlinks=False))
     if len(files := list(islice(regular, _MANY_FILES))) == _MANY_FILES:
         flush_disk(folder)
@@ -140,14 +140,14 @@ def flush_disk(folder: Path) -> None:
     """Wait until all that was written to this folder's disk would survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _libc().syncfs(descriptor)  # Its error may be about anybody's file.
+        _libc().syncfs(descriptor)  # An error is ignored, as it may concern another program's file.
     finally:
         os.close(descriptor)
 
 
 @contextmanager
 def flushing(folder: Path) -> Iterator[None]:
-    """Keep a folder's disk writing while the block fills it, so that the flush after it is short."""
+    """Sync a folder's disk in the background during the block, so that the final flush is short."""
     ended = Event()
 
     def keep_flushing() -> None:

@@ -26,7 +26,7 @@ def sha256_file(path: str | Path) -> str:
 
 
 def sha256_files(paths: Sequence[str | Path]) -> Iterator[str]:
-    """Hash large files side by side, and yield each one's sha256 in turn."""
+    """Hash large files in parallel, and yield each one's sha256 in order."""
     if paths:
         from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and a start seldom hashes.
 

@@ -1,6 +1,6 @@
-"""Hints are written once, as from inside a bundle, and shown as commands that work from where the user is.
+"""Rewrites the commands in messages so that they work from the user's working directory.
 
-A message may say `./run.sh`, `./install.sh`, and BUNDLE or SPEC after a ttbundle command.
+Write a message as if from inside a bundle: `./run.sh`, `./install.sh`, or `ttbundle COMMAND BUNDLE` or SPEC.
 """
 
 import os
@@ -47,7 +47,7 @@ def with_real_commands(text: str) -> str:
             return "ttbundle serve SPEC" if name == "run.sh" else "ttbundle build SPEC --install"
         return f"./{name}"
 
-    # A bundle's name can bring a state that the user's shell knows nothing of.
+    # A bundle found by name may use a state folder that is not set in the user's shell, so commands name it.
     if "BUNDLE" in _typed and (state := os.environ.get(_STATE_DIR)):
         text = re.sub(_USES_STATE, lambda _: f"{_STATE_DIR}={quote(state)} ", text)
     text = re.sub(_SCRIPT, lambda found: script(found[1]), text)

@@ -1,4 +1,4 @@
-"""What the host says of itself and of its user: the kernel's files, its memory, and the user's folders."""
+"""Reading the host: the kernel's files, the memory, and the user's folders."""
 
 import os
 import re
@@ -24,19 +24,19 @@ def read_attribute(path: Path) -> str:
 
 
 def in_container(root: Path, namespace: str) -> bool | None:
-    """Tell whether this process has another "pid" or "ipc" namespace than the host, if the kernel says."""
+    """Tell whether this process's "pid" or "ipc" namespace differs from the host's, or None if unknown."""
     link = root / "proc/self/ns" / namespace
     return str(link.readlink()) != _FIRST_NAMESPACES[namespace] if link.is_symlink() else None
 
 
 def memory_in(file: Path, *fields: str) -> int | None:
-    """Return the bytes of these fields of meminfo or of a process's status, or None if it has none."""
+    """Sum these fields of /proc/meminfo or /proc/PID/status, in bytes, or return None if all are absent."""
     rows = re.findall(rf"^(?:{'|'.join(fields)}):\s+(\d+)", read_attribute(file), re.MULTILINE)
     return 1024 * sum(map(int, rows)) if rows else None
 
 
 def available_memory(root: Path) -> float:
-    """Return how many bytes this process could still take, also within a container or a systemd unit."""
+    """Return how many bytes this process could still allocate, within any cgroup's memory limit."""
     own = Path(read_attribute(Path("/proc/self/cgroup")).rpartition("0::/")[2])
     room = [memory_in(root / "proc/meminfo", "MemAvailable") or float("inf")]
     for folder in ("/sys/fs/cgroup" / group for group in (own, *own.parents)):

@@ -69,7 +69,7 @@ def is_locked(path: Path, *, shared: bool = False) -> bool:
 def mark(path: Path, number: int = 0) -> int:
     """Put a numbered mark on a file or folder, and return a descriptor. Closing that removes the mark.
 
-    A mark is a read lock on one byte. It keeps nobody out, and neither it nor `mark_on` needs to write.
+    A mark is a read lock on byte `number`. It blocks nobody, and needs no write permission to set or test.
     """
     descriptor = os.open(path, os.O_RDONLY)
     with suppress(OSError):  # A disk with no locks must still be usable.
@@ -88,7 +88,7 @@ def mark_on(path: Path) -> int | None:
 
 
 def keep_in_use(folder: Path) -> list[int]:
-    """Make `not_in_use` and systemd-tmpfiles leave a folder, until the returned descriptors are closed."""
+    """Protect a folder from `not_in_use` and systemd-tmpfiles until the returned descriptors are closed."""
     descriptor = os.open(folder, os.O_RDONLY)
     try_lock(descriptor, shared=True, wait=True)
     return [descriptor, *map(mark, _records_in(folder))]
@@ -102,14 +102,14 @@ def is_in_use(folder: Path) -> bool:
 
 
 def not_in_use(folder: Path) -> AbstractContextManager[object]:
-    """Refuse a folder that a server is using, and keep this host's servers off it meanwhile."""
+    """Lock a folder against this host's servers for the block, or raise if any server is using it."""
     if _is_marked(folder):
         raise in_use(folder)
     return locked(folder, in_use(folder), folder=True) if folder.is_dir() else nullcontext()
 
 
 def _records_in(folder: Path) -> list[Path]:
-    """List our records of an environment or of weights. NFS shows other hosts only the locks on files."""
+    """List the record files that carry a folder's marks. Over NFS, other hosts see only locks on files."""
     return [*folder.glob(".ttbundle*.json"), *folder.glob(".ttbundle/*.json")]
 
 

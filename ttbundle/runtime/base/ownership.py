@@ -1,7 +1,7 @@
 """The one rule for what ttbundle may delete or replace.
 
-A file is ours if a record that we wrote lists it and it is unchanged. Scratch is ours if its name says so.
-Bytecode is nobody's work. All else is the user's, and is kept, saved aside or refused.
+A file is ours if one of our records lists it and it is unchanged, and a folder if its name has SCRATCH.
+Bytecode may always be deleted. Anything else is the user's: we keep it, save it aside, or refuse to go on.
 """
 
 import os
@@ -17,7 +17,7 @@ from ttbundle.runtime.base.tree import bytes_in, link_files, walk
 
 SAVED = ".saved"
 SCRATCH = "ttbundle-scratch-"
-"""Starts the name of each folder that we fill and discard inside a folder that may contain other things."""
+"""The name prefix that tells our temporary folders from the user's folders beside them."""
 _NAMED = 20
 _LARGE = 100_000_000
 
@@ -25,7 +25,7 @@ _LARGE = 100_000_000
 def not_ours(
     folder: Path, names: Iterable[str], *records: Mapping[str, str], known: Mapping[str, str] | None = None
 ) -> list[str]:
-    """Name the files that no record lists with their present sha256, which `known` may have."""
+    """Return those `names` that no record lists with their current sha256. `known` caches current hashes."""
 
     def is_ours(name: str) -> bool:
         listed, path = {record[name] for record in records if name in record}, folder / name
@@ -38,7 +38,7 @@ def not_ours(
 
 
 def is_bytecode(name: str) -> bool:
-    """Tell whether a relative path is one that Python writes for itself, and can write again."""
+    """Tell whether a relative path is a .pyc file in `__pycache__`, which Python can regenerate."""
     return name.endswith(".pyc") and f"/{name}".rpartition("/")[0].endswith("/__pycache__")
 
 
@@ -65,9 +65,9 @@ def remove_files(folder: Path, names: Collection[str]) -> None:
 
 
 def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None = None) -> list[Path]:
-    """Keep these files of `folder` below `home`. They stay in place too, in case replacing them fails.
+    """Link or copy files of `folder` into `home`'s `.saved/`, tell the user, and return the saved paths.
 
-    `was` is where the folder lay, if it has been moved out of the way.
+    The originals stay, in case replacing them fails. `was` is the folder's earlier path, if it has moved.
     """
     if not (names := list(names)):
         return []
@@ -85,9 +85,9 @@ def save_aside(folder: Path, names: Iterable[str], home: Path, was: Path | None 
 
 
 def save_latecomers(old: Path, since: int, was: Path, home: Path) -> list[Path]:
-    """Save what was put into a folder between the search for the user's files and its move to `old`.
+    """Save files written to the folder `was` between the scan for the user's files and its move to `old`.
 
-    `since` is when that search began, in nanoseconds by the disk's clock.
+    `since` is when that scan began, in nanoseconds by the filesystem's clock.
     """
     entries = walk(old) if old.is_dir() and not old.is_symlink() else ()
     late = [name for name, entry in entries if since <= changed_at(entry.stat(follow_symlinks=False))]
@@ -95,6 +95,6 @@ def save_latecomers(old: Path, since: int, was: Path, home: Path) -> list[Path]:
 
 
 def changed_at(status: os.stat_result) -> int:
-    """Return when a file was last written or moved, in nanoseconds. No program can set a ctime back."""
-    # Saving a file aside, or carrying it over, gives it a second link, and that changes its ctime too.
+    """Return when a file was last written or moved, in nanoseconds: its ctime, which cannot be backdated."""
+    # Hard-linking a file, as `save_aside` does, also changes its ctime, so a linked file goes by its mtime.
     return status.st_mtime_ns if status.st_nlink > 1 else status.st_ctime_ns

@@ -20,14 +20,14 @@ from ttbundle.runtime.base.errors import exit_code_of
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHM = Path("/dev/shm")
-# Only names that belong to one process. The driver's locks lie there too, and all its users share them.
+# Prefixes of per-process entries. The driver's locks are in /dev/shm too, but all its users share them.
 _PRIVATE_SHM = ("psm_", "sem.mp-", "sem.loky-", "open_mpi.", "sm_segment.", "torch_")
 
 
 def signal_on_parent_death(number: int, parent: int | None = None) -> None:
     """Have the kernel send this process a signal when the thread that started it ends.
 
-    If that was in the process `parent`, which is gone already, this one ends at once.
+    `parent` is the expected parent's pid. If it has already died, this process exits at once.
     """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
     if parent not in (None, os.getppid()):
@@ -64,7 +64,7 @@ def wait_until(condition: Callable[[], object], seconds: float, pause: float = 0
 
 
 def adopt_orphans() -> None:
-    """Keep every descendant as one, even if its parent dies or it starts a session of its own."""
+    """Become a subreaper, so that orphaned descendants are reparented to this process and not to init."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -82,7 +82,7 @@ def boot_id() -> str:
 
 
 def identity(pid: int) -> str | None:
-    """Return a text that tells a process from any other that has had, or will have, its pid."""
+    """Return an id for a process that stays unique when its pid is reused, or None if it is gone."""
     if not (fields := _stat(pid)):
         return None
     return f"{boot_id()}/{int(fields[19])}"
@@ -122,7 +122,7 @@ def is_running(pid: int) -> bool:
 
 
 def finished_work(pids: Iterable[int]) -> int:
-    """Return the processor time, in ticks, of the children that these processes have run to their end."""
+    """Return the CPU time, in ticks, used by the exited and reaped children of these processes."""
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[13:15])
 
 
@@ -142,7 +142,7 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
 
 
 def lock_owners(path: Path) -> list[int]:
-    """Return the processes that have the exclusive lock on `path`, of those that this user may look into."""
+    """Return the processes that hold an exclusive lock on `path`, among those this user may inspect."""
     owners, real = [], str(path.resolve())
     for pid in all_pids():
         with suppress(OSError):
@@ -160,7 +160,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def openmp_entry(pid: int) -> Path:
-    """OpenMP makes this in each process, also in a fork, and removes it only at an ordinary exit."""
+    """Return the /dev/shm file that OpenMP makes for each process or fork, and leaks if that is killed."""
     return _SHM / f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}"
 
 
@@ -169,12 +169,12 @@ class ProcessTree:
 
     def __init__(self, *roots: int) -> None:
         self._roots = roots
-        # The notes are shared across a fork, so that either side can clear up what the other saw.
+        # The list of entries is shared across a fork, so either side can remove what the other found.
         self._notes = mmap.mmap(-1, 1 << 20)
         self._shared: dict[str, int] = {}
 
     def look(self) -> list[int]:
-        """List those alive now, and note their shared memory, which cannot be traced once they are dead."""
+        """List the live descendants, and record their /dev/shm entries, which are untraceable after exit."""
         pids, inodes = descendants(*self._roots), set[int]()
         for pid in pids:
             with suppress(OSError):
@@ -210,7 +210,7 @@ class ProcessTree:
         self.clear_up()
 
     def clear_up(self) -> None:
-        """Remove what they left in /dev/shm."""
+        """Remove what the descendants left in /dev/shm."""
         self.look()
         for name in self._shared:
             (_SHM / name).unlink(missing_ok=True)

@@ -26,7 +26,7 @@ _CHILD = f"import sys; sys.path += sys.argv[1:]; from {__name__} import answer_p
 
 
 class ProgramFailed(Failure):
-    """A program could not start, ran out of time or exited with an error. `output` is all that it said."""
+    """A program could not start, timed out or exited with an error. `output` is its whole output."""
 
     output = ""
 
@@ -95,7 +95,7 @@ def _path(text: str) -> PosixPath:
     return PosixPath(text)
 
 
-# Each version of Python names the class differently, and the bundle's need not be this one.
+# PosixPath's module differs between Python versions, and the bundle's Python may not be this one.
 copyreg.pickle(PosixPath, lambda path: (_path, (str(path),)))
 
 
@@ -111,7 +111,7 @@ def in_child(
     path = [str(Path(__file__).parents[3]), *([] if python else sys.path)]
     command = [python or sys.executable, "-I" if python else "-IS", "-B", "-c", _CHILD, *path]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    # In a session of its own, it leaves Ctrl-C for this process to report.
+    # In its own session the child does not get Ctrl-C, so only this process reports the interrupt.
     with start(command, env=env, start_new_session=True, **pipes | options) as child:
         assert child.stdin and child.stdout
         with suppress(BrokenPipeError), child.stdin:

@@ -1,4 +1,4 @@
-"""How far some long work is: a line that a terminal redraws, that a log gets now and then, and a file."""
+"""Progress of long work: redrawn on a terminal, logged now and then, and written to a file for `status`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from ttbundle.runtime.base.console import ERASE, columns, duration, paint, say, 
 T = TypeVar("T")
 
 PROGRESS_FILE = "TTBUNDLE_PROGRESS_FILE"
-"""A launcher sets this for itself and its children. Their progress is then kept there too, for `status`."""
+"""Names the file to which a launcher and its children write their progress, for `status` to read."""
 PHASE = "phase.json"
 """The name of that file, beside the server's log."""
 BYTES = "bytes"
 _LONGEST_BAR, _SHORTEST_BAR = 20, 6
 _RATE_SECONDS = 30
-"""A rate is that of the last so many seconds."""
+"""Rates are averaged over a window of this many seconds."""
 _LOG_SECONDS, _LOG_NEW_PHASE_SECONDS = 30, 2
 
 
@@ -46,7 +46,7 @@ class Meter:
         self._samples: deque[tuple[float, int]] = deque()
 
     def read(self, doing: str, done: int, total: int = 0, unit: str = "") -> Phase:
-        """Note a count, and describe it. Only BYTES are even enough to tell the time that is left."""
+        """Record a count and describe it. The time left is estimated only when `unit` is BYTES."""
         now, samples = time.monotonic(), self._samples
         if doing != self._doing:
             samples.clear()
@@ -67,7 +67,7 @@ class Meter:
 
 
 class Progress:
-    """Shows one phase after another. Use it in a `with`, so that its last line does not outlast the work."""
+    """Shows one phase after another. Use it in a `with`, which clears the last phase at the end."""
 
     def __init__(self, started_at: float | None = None) -> None:
         """With `started_at`, a Unix time, each line begins with the time since then."""
@@ -96,15 +96,15 @@ class Progress:
         self.draw(phase)
 
     def publish(self, phase: Phase) -> None:
-        """Keep a phase in the launcher's file, if there is one."""
+        """Write a phase to the file that `status` reads, if there is one, at most twice a second."""
         if self._file and time.monotonic() - self._published >= 0.5:
             self._published = time.monotonic()
-            with suppress(OSError):  # No work fails for want of its progress.
+            with suppress(OSError):  # A failed progress report must not fail the work.
                 Path(f"{self._file}.new").write_text(json.dumps(phase))
                 Path(f"{self._file}.new").replace(self._file)
 
     def withdraw(self) -> None:
-        """Take the phase out of `status`."""
+        """Delete the progress file, so that `status` shows no phase."""
         self._published = float("-inf")
         if self._file:
             with suppress(OSError):
@@ -147,12 +147,12 @@ def publish_in(folder: Path) -> None:
 
 
 def publishing(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return an environment in which a child keeps its progress where this process does."""
+    """Return `environ` set up so that a child writes its progress to this process's progress file."""
     return {**environ, PROGRESS_FILE: os.environ.get(PROGRESS_FILE, "")}
 
 
 def published_in(folder: Path) -> Phase | None:
-    """Return the phase that is kept in a server's folder, if any."""
+    """Read the phase last written to a server's folder, if any."""
     try:
         return Phase(*json.loads((folder / PHASE).read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -52,7 +52,7 @@ def read_optional(path: Path, version: int, parse: Callable[[Table], T]) -> T | 
 
 
 def read_memo(path: Path, version: int, parse: Callable[[Table], T]) -> T | None:
-    """Read a record of what can be found out again, or return None if it cannot be read for any reason."""
+    """Read a memo (a record that can be made again), or return None if it is unreadable for any reason."""
     with suppress(OSError, Failure):
         return read_record(path, version, parse)
     return None

@@ -1,4 +1,4 @@
-"""Forking a child that reuses the modules already imported. It is kept only if forking was safe."""
+"""Forking a child that reuses the modules already imported, after checking that a fork is safe."""
 
 import atexit
 import ctypes
@@ -35,7 +35,7 @@ def gc_paused() -> Iterator[None]:
 
 
 def fork(shared: Collection[int]) -> int:
-    """Fork, unless there is another thread, MPI state, or an open handle that is not among `shared`."""
+    """Fork, or raise ForkUnsafe if there is another thread, MPI state, or an open handle not in `shared`."""
     for descriptor, name in open_files().items():
         if descriptor not in shared and name not in (os.devnull, "/dev/urandom"):
             read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
@@ -61,7 +61,7 @@ def kill_child(pid: int) -> None:
 
 
 def _reap(pid: int) -> int:
-    # Until it is reaped, its pid cannot be another's.
+    # Remove the OpenMP entry before reaping, while no other process can reuse the pid.
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     openmp_entry(pid).unlink(missing_ok=True)
     return os.waitpid(pid, 0)[1]
@@ -70,11 +70,11 @@ def _reap(pid: int) -> int:
 def start_in_fork(work: Callable[[], T]) -> Callable[[], T | None]:
     """Start `work` in a forked child, and return a function that waits for its result.
 
-    That is None if forking was unsafe or the child failed. The caller then does the work in its usual way,
-    and meets any error there.
+    The result is None if forking was unsafe or the child failed. The caller should then do the work itself,
+    which raises any error in the usual way.
     """
     reader, writer = os.pipe()
-    # The child uses none of them, but a driver may count each process that has a device open.
+    # The child may inherit any descriptor but a device's: a driver may count the processes that have it open.
     shared = [each for each, name in open_files().items() if each < 3 or not name.startswith("/dev/")]
     pid = None
     with os.fdopen(writer, "wb") as pipe, suppress(ForkUnsafe, OSError):

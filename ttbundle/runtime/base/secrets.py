@@ -28,13 +28,13 @@ def redact(text: str) -> str:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """Tell whether a variable is surely a secret. A number under a name like EOS_TOKEN is an id."""
+    """Tell whether a variable is surely a secret. A number, as in EOS_TOKEN=2, is a token id and is not."""
     named = re.search(_VARIABLE, name, re.IGNORECASE)
     return has_secret(value) or bool(named and value and not value.isdigit())
 
 
 def may_be_secret_variable(name: str, value: str) -> bool:
-    """Tell whether a variable that no spec has vouched for must be masked. In doubt it is."""
+    """Tell whether a variable from outside the spec might be a secret. This errs on the side of masking."""
     return has_secret(value) or bool(re.search(rf"{_VARIABLE}|(^|_)(KEY|PASSWD)$", name, re.IGNORECASE))
 
 

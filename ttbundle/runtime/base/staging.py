@@ -12,16 +12,16 @@ from ttbundle.runtime.base.files import flush, flush_tree, remove_tree, swap_in,
 from ttbundle.runtime.base.ownership import SCRATCH, save_aside, save_latecomers
 
 Survey = Callable[[], Iterable[str]]
-"""Names the user's files that would be lost with the old folder."""
+"""A callback that lists the user's files that would be lost with the old folder."""
 
 
 def staging_of(folder: Path) -> Path:
-    """Name the place where a folder's next version gathers. The name itself says that it is ours."""
+    """Return the path of a folder's staging folder. SCRATCH in the name marks it as safe to delete."""
     return folder.with_name(f".{SCRATCH}{folder.name}.new")
 
 
 def clear_staging(folder: Path) -> None:
-    """Remove what a killed process left beside a folder, after putting back a folder that it had moved."""
+    """Remove a folder's staging folder, first restoring the folder if a swap was killed halfway."""
     undo_half_swap(staging_of(folder), folder)
     remove_tree(staging_of(folder))
 
@@ -30,7 +30,7 @@ def clear_staging(folder: Path) -> None:
 def staged(folder: Path, *, resume: bool = False) -> Iterator[Path]:
     """Yield an empty folder for the next version of `folder`, and remove it after the block.
 
-    With `resume`, what a failed or killed block has gathered stays for the next, which must check it.
+    With `resume`, the files of a failed or killed attempt are kept, and the next attempt must check them.
     """
     staging = staging_of(folder)
     undo_half_swap(staging, folder)
@@ -46,9 +46,9 @@ def staged(folder: Path, *, resume: bool = False) -> Iterator[Path]:
 
 
 def commit(folder: Path, home: Path, theirs: Survey) -> list[Path]:
-    """Put the `staged` version in the folder's place, and return what was saved in `home`'s `.saved/`.
+    """Swap the `staged` version into the folder's place, and return the files saved in `home`'s `.saved/`.
 
-    That is what `theirs` names, and whatever is written into the old folder from then on.
+    The saved files are those that `theirs` lists, and any written to the old folder during the swap.
     """
     staging = staging_of(folder)
     flush_tree(staging)  # Otherwise a power cut could leave empty files that count as whole.
@@ -60,7 +60,7 @@ def commit(folder: Path, home: Path, theirs: Survey) -> list[Path]:
 
 
 def discard(folder: Path, home: Path, theirs: Survey) -> list[Path]:
-    """Remove a folder in one step, and save from it what `commit` would."""
+    """Remove a folder atomically, saving the user's files from it as `commit` does."""
     with staged(folder) as staging:
         surveyed = disk_time(staging)
         saved = save_aside(folder, theirs(), home)
@@ -69,6 +69,6 @@ def discard(folder: Path, home: Path, theirs: Survey) -> list[Path]:
 
 
 def disk_time(ours: Path) -> int:
-    """Touch a path of ours, and return the time in nanoseconds by its disk's clock, which may be remote."""
+    """Return the filesystem's current time in nanoseconds, by touching `ours`. NFS has its own clock."""
     os.utime(ours)
     return ours.stat().st_ctime_ns

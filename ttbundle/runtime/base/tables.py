@@ -1,4 +1,4 @@
-"""Nested TOML or JSON tables as plain data: laying one over another, and finding keys in them."""
+"""Nested TOML or JSON tables as plain data: merging them, and looking up keys."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
 
 
 def at(table: Any, key: Sequence[str | int]) -> Any:
-    """Return the value under a key, or None, which TOML cannot contain."""
+    """Return the value under a nested key, or None if it is missing. TOML itself has no null."""
     for part in key:
         if isinstance(table, list) and isinstance(part, int):
             table = table[part] if part < len(table) else None

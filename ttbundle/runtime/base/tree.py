@@ -46,7 +46,7 @@ def walk(
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Yield every file and link below `root`, by its relative path. Links are not followed.
 
-    `skip` is asked about each file and folder, and a folder that it accepts is never read.
+    A file or folder for which `skip` returns true is left out, and such a folder is never read.
     """
     try:
         entries = sorted(os.scandir(root), key=lambda entry: entry.name)
@@ -64,9 +64,9 @@ def walk(
 def walk_through_links(
     root: str | Path, prefix: str = "", skip: Skip | None = None, above: Sequence[str] = ()
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Walk into linked folders too. A link back to a folder on the way is yielded, and not followed.
+    """Like `walk`, but follow symlinks to folders. A symlink that would loop is yielded, and not followed.
 
-    Links can make a walk endless, and `skip` may raise to end it. `above` are the folders that led here.
+    `skip` may raise to stop a runaway walk. `above` is for the recursion: the folders that led here.
     """
     for name, entry in walk(os.path.realpath(root), prefix, skip):
         if not entry.is_dir():
@@ -106,13 +106,13 @@ def scan(root: Path) -> Tree:
 
 
 def make_parents(root: str | Path, names: Sequence[str]) -> None:
-    """Make the folders that these files will lie in."""
+    """Make the parent folders of these files."""
     for folder in sorted({name.rpartition("/")[0] for name in names}):
         os.makedirs(f"{root}/{folder}", exist_ok=True)
 
 
 def copy_files(source: Path, target: Path, files: Mapping[str, File], link: bool) -> bool:
-    """Copy files, or with `link` hard-link them if possible. False if one is missing or is not its hash."""
+    """Copy files, or with `link` try to hard-link them. Return False if one is missing or fails its hash."""
     make_parents(target, list(files))
     for name, file in files.items():
         old, new = f"{source}/{name}", f"{target}/{name}"

@@ -1,4 +1,4 @@
-"""Spread work on many small files over the cores. Threads would spend their time waiting for each other."""
+"""A process pool for work on many small files, where threads would contend for the GIL."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ _COST_OF_A_FILE = 20_000
 
 class _Pool(ProcessPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
-        # Ctrl-C in here could leave a lock of the pool's held. Its workers and threads inherit the mask.
+        # Ctrl-C during submit could leave one of the pool's locks held. Its workers inherit this mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, _STOP})
         try:
             return super().submit(_stoppable, fn, *args, **options)
@@ -41,7 +41,7 @@ def workers(most: int = _MOST_WORKERS) -> Iterator[ProcessPoolExecutor]:
     except BrokenProcessPool:
         raise Failure("a worker process was killed, perhaps for lack of memory", "Run it again.") from None
     except BaseException:
-        # Not SIGKILL: the pool would wait for ever for the rest of a result.
+        # SIGKILL could cut a result short, and the pool would wait forever for the rest.
         send([child.pid for child in active_children() if child.pid and child not in others], _STOP)
         raise
     finally:
@@ -64,7 +64,7 @@ def _stoppable(task: Callable[..., T], /, *args: Any, **options: Any) -> T:
 
 def _stop(*_: object) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
-    signal.raise_signal(_STOP)  # It waits for the next task.
+    signal.raise_signal(_STOP)  # The signal stays pending, and cancels the next task too.
     raise CancelledError
 
 

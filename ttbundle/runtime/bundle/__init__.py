@@ -1,4 +1,4 @@
-"""Where everything lies in a bundle folder."""
+"""The paths in a bundle's folder, and opening a bundle."""
 
 import os
 import sys
@@ -17,14 +17,14 @@ from ttbundle.runtime.bundle.recipe_files import finish_update
 
 PROGRAMS = ("run.sh", "install.sh", "prepare_model_dir.py")
 MAIN = ".ttbundle/main.py"
-"""Where those programs enter the launcher."""
+"""The launcher's entry point, which PROGRAMS run."""
 LAUNCHER = ".ttbundle/ttbundle"
 PLAN = ".ttbundle/plan.json"
 SPEC = "bundle.toml"
 CARD = "README.md"
 ADAPTERS = "vllm_models"
 METADATA = "vllm_metadata.json"
-"""In each folder of ADAPTERS: which class it has, for the plugin."""
+"""The file in each folder of ADAPTERS that tells the plugin the adapter's class."""
 LOCK = "bundle.lock"
 LOCAL_WEIGHTS = "weights"
 LOCAL_LORA = "lora"
@@ -102,7 +102,7 @@ def installed_from(venv: Path, lock: Lock) -> bool:
 
 
 def side_environments(root: Path) -> list[Path]:
-    """List the environments that were installed beside venv/ because a server was using that."""
+    """List the environments that were installed beside venv/ while a server was using venv/."""
     return [root / name for name in SIDE_ENVIRONMENTS if os.access(root / name / STAMP, os.F_OK)]
 
 
@@ -145,7 +145,7 @@ def ensure_installed(bundle: Bundle, environ: Mapping[str, str], *options: str) 
         return bundle
     from ttbundle.runtime.base.programs import run
 
-    # Its output is progress, and standard output is for results.
+    # install.sh prints only progress, so that goes to standard error. Standard output is for results.
     command = ["bash", str(bundle.root / "install.sh"), *options]
     if code := run(command, env=environ, stdout=2, stderr=None, check=False).returncode:
         raise Failure(f"{bundle.plan.name} could not be installed; the cause is above", "", shell_code(code))
@@ -173,6 +173,6 @@ def leave_outdated_python(bundle: Bundle, environ: Mapping[str, str]) -> None:
 
 
 def restart_if_python_was_replaced(bundle: Bundle) -> None:
-    """Run this command again if an install has taken away the standard library that it runs on."""
+    """Re-exec this command if an install has replaced the Python that it is running on."""
     if Path(sys.prefix).resolve() == bundle.venv and not bundle.python.samefile("/proc/self/exe"):
         os.execv(bundle.python, [str(bundle.python), *sys.orig_argv[1:]])

@@ -22,7 +22,7 @@ def is_litter(name: str) -> bool:
 
 
 def is_generated(folder: str | os.PathLike[str]) -> bool:
-    """Tell whether a folder is an environment or a bundle, which no search for code or weights enters."""
+    """Tell whether a folder is an environment or a bundle. Searches for code and weights skip those."""
     return any(os.access(Path(folder, sign), os.F_OK) for sign in ("pyvenv.cfg", ".ttbundle", STAGING))
 
 

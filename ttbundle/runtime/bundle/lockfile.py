@@ -81,7 +81,7 @@ class Lock:
     revisions: Mapping[str, str] = field(default_factory=dict)
     """`repo@branch` -> commit."""
     based_on: str = ""
-    """In a bundle whose packages have moved on from the spec's lock: that lock's digest."""
+    """The digest of the spec's lock that this one came from, if the bundle's packages now differ from it."""
 
     def find(self, name: str) -> Package | None:
         """Return the Python distribution of that (normalised) name, from whichever layer has it."""
@@ -99,7 +99,7 @@ class Lock:
 
     @property
     def unpinned(self) -> dict[str, str]:
-        """Return the wheel sources that nothing has reached yet."""
+        """Return the Hub wheel sources that are not pinned yet, by package name."""
         return {name: source for name, source in self.request.hub_wheels.items() if not self.find(name)}
 
     @property
@@ -134,7 +134,7 @@ def _lock(data: Table) -> Lock:
     # The first release did not record the target. Of its two, only one took vLLM from the sdist.
     target = data.get("target") or ("tenstorrent" if data["request"]["vllm_from_sdist"] else "cpu")
     packages = tuple(Package(**_frozen(row)) for row in data["packages"])
-    if any(len(bytes.fromhex(each.sha256)) != 32 for each in packages):  # It names a folder in the store.
+    if any(len(bytes.fromhex(each.sha256)) != 32 for each in packages):  # A sha256 is used in store paths.
         raise ValueError
     request = Request(**_frozen(data["request"]), target=str(target))
     return Lock(request, packages, dict(data["revisions"]), data.get("based_on", ""))

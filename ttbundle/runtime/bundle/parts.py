@@ -18,9 +18,9 @@ from ttbundle.runtime.base.tree import File, Tree
 from ttbundle.runtime.bundle import Bundle
 
 Incoming = Mapping[str, Sequence[str] | None]
-"""A part's paths in an archive, each with the user's files in the folder that it replaces.
+"""Maps each of a part's paths in an archive to the user's files in the folder that the path will replace.
 
-None keeps what the bundle has at that path, and leaves out the archive's.
+None in place of the files means: keep what the bundle has at that path, and skip the archive's copy.
 """
 
 
@@ -35,7 +35,7 @@ class Difference(NamedTuple):
 
     @classmethod
     def at(cls, folder: Path, name: str, *, extra: bool = False) -> Difference:
-        """Describe what lies under a name that is known to differ."""
+        """Make the Difference for a name that is known to differ, from what is on disk now."""
         path = folder / name
         if not os.path.lexists(path):
             return cls("missing", folder, name, None)
@@ -60,11 +60,11 @@ class Listing(NamedTuple):
     """Files of one folder that go into an archive. An empty sha256 is worked out while packing."""
 
     path: str
-    """Where the folder lies in the archive; empty for the top."""
+    """The folder's path in the archive; empty for the top level."""
     folder: Path
     tree: Tree
     weights: str | None = None
-    """The folder within this one whose files are weights, which are private unless anyone can read them."""
+    """The name prefix of the files that are weights, if any. Those are private unless world-readable."""
 
     @classmethod
     def of(cls, path: str, folder: Path, digests: Mapping[str, str], weights: str | None = None) -> Listing:
@@ -97,7 +97,7 @@ class Part:
         return {}
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterable[Listing]:
-        """List the files to pack, as recorded. The caller puts the report's differences in their place."""
+        """List the files to pack, as recorded. The caller then applies the report's differences."""
         return ()
 
     def receiving(
@@ -110,9 +110,9 @@ class Part:
         return nullcontext({})
 
     def beside(self, root: Path, arrived: Path) -> str | None:
-        """Name another place for an archive's folder, whose own a server uses, or None if it has none.
+        """Name another folder to unpack `arrived` to, as a server is using its usual one, or return None.
 
-        `arrived` lies in the extracted archive. A place that exists must have the same version.
+        `arrived` is in the extracted archive. If the named folder exists, it must have the same version.
         """
         return None
 
@@ -124,5 +124,5 @@ def below(path: str, digests: Mapping[str, str]) -> dict[str, str]:
 
 
 def folders_below(path: str, digests: Mapping[str, str]) -> list[str]:
-    """Name the folders that lie right below `path` in an archive."""
+    """Name the folders directly below `path` in an archive."""
     return sorted({name.partition("/")[0] for name in below(path, digests) if "/" in name})

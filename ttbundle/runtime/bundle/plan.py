@@ -16,7 +16,7 @@ FORMAT = 2
 DEFAULT_PROFILE = "default"
 PROFILE = "TTBUNDLE_PROFILE"
 UNNAMED = "model-dir"
-"""The name under which tt-model and the first release show every model's weights to its code."""
+"""The fallback `model_name`. tt-model and the first release use it for every model's weights."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Weights:
     config_from: HubRef | None = None
     license: str | None = None
     model_name: str = UNNAMED
-    """The last part of the path under which the model's code sees the weights, on a target where it looks."""
+    """The name of the weights' folder as the model's code sees it, on targets whose code reads that name."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Profile:
     config: Mapping[str, Any] = field(default_factory=dict)
     """`[target.config]`."""
     serve: Mapping[str, Any] = field(default_factory=dict)
-    """The `[serve]` settings that are set, but for `args`."""
+    """The `[serve]` settings that are set, except `args`."""
     args: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     drafter: Drafter | None = None
@@ -88,7 +88,7 @@ class Plan:
     adapter: Adapter | None = None
     smoke: Sequence[Mapping[str, Any]] = ()
     task: str | None = None
-    """The task that the spec names. A ready server's status has the one that it does serve."""
+    """The task that the spec names, if any. The task actually served is in a ready server's status."""
     lora: Mapping[str, Weights] = field(default_factory=dict)
     """The LoRA adapters, each by the model id that clients ask for."""
 

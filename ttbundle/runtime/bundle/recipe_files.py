@@ -1,7 +1,7 @@
-"""The list of a recipe's files, and the second half of updating a bundle.
+"""The list of a recipe's files, and applying a committed update to a bundle.
 
-An update is committed by one exchange of `.ttbundle/`, whose `pending/` has the changes to all else.
-Whoever opens the bundle next applies those, so a kill leaves the old version or the new one.
+An update commits by atomically swapping `.ttbundle/`, whose `pending/` is a journal of all other changes.
+Whoever opens the bundle next replays the journal, so a kill leaves the old version or the new one.
 """
 
 import json
@@ -32,9 +32,9 @@ class Swaps(NamedTuple):
 
     folders: Mapping[str, Path] = {}
     surveyed: int = 0
-    """When the search for the user's files in the old ones began. Later files are saved too."""
+    """When the old folders were scanned for the user's files. Files written after that are saved too."""
     theirs: Callable[[], Sequence[str]] = list
-    """Names such files from the bundle's root. They are saved once nothing can refuse the update."""
+    """Lists the user's files in the old folders, relative to the root. They are saved after the checks."""
 
 
 NO_SWAPS = Swaps()
@@ -44,12 +44,12 @@ class PendingUpdate(NamedTuple):
     """What a committed update has still to do. It is stored in PENDING, as CHANGES."""
 
     replace: Sequence[str]
-    """Files whose new contents lie in PENDING, named 0, 1 and so on."""
+    """Files whose new contents are in PENDING, named 0, 1 and so on."""
     remove: Sequence[str]
     found: Mapping[str, str]
-    """The sha256 of what lay under those names at the commit, which is ours or saved."""
+    """The sha256 of those files at the commit. A file that still matches can be replaced without saving."""
     swap: Sequence[str] = ()
-    """Folders whose new versions lie in PENDING, named new-0, new-1 and so on."""
+    """Folders whose new versions are in PENDING, named new-0, new-1 and so on."""
     surveyed: int = 0
     """When the user's files in those folders were looked for, in nanoseconds by the disk's clock."""
 
@@ -76,7 +76,7 @@ def recipe_files_bytes(digests: Mapping[str, str]) -> bytes:
 
 @contextmanager
 def changing(root: Path) -> Iterator[None]:
-    """Hold the lock for changing a recipe, once the update of any process that was killed is finished."""
+    """Hold the lock on the bundle's folder, after finishing any update that a killed process left."""
     with locked(root, f"Waiting for another process that is changing {root}", folder=True):
         apply_pending(root)
         yield
@@ -90,7 +90,7 @@ def finish_update(root: Path) -> None:
 
 
 def apply_pending(root: Path) -> list[Path]:
-    """Carry out a committed update while `changing`, and return what it saved. Each step can be repeated."""
+    """Apply a committed update, and return the files saved aside. Call it in `changing`; it is idempotent."""
     pending = root / PENDING
     try:
         changes = PendingUpdate(**json.loads((pending / CHANGES).read_bytes()))
@@ -98,11 +98,11 @@ def apply_pending(root: Path) -> list[Path]:
         removals, swaps = [*map(str, changes.remove)], [*map(str, changes.swap)]
         found, surveyed = dict(changes.found), int(changes.surveyed)
     except (FileNotFoundError, ValueError, TypeError):
-        remove_tree(pending)  # A power cut can leave it empty. A rebuild then fixes the rest.
+        remove_tree(pending)  # A power cut can leave CHANGES empty. A rebuild then fixes the rest.
         return []
     moves = {name: source for name, source in moves.items() if (root / source).exists()}
     present = [name for name in (*moves, *removals) if inside(root, name).is_file()]
-    saved = save_aside(root, not_ours(root, present, found), root)  # Days may have passed since a kill.
+    saved = save_aside(root, not_ours(root, present, found), root)  # Files may be edited after a kill.
     remove_files(root, removals)
     for number, name in enumerate(swaps):
         new, old = (inside(root, f"{PENDING}/{version}-{number}") for version in ("new", "old"))
@@ -123,12 +123,12 @@ def apply_pending(root: Path) -> list[Path]:
 
 
 def is_inside(root: Path, name: str) -> bool:
-    """Tell whether a name stays within a folder, whatever links lie on the way to it."""
+    """Tell whether a name stays within a folder, after resolving symlinks in its parent folders."""
     return stays_inside(name) and Path(os.path.realpath((root / name).parent)).is_relative_to(root.resolve())
 
 
 def inside(root: Path, name: str) -> Path:
-    """Join a name to a bundle, which may be a stranger's: even `verify` finishes its update."""
+    """Return `root / name`, or raise if it escapes: even `verify` applies an untrusted bundle's update."""
     if not is_inside(root, name):
         raise Failure(
             f"an update of {root} would change {name!r}, which lies outside it",
@@ -138,7 +138,7 @@ def inside(root: Path, name: str) -> Path:
 
 
 def replace_file(root: Path, name: str, data: bytes) -> None:
-    """Change one file and its entry in the list, both or neither, while `changing`."""
+    """Replace one file of the recipe and its entry in the list, atomically. Call it inside `changing`."""
     staging, recorded = root / STAGING, read_recipe_files(root)
     remove_tree(staging)
     staging.mkdir()

@@ -1,4 +1,4 @@
-"""Locking and installing packages.
+"""Pinning and installing packages.
 
 An install from a full store needs the standard library alone; `tools` supplies the rest on demand.
 """

@@ -12,7 +12,7 @@ from ttbundle.runtime.packages.contents import CONTENTS, listed_by, read_content
 from ttbundle.runtime.packages.names import name_in_wheel
 
 SIGNS = ("*.dist-info/METADATA", "*.dist-info/direct_url.json", "*.pth")
-"""Each addition leaves such a file in site-packages that the environment's record does not list."""
+"""Globs in site-packages. A match that the environment's record does not list reveals an addition."""
 
 
 def additions_in(bundle: Bundle) -> list[str]:
@@ -38,9 +38,10 @@ def _additions(bundle: Bundle, trees: Mapping[str, Tree]) -> dict[str, list[str]
 
 
 def carry_over(bundle: Bundle, old: Mapping[str, Tree], staging: Path, new: Mapping[str, Tree]) -> None:
-    """Link the additions into a new environment.
+    """Hard-link the additions into a new environment.
 
-    The lock wins over one that clashes with it, but for a checkout that stands in for an unchanged package.
+    One that clashes with bundle.lock is dropped, unless it is an editable install of a package whose pin
+    has not changed.
     """
     locked = {package.provides or package.name: package.sha256 for package in bundle.lock.packages}
     for name, files in _additions(bundle, old).items():

@@ -30,9 +30,9 @@ class Assembled:
     """What was put into an environment."""
 
     trees: dict[str, Tree] = field(default_factory=dict)
-    """Each package's files, by the package's sha256. Of two packages that have one path, the first has it."""
+    """Each package's files, by the package's sha256. A path in two packages belongs to the first placed."""
     whole: list[str] = field(default_factory=list)
-    """The names in the store of those packages that lost no path to another."""
+    """The store entry names of the packages that were placed in full, with no path taken by another."""
 
 
 def assemble(
@@ -40,7 +40,7 @@ def assemble(
 ) -> Assembled:
     """Make `target` afresh from the bundle's lock. The `kept` packages are linked from its environment.
 
-    With `borrow`, what has just been downloaded is linked from the store, which is to copy it later.
+    With `borrow`, new downloads are hard-linked from the store, until `Entry.unshare` copies them.
     """
     wanted = [each for each in bundle.lock.packages if each not in kept]
     with store.in_use() as scratch:
@@ -54,11 +54,11 @@ def assemble(
 
 
 def _fill(store: Store, bundle: Bundle, packages: Sequence[Package], scratch: Path) -> set[Package]:
-    """Download those of the packages that the store lacks, both layers at once, and return them."""
+    """Download the packages that the store lacks, conda and wheels in parallel, and return them."""
     request = bundle.lock.request
     if all(store.unpacked(each, request).folder.exists() for each in packages):
         return set()
-    # On the way out, the downloads end first, and so then do the threads that wait for them.
+    # Order matters: on exit the download processes are killed first, so that the threads waiting on them end.
     with (
         locked(store.root / "fill.lock", "Waiting for another install to fill the package store"),
         ThreadPoolExecutor() as threads,
@@ -76,7 +76,7 @@ def _fill(store: Store, bundle: Bundle, packages: Sequence[Package], scratch: Pa
         ):
             if layer:
                 say(f"Fetching {len(layer)} {kind} packages")
-                # A thread could not be stopped, and rattler's threads do not survive a fork.
+                # Use a new interpreter: a thread cannot be killed, and rattler's threads break in a fork.
                 waiting.add(threads.submit(children.enter_context(in_child(fetch))))
         while waiting:
             progress.count("Fetching packages", sources.arrived(conda), len(missing))

@@ -25,7 +25,7 @@ _MODULE = re.compile(r"lib(?!.*/tests/)/.*\.py", re.DOTALL)
 """A server seldom imports a package's tests, and they are an eighth of all source."""
 _RECORD_SECONDS = 5
 # Bytecode is checked by its source's hash, so an edit takes effect, and a copy or an archive keeps it valid.
-# Not py_compile: on a full disk it writes half a file and says nothing. The header is PEP 552's.
+# py_compile is avoided: on a full disk it silently truncates the file. The header is PEP 552's.
 _COMPILE = """
 import gc, marshal, os, sys, warnings
 from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
@@ -81,7 +81,10 @@ def compile_sources(bundle: Bundle, sources: Mapping[str, File]) -> dict[str, Fi
 
 
 def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None:
-    """Compile the packages that have no bytecode, and record it. The store gets that of the `whole` ones."""
+    """Compile and record missing bytecode, and unshare files from the store.
+
+    The bytecode of the packages in `whole` (store entry names) is also added to the store.
+    """
     trees, recorded = read_contents(bundle.venv), time.monotonic()
     with store.in_use() as scratch, workers() as pool:
         copies = [
@@ -109,7 +112,7 @@ def compile_packages(bundle: Bundle, store: Store, whole: Sequence[str]) -> None
                 files.mkdir(parents=True)
                 link_files(bundle.venv, files, list(compiled))
                 entry.commit(files.parent)
-            # A server that is stopped early ends this process, and the next start goes on from the record.
+            # Checkpoint: stopping the server kills this process, and the next start resumes from the record.
             if count + 1 == len(tasks) or time.monotonic() - recorded > _RECORD_SECONDS:
                 # Python does not survive bytecode that a power cut has left half written.
                 flush_disk(bundle.venv)

@@ -66,7 +66,7 @@ def whole_tree(trees: Mapping[str, Tree]) -> Tree:
 
 
 def changes_in(venv: Path, recorded: Tree, successor: Path | None = None) -> Changes:
-    """Compare an environment with its record. Files that are linked into its `successor` are passed over."""
+    """Compare an environment with its record, skipping files that are hard-linked into `successor`."""
     present = dict(walk(venv))
     linked = {name: entry.inode() for name, entry in walk(successor)} if successor else {}
     suspects = {name for name, entry in present.items() if linked.get(name) != entry.inode()}
@@ -88,14 +88,14 @@ def _leads(venv: Path, name: str, tree: Tree) -> bool:
 
 
 def looks_untouched(venv: Path, tree: Tree, since_ns: int) -> bool:
-    """Return whether a package's files are as recorded. Only those written or linked since are read."""
+    """Return whether a package's files are as recorded. Only those touched since `since_ns` are hashed."""
     doubtful = {}
     for name, file in tree.files.items():
         try:
             status = os.lstat(f"{venv}/{name}")
         except OSError:
             return False
-        # No program can set a ctime back. That of bytecode moves whenever another bundle links it.
+        # A ctime cannot be backdated. Bytecode is exempt: its ctime changes when another bundle links it.
         if status.st_size != file.size or (status.st_ctime_ns >= since_ns and not is_bytecode(name)):
             doubtful[name] = file
     return not differing(venv, doubtful) and all(_leads(venv, name, tree) for name in tree.links)

@@ -49,7 +49,7 @@ _WAITING = "Waiting for another install of this bundle"
 def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool) -> Bundle:
     """Install the environment unless it is current. `reopen` reads the bundle as it is at that moment.
 
-    With `borrow`, new downloads are the same files as the store's until `finish_bytecode` has run.
+    With `borrow`, new downloads are hard-linked to the store's files until `finish_bytecode` has run.
     """
     bundle, started, done = reopen(), time.monotonic(), None
     if bundle.installed:
@@ -59,9 +59,9 @@ def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool
     require_platform(bundle.lock)
     _require_room_for_environment(bundle.venv)
     with store.in_use():  # A prune must not take the tools away between pinning and fetching.
-        while (bundle := reopen()).lock != done:  # A rebuild may change the lock at any moment.
+        while (bundle := reopen()).lock != done:  # A rebuild may change bundle.lock at any moment.
             if bundle.lock.unpinned:
-                # `unpack` takes both the recipe's lock and the environment's, so this takes one at a time.
+                # `unpack` locks both the recipe and the environment. To avoid deadlock, lock one at a time.
                 with changing(bundle.root):
                     _pin(reopen(), store)
                 continue
@@ -110,7 +110,7 @@ def _require_room_for_environment(venv: Path) -> None:
 
 
 def _pin(bundle: Bundle, store: Store) -> None:
-    """Pin the wheel sources that `build` could not reach, for good."""
+    """Pin the wheel sources that `build` could not reach, and write the pins to bundle.lock."""
     lock = bundle.lock
     if not lock.unpinned:
         return
@@ -135,9 +135,9 @@ def _replace_environment(bundle: Bundle, store: Store, *, borrow: bool) -> None:
         if borrow or any(map(bytecode.uncompiled, new.trees.values())):
             write_atomic(staging / UNCOMPILED, b"")
         write_record(staging / STAMP, STAMP_FORMAT, lock=bundle.lock.digest, whole=new.whole)
-        # With its record gone, whatever differs from the new environment may be an edit.
+        # If the old record is missing, any file that differs from the new environment may be an edit.
         commit(venv, venv.parent, partial(_users_files, venv, old or new.trees))
-        # The old environment now lies in the staging folder, and one core is slow to remove it.
+        # The old environment is now in the staging folder, and one core is slow to remove it.
         if (site := staging / bundle.lock.site_packages).is_dir() and site.resolve() == site:
             with workers() as pool:
                 list(pool.map(remove_tree, site.iterdir()))
@@ -145,7 +145,7 @@ def _replace_environment(bundle: Bundle, store: Store, *, borrow: bool) -> None:
 
 
 def _other_environments(bundle: Bundle) -> list[Path]:
-    """List those of the bundle's own environments that this one takes turns with."""
+    """List the bundle's other environments (venv/ and .venv.N), or none if `bundle.venv` is external."""
     own = [bundle.root / "venv", *side_environments(bundle.root)]
     is_own = bundle.venv.parent == bundle.root and bundle.venv.name in ("venv", *SIDE_ENVIRONMENTS)
     return [venv for venv in own if is_own and venv != bundle.venv]
@@ -169,7 +169,7 @@ def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree])
 
 
 def _users_files(venv: Path, trees: Mapping[str, Tree]) -> list[str]:
-    """Name what the user has changed in an environment or added to it, and the staged one does not have."""
+    """List the user's edits and additions in an environment, except those linked into the staged one."""
     changes = changes_in(venv, whole_tree(trees), staging_of(venv))
     return not_ours(venv, [*changes.changed, *changes.extra])
 
@@ -211,7 +211,7 @@ def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) 
 
 @contextmanager
 def _staging(venv: Path) -> Iterator[Path]:
-    umask = os.umask(0o022)  # The bundle's own folder decides who gets in.
+    umask = os.umask(0o022)  # The permissions of the bundle's own folder control access.
     try:
         with not_in_use(venv), staged(venv) as staging:
             yield staging
@@ -220,14 +220,14 @@ def _staging(venv: Path) -> Iterator[Path]:
 
 
 def clear_leftovers(venv: Path) -> None:
-    """Remove the gigabytes that a kill after the last rename leaves beside a finished environment."""
+    """Remove the old environment that an install leaves in the staging folder if killed after its swap."""
     if staging_of(venv).exists() and os.access(venv.parent, os.W_OK):
         with locked(_lock_of(venv), _WAITING):
             clear_staging(venv)
 
 
 def finish_bytecode(bundle: Bundle, store: Store) -> None:
-    """Compile what has no bytecode, and end any borrowing, unless the environment is read-only."""
+    """Compile missing bytecode, and unshare files from the store, unless the environment is read-only."""
     marker = bundle.venv / UNCOMPILED
     if marker.exists() and os.access(marker.parent, os.W_OK):
         with locked(_lock_of(bundle.venv), _WAITING):

@@ -28,7 +28,7 @@ _CHECKED_BY_TIME, _CHECKED_BY_HASH = 0, 3
 
 
 def add_to_store(store: Store, package: Package, request: Request, root: Path) -> None:
-    """Make a package's entry of `root`, which is the folder `files` in a scratch folder of its own."""
+    """Make a store entry from the package unpacked in `root`, which is `files/` in its own scratch folder."""
     if package.origin == "conda":
         _tidy_conda(root, request)
     else:
@@ -55,7 +55,7 @@ def _tidy_conda(root: Path, request: Request) -> None:
 
 
 def _adopt_bytecode(bytecode: Path, source: Path) -> None:
-    """Give a source the time that its bytecode expects, which packaging has changed, or drop the bytecode."""
+    """Keep shipped bytecode valid by restoring the source mtime that it expects, or else delete it."""
     with bytecode.open("rb") as file:
         kind, seconds, size = struct.unpack("<4xIII", file.read(16).ljust(16, b"\xff"))  # See PEP 552.
     if kind == _CHECKED_BY_TIME and source.is_file() and source.stat().st_size == size:
@@ -79,7 +79,7 @@ def _tidy_wheel(root: Path, package: Package, request: Request) -> None:
             Path(entry).unlink()
         else:
             names.append(name.removeprefix(f"{site}/") if name.startswith(f"{site}/") else f"../../../{name}")
-    # uv's record has the hashes of scripts that name the prefix.
+    # Write RECORD without hashes: those from uv cover scripts whose shebangs name the temporary prefix.
     with (info / "RECORD").open("w", newline="", encoding="utf-8") as record:
         csv.writer(record).writerows((name, "", "") for name in sorted(names))
 

@@ -29,7 +29,7 @@ from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher,
 from ttbundle.runtime.packages.store import open_store
 
 # Python runs a .pyc whose header matches the source, whatever follows the header. Damaged bytecode can
-# crash the interpreter, so each answer goes out at once.
+# crash the interpreter, so this script flushes each answer (1 if the bytecode matches, or else 0) at once.
 _COMPARE = """
 import json, sys, warnings
 from importlib.machinery import SourceFileLoader
@@ -59,7 +59,7 @@ class PackagesPart(Part):
             changes = changes_in(venv, recorded := whole_tree(read_contents(venv)))
         except (Failure, FileNotFoundError):
             return Report(0, [Difference.at(venv, CONTENTS)])
-        # Python compiles an edited source again. That is one edit, not two.
+        # Python recompiles an edited source, so report only the source and not its bytecode too.
         extra = set(changes.extra)
         differ = {*changes.changed, *changes.missing, *extra}
         differ -= {name for name in differ if is_bytecode(name) and source_of(name) in differ}
@@ -69,7 +69,7 @@ class PackagesPart(Part):
         if not bundle.installed and bundle.python.exists():
             found.append(Difference.at(venv, STAMP))
             notes.append("The packages were not installed from this lock: run ./install.sh.")
-        # An interpreter that has itself been changed is not one to run, or to believe.
+        # Check bytecode only if the interpreter is intact: a modified one is unsafe to run or trust.
         elif all(each.name.startswith(bundle.lock.site_packages) for each in found):
             try:
                 found += _stale_bytecode(bundle, bundle.root, _recipe_bytecode(bundle), extra=False)
@@ -108,13 +108,13 @@ class PackagesPart(Part):
         return {}
 
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
-        finish_bytecode(bundle, open_store(environ))  # An archive must not depend on how far that had come.
+        finish_bytecode(bundle, open_store(environ))  # An archive always gets all the bytecode.
         edited, recorded = {each.name for each in report.differences}, whole_tree(read_contents(bundle.venv))
         files = {name: file for name, file in recorded.files.items() if not _compiled_from(edited, name)}
         yield Listing(self.folder, bundle.venv, Tree(files, recorded.links))
         yield Listing.of(self.folder, bundle.venv, {CONTENTS: "", STAMP: ""})
-        compile_launcher(bundle)  # A rebuild drops some, and the other end may be read-only.
-        # The install compiled these. Other bytecode names the folder that it was imported from.
+        compile_launcher(bundle)  # A rebuild drops bytecode, and the unpacked bundle may be read-only.
+        # Pack only the launcher's bytecode. Python wrote the rest on import, with absolute paths in it.
         launcher = [name for name in _recipe_bytecode(bundle) if name.startswith(".ttbundle/")]
         yield Listing.of("", bundle.root, dict.fromkeys(launcher, ""))
 
@@ -146,7 +146,7 @@ class PackagesPart(Part):
 
 
 def _is_brought(venv: Path, recorded: Mapping[str, str], brought: Mapping[str, str]) -> bool:
-    """Return whether an intact environment is the very one that an archive brings."""
+    """Return whether an intact environment is identical to the one in an archive."""
     files = {name: sha256 for name, sha256 in brought.items() if not name.startswith(".ttbundle/")}
     return files == recorded and (venv / STAMP).exists() and not not_ours(venv, [STAMP], brought)
 

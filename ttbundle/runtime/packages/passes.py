@@ -1,6 +1,6 @@
-"""The import checks that have passed on this host. A pass outlasts a change of packages that it never saw.
+"""A cache of passed import checks. A pass stays valid if only packages that it did not use have changed.
 
-They are kept in the store, so that no bundle takes a pass to another host.
+Passes are kept in the store, so that a copied bundle is checked again on another host.
 """
 
 import re
@@ -18,12 +18,12 @@ from ttbundle.runtime.packages.names import name_of
 
 _FORMAT = 1
 _ACTS_UNASKED = re.compile(r"\.pth$|\.so(\.|$)")
-"""Python runs a .pth file by itself, and another package's library may load a library."""
+"""Files that take effect with no import: Python runs each .pth file, and any library may load a .so."""
 _PLUGINS = re.compile(rb"^\s*\[(?!(console|gui)_scripts\])", re.MULTILINE)
 
 
 def has_passed(bundle: Bundle, passes: Path) -> bool:
-    """Return whether the folder `passes` has one for this lock, or for the same packages in sight."""
+    """Tell whether the check passed for this bundle.lock, or last passed with the same relevant packages."""
     with suppress(OSError, Failure):
         if (passes / bundle.lock.digest).exists():
             return True
@@ -43,7 +43,7 @@ def remember_pass(bundle: Bundle, passes: Path, asked_for: Collection[str]) -> N
 
 
 def _in_sight(bundle: Bundle, asked_for: Collection[str]) -> str:
-    """Digest the packages that can have had a part in a check that looked for these names."""
+    """Return a digest of the packages that could have affected a check that looked for these names."""
     names, site = set(map(name_of, asked_for)), f"{bundle.lock.site_packages}/"
     trees = read_contents(bundle.venv)
 

@@ -22,7 +22,7 @@ def update_lock(
     wheels: Sequence[Package],
     spare: Sequence[Package] = (),
 ) -> Lock:
-    """Pin `request` around `wheels`. It needs the network only for what `previous` does not answer.
+    """Resolve `request` with `wheels` fixed. The network is needed only for what `previous` does not pin.
 
     A package that `previous` lacks keeps its version in `spare` where it can.
     """
@@ -50,7 +50,7 @@ def _glibc(request: Request, wheels: Sequence[Package]) -> str:
 
 
 def asks_the_same(one: Request, other: Request) -> bool:
-    """Return whether two requests differ only by what their wheels decide."""
+    """Return whether two requests are equal apart from `hub_wheels` and `glibc`, which wheels can change."""
     return replace(one, hub_wheels=other.hub_wheels, glibc=other.glibc) == other
 
 
@@ -67,7 +67,7 @@ def needs_no_resolving(previous: Lock, request: Request, wheels: Sequence[Packag
     pinned = {package.sha256 for package in previous.packages}
     new = [package for package in wheels if package.sha256 not in pinned]
     packages, changed = _with(previous, wheels), {package.distribution for package in new}
-    # What the new wheels need, and what is needed of them.
+    # Check the new wheels' own requirements, and all requirements and constraints on those wheels.
     demands = [*request.constraints, *(text for package in packages for text in package.requires)]
     needs = [text for package in new for text in package.requires]
     needs += [text for text in demands if name_of(text) in changed]
@@ -85,7 +85,7 @@ def _met(text: str, versions: Mapping[str | None, str], python: str) -> bool:
     if need.marker and not need.marker.evaluate(host):
         return True
     version = versions.get(name_of(text))
-    # What an extra brings is known to the index alone.
+    # A requirement with extras counts as unmet, since only the index knows what they need.
     return version is not None and not need.extras and need.specifier.contains(version, prereleases=True)
 
 

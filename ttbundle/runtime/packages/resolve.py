@@ -1,4 +1,4 @@
-"""Choose versions: those of layer 1 from conda-forge with rattler, and then those of layer 2 with uv."""
+"""Choose versions in two layers: conda-forge packages (1) with rattler, then Python packages (2) with uv."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _REPODATA_SECONDS = 300
 def resolve(
     store: Store, request: Request, previous: Lock | None, wheels: Sequence[Package], spare: Sequence[Package]
 ) -> tuple[Package, ...]:
-    """Pin a request around `wheels`. The versions in `previous`, or else in `spare`, stay where they can."""
+    """Resolve a request with `wheels` fixed, preferring the versions in `previous`, then those in `spare`."""
     say("Resolving packages")
     old = previous or Lock(replace(request, conda=(), vllm=""), ())
     with store.in_use() as scratch:
@@ -141,7 +141,7 @@ def _pin_the_rest(sources: Sources, pinned: Sequence[Package], preferred: Sequen
     packages = _compile(sources, inputs, preferred)
     named = set(map(name_of, request.requirements))
     cuda = [each.name for each in packages if _is_cuda(each) and each.name not in named]
-    # A target that takes PyTorch from the index wants the libraries that it brings.
+    # Refuse CUDA only beside conda-forge's CPU torch. A torch from the index needs its CUDA libraries.
     if cuda and any(each.provides == "torch" for each in pinned):
         raise BadUsage(
             f"a requirement or wheel brings in CUDA, which this target cannot use: {', '.join(cuda)}",
@@ -151,14 +151,14 @@ def _pin_the_rest(sources: Sources, pinned: Sequence[Package], preferred: Sequen
 
 
 def _is_cuda(package: Package) -> bool:
-    """NVIDIA's libraries take gigabytes. Its pure-Python packages are harmless."""
+    """Tell whether a package is one of NVIDIA's binary libraries, which take gigabytes."""
     return package.name.startswith(("nvidia-", "cuda-")) and not package.file.endswith("-any.whl")
 
 
 def _compile(
     sources: Sources, inputs: dict[str, Sequence[str]], preferred: Sequence[Package], *, alone: bool = False
 ) -> list[Package]:
-    """Have uv pin `inputs`, which are the lines of a file for each option. vLLM is pinned `alone`."""
+    """Run `uv pip compile`. `inputs` maps each option to its file's lines. `alone` (vLLM) is --no-deps."""
     import tomli
 
     folder, arguments = sources.folder(), ["--no-deps"] if alone else []
@@ -199,7 +199,7 @@ def _file_name(wheel: dict[str, str]) -> str:
 
 
 def _stub(package: Package, folder: Path) -> Path:
-    """Make a wheel with metadata alone, through which uv sees a package that it must not choose."""
+    """Make a metadata-only wheel for a pinned package, so that uv resolves only its dependencies."""
     stem = f"{str(package.distribution).replace('-', '_')}-{package.version}"
     extras = sorted({*re.findall(r"""extra\s*==\s*["']([^"']+)""", "\n".join(package.requires))})
     metadata = metadata_text(str(package.distribution), package.version, package.requires, extras)

@@ -36,7 +36,7 @@ _PARALLEL_DOWNLOADS = 8
 
 @dataclass(frozen=True)
 class Sources:
-    """conda-forge, the package index and the Hub, as one request sees them. Downloads go to `scratch`."""
+    """Fetches a request's packages from conda-forge, the package index and the Hub, into `scratch`."""
 
     store: Store
     request: Request
@@ -48,7 +48,7 @@ class Sources:
         options = ["--python-version", self.request.python, "--python-platform", tag]
         env = {}
         if vllm_from_sdist:
-            # vLLM names setuptools as its build backend, and gets ours by that name.
+            # vLLM's sdist names setuptools as its build backend, so shadow that with vllm_backend.py.
             backend = self.folder() / "setuptools/build_meta.py"
             write_atomic(backend, Path(__file__).with_name("vllm_backend.py").read_bytes())
             backend.with_name("__init__.py").touch()
@@ -114,7 +114,7 @@ class Sources:
                 task.result()
 
     def unpack(self, packages: Sequence[Package], local: Path) -> dict[Package, Path]:
-        """Have uv install packages into a new prefix, and return for each a prefix with its files alone."""
+        """Install packages with uv, and split the result into one prefix for each package."""
         prefix, pins = self.folder(), self.folder() / "pins.txt"
         lines = [f"{self._requirement(each, local)} --hash=sha256:{each.sha256}\n" for each in packages]
         pins.write_text("".join(lines))
@@ -123,7 +123,7 @@ class Sources:
             *("--cache-dir", str(self.scratch / "uv"), "--link-mode", "hardlink", "--no-compile-bytecode"),
             vllm_from_sdist=any(package.file.endswith(".tar.gz") for package in packages),
         )
-        (site,) = prefix.glob("lib/python*/site-packages")  # It has the version of this host's Python.
+        (site,) = prefix.glob("lib/python*/site-packages")  # uv names this after the host's Python.
         site = site.parent.rename(prefix / Path(self.request.site_packages).parent) / site.name
         listed = {
             name_of(info.name.partition("-")[0]): listed_by(info, prefix) for info in site.glob("*.dist-info")
@@ -165,7 +165,7 @@ class Sources:
 
 
 def _top(name: str) -> str:
-    """Return the entry of site-packages that a file lies in. Moving that spares moving each file."""
+    """Return a file's top-level entry in site-packages, which can be moved with a single rename."""
     return "/".join(name.split("/")[:4])
 
 

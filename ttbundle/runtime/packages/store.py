@@ -1,6 +1,6 @@
-"""The package store: each package unpacked once, as it will lie in an environment, with its files' hashes.
+"""The package store: each package unpacked once, in an environment's layout, with its files' hashes.
 
-TTBUNDLE_CACHE_DIR may name a folder that contains other things too, so only names that we give count as ours.
+TTBUNDLE_CACHE_DIR may contain other things too, so only names that match our patterns count as ours.
 """
 
 import json
@@ -27,7 +27,7 @@ LAYOUT = 2
 DEVICELESS = "+empty"
 _LISTING, _LISTING_FORMAT = "tree.json", 1
 _OWNER = "owner"
-"""The lock file of a scratch folder. The installers of older bundles sweep the store by it too."""
+"""The file that a scratch folder's owner locks. Older bundles' installers rely on this name too."""
 _ENTRY = re.compile(
     r"(packages|bytecode)/[0-9a-f]{64}-py3\.\d+-v\d+(\+\w+)?"
     r"|tools/(uv|conda|pinning|wheel|catalog)-(.+-)?[0-9a-f]{16,}"
@@ -64,14 +64,14 @@ class Entry(NamedTuple):
                 raise
 
     def unshare(self, venv: Path, names: Sequence[str], scratch: Path) -> None:
-        """Take copies of these files if they are linked into an environment, where they may be edited."""
+        """Replace the entry's files that are hard-linked into `venv`, where users may edit, with copies."""
 
         def is_shared(name: str) -> bool:
             with suppress(OSError):
                 return (self.files / name).samefile(venv / name)
             return False
 
-        if not (names and is_shared(names[-1])):  # Whatever a kill left undone includes the last file.
+        if not (names and is_shared(names[-1])):  # Files go in order, so an unshared last one means done.
             return
         for name in filter(is_shared, names):
             copy = scratch / self.folder.name
@@ -79,12 +79,12 @@ class Entry(NamedTuple):
             copy.replace(self.files / name)
 
     def mark_used(self) -> None:
-        """Put off the day on which a prune takes this entry."""
+        """Touch the entry, so that `prune` counts it as recently used."""
         with suppress(OSError):
             os.utime(self.folder)
 
     def discard(self, scratch: Path) -> None:
-        """Move the entry into a scratch folder in one step, after saving what is not as we wrote it."""
+        """Move the entry into a scratch folder atomically, after saving any edited or added files."""
         if (tree := self.tree()) and not self.folder.is_symlink():
             record = {f"files/{name}": file.sha256 for name, file in tree.files.items()}
             listed = {_LISTING, *(f"files/{name}" for name in tree.links)}
@@ -114,7 +114,7 @@ class Store(NamedTuple):
 
     @property
     def downloads(self) -> Path:
-        """What uv and rattler remember of their indexes."""
+        """The folder of uv's and rattler's index caches."""
         return self.tools / f"{SCRATCH}indexes"
 
     @property
@@ -132,7 +132,7 @@ class Store(NamedTuple):
 
     @contextmanager
     def in_use(self, *, alone: bool = False) -> Iterator[Path]:
-        """Keep `prune` away, or with `alone` every install, and lend a scratch folder on the store's disk."""
+        """Lock out `prune`, or with `alone` every install, and yield a scratch folder in the store."""
         import shutil  # Every start imports this module, and these two are slow to import.
         import tempfile
 
@@ -160,7 +160,7 @@ class Store(NamedTuple):
             owner = scratch / _OWNER
             with suppress(OSError):
                 if scratch.name.startswith(SCRATCH):
-                    owner.touch()  # The kill may have come before it was made, or after it was removed.
+                    owner.touch()  # A killed install's folder may lack this file.
                 if _SCRATCH.fullmatch(scratch.name) and not owner.stat().st_size and not is_locked(owner):
                     remove_tree(scratch)
 
@@ -200,7 +200,7 @@ def _key(package: Package, request: Request) -> str:
 
 
 def vllm_label(package: Package, request: Request) -> str:
-    """Return what follows the version of an installed vLLM, which picks the CPU platform by a "cpu" there."""
+    """Return the version suffix of an installed vLLM, such as "+cpu", by which vLLM picks its platform."""
     if package.distribution != "vllm" or "+" in package.version:
         return ""
     if package.provides:

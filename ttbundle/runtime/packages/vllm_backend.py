@@ -1,4 +1,4 @@
-"""The build backend that makes the device-less vLLM of its sdist: the `vllm/` folder and its metadata.
+"""A build backend that turns vLLM's sdist into a wheel with no device code: just `vllm/` and metadata.
 
 uv runs it in place of setuptools, so vLLM's own setup.py, which needs torch, never runs.
 """

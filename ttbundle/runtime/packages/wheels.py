@@ -29,7 +29,7 @@ def requirements_in(metadata: bytes) -> list[str]:
 
 
 def describe_wheel(path: Path, origin: Literal["hub", "local"], file: str, request: Request) -> Package:
-    """Return the lock's record of a wheel file, which must be able to serve in this bundle."""
+    """Return the lock's record of a wheel file, or raise if this bundle cannot use the wheel."""
     from packaging.requirements import Requirement
     from packaging.utils import parse_wheel_filename
 
@@ -111,7 +111,7 @@ def _tag_order(python: str, glibc: str) -> dict[str, int]:
     oldest = int(glibc.split(".")[1])
     fitting = [f"manylinux_2_{minor}_x86_64" for minor in range(oldest, 4, -1)]
     fitting += [f"{name}_x86_64" for name in ("manylinux2014", "manylinux2010", "manylinux1", "linux")]
-    # A last resort, since such a wheel raises what the bundle asks of its host.
+    # Wheels for a newer glibc rank last, since they raise the glibc that the bundle needs on its host.
     newer = [[f"manylinux_2_{minor}_x86_64"] for minor in range(oldest + 1, _NEWEST_GLIBC + 1)]
     tags = dict.fromkeys(
         tag

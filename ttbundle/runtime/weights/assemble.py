@@ -1,4 +1,4 @@
-"""Laying out a folder of weights and repairing one: in one step, under no running server, losing no edit."""
+"""Laying out and repairing folders of weights. A folder in use is refused, and the user's edits are saved."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -51,7 +51,7 @@ Offered = dict[str, Wanted]
 
 
 def assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, has_client: bool) -> None:
-    """Bring the profile's folders up to date. With no client, raise NeedsClient where one is needed."""
+    """Bring the profile's folders up to date. Raise NeedsClient if that needs the Hub without a client."""
     with weights_lock(bundle.state):
         _pin(bundle, profile, environ, FileSources(bundle, environ, has_client=has_client))
         for position, place in enumerate(places(bundle, profile, environ)):
@@ -66,7 +66,7 @@ def assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, ha
                 _confirm(bundle, place, sources)
             elif place.folder.parent == bundle.state:
                 clear_staging(place.folder)
-            if needs:  # Known before the drafter is fetched.
+            if needs:  # Fail before the drafter is fetched.
                 checks.require_tensors(needs, checks.tensor_names(place.folder), place.source)
 
 
@@ -84,7 +84,7 @@ def repair(bundle: Bundle, folder: Path, names: Collection[str], environ: Mappin
 
 
 def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: FileSources) -> None:
-    """Turn branches and tags into commits. An override follows its branch; the spec's are pinned once."""
+    """Resolve branches and tags to commits: the spec's only once, and an override's on every call."""
     weights, override = bundle.plan.weights, override_of(bundle, environ)
     drafter = profile.drafter.weights if profile.drafter else None
     adapters = (each.hub for each in bundle.plan.lora.values())
@@ -107,7 +107,7 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
 
 
 def _lay_out_anew(bundle: Bundle, place: Place, sources: FileSources, is_model: bool, needs: str) -> None:
-    """Lay out a source as the Hub lists it. Without the Hub, a cache that seems to have it all will do."""
+    """Lay out a source as the Hub lists it. If that fails, fall back to a cache that looks complete."""
     source = place.source
     with not_in_use(place.folder), staged(place.folder, resume=True):
         try:
@@ -125,7 +125,7 @@ def _lay_out_anew(bundle: Bundle, place: Place, sources: FileSources, is_model: 
 
 
 def _confirm(bundle: Bundle, place: Place, sources: FileSources) -> None:
-    """Compare an unconfirmed folder with the Hub's list if that can be had, and get what differs."""
+    """Compare an unconfirmed folder with the Hub's listing, if reachable, and fetch what differs."""
     source, folder, sources.retry = place.source, place.folder, False
     if folder.parent != bundle.state:  # The bundle may be read-only, so the state gets a folder of its own.
         folder = bundle.state / folder.name
@@ -155,7 +155,7 @@ def _cached(ref: HubRef, sources: FileSources, is_model: bool) -> list[HubFile]:
         lacking = (file.path for file in listed if file.path not in names and not is_unneeded(file.path))
         return [] if any(is_essential(name) and not is_shard(name) for name in lacking) else files
     # Without its generation config a model would start, with the wrong stop tokens and sampling defaults.
-    # A snapshot that has the repo's README was not filtered, so that there the repo has none.
+    # A snapshot with a README was downloaded unfiltered, so if it has no such config, neither has the repo.
     defaults = "generation_config.json"
     has_defaults = names & {defaults, "README.md"} or sources.known_absent(ref, defaults)
     return files if has_defaults and any(name.startswith("tokenizer") for name in names) else []
@@ -191,13 +191,13 @@ def _lay_out(
     if INDEX in offered:
         gather([offered[INDEX]], staging, sources)
         index = checks.read_index(staging, source)
-        if needs:  # Known before tens of gigabytes are fetched.
+        if needs:  # Fail before tens of gigabytes are fetched.
             checks.require_tensors(needs, index, source)
     names = list(offered) if source.lora else serving_files(offered, index, source)
 
     old = read_marker(folder)
     known = Digests.of(bundle.state, folder, old).remember() if old else {}
-    # A shard that the folder already has moves over, unless something else shares its inode.
+    # Reuse the shards that the folder already has, except hard-linked ones when linking is not allowed.
     kept = {
         name: MarkedFile(known[name], offered[name].file.size, offered[name].ref)
         for name in filter(is_shard, names)
@@ -225,7 +225,7 @@ def _lay_out(
 
 
 def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[str], where: object) -> None:
-    """Finish and check a folder's `staged` version, with the folder's own files `kept` and `edits`."""
+    """Finish the `staged` version: link in the `kept` files and `edits`, check it, and write its marker."""
     staging = staging_of(folder)
     for name in set(files_in(staging)) - (marker.files.keys() - kept):
         (staging / name).unlink()
@@ -235,7 +235,7 @@ def seal(folder: Path, marker: Marker, kept: Collection[str], edits: Collection[
         (staging / name).unlink()
     link_files(folder, staging, list(edits))
     marker.write(staging)
-    if folder.is_dir():  # Its owner may have closed it to others.
+    if folder.is_dir():  # Keep any restriction that the owner put on group and other access.
         staging.chmod(staging.stat().st_mode & (folder.stat().st_mode | ~0o077))
 
 

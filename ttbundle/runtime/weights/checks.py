@@ -84,7 +84,7 @@ def read_index(folder: Path, where: object) -> dict[str, str]:
 
 
 def tensors_in(path: Path) -> dict[str, Any] | None:
-    """Return a shard's header by tensor, or None if the file is not as long as that says."""
+    """Return a shard's header by tensor name, or None if it is malformed or the file's size disagrees."""
     total, what = path.stat().st_size, f"the header of {path}"
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")

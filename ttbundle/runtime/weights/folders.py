@@ -25,7 +25,7 @@ COMMITS = "commits"
 
 
 class Source(NamedTuple):
-    """All that decides a prepared folder's content. Every revision is a commit."""
+    """Everything that determines a prepared folder's content. Every revision is a commit."""
 
     origin: HubRef | Mapping[str, str]
     """A Hub repo, or the sha256 of each file in the bundle's own `local_folder`."""
@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Return what the marker of a folder that contains this source records."""
+        """Return the digest that identifies this source in a folder's marker."""
         origin = str(self.origin) if isinstance(self.origin, HubRef) else dict(self.origin)
         return digest_of([origin, str(self.config_from or "")])
 
@@ -65,7 +65,7 @@ class Located(NamedTuple):
     lora_dirs: Mapping[str, Path] = {}
     """Each LoRA adapter's folder, by its name."""
     notes: Sequence[str] = ()
-    """What whoever shows these weights must say of them."""
+    """Warnings about these weights, for the caller to show to the user."""
 
 
 class Place(NamedTuple):
@@ -88,7 +88,7 @@ def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
 
 
 def at_last_commit(bundle: Bundle, ref: HubRef) -> HubRef:
-    """Return `ref` at the commit that it last named here, if it ever did."""
+    """Return `ref` at the commit that it last resolved to for this bundle, or unchanged if none is noted."""
     if not is_commit(ref.revision):
         for base in (bundle.state, bundle.root):
             if commit := read_note(base, COMMITS).get(str(ref)):
@@ -186,5 +186,5 @@ def _inspect(state: Path, place: Place) -> tuple[str, bool, bool]:
 
 
 def _served(digests: Mapping[str, str]) -> dict[str, str]:
-    """Leave out the documents, as a new README must not cost a tensor cache."""
+    """Leave out the documents, so that a new README does not invalidate the tensor cache."""
     return {name: sha256 for name, sha256 in digests.items() if not is_document(name)}

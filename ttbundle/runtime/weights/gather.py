@@ -81,7 +81,7 @@ class FileSources:
         return files
 
     def cached_listing(self, ref: HubRef) -> list[HubFile] | None:
-        """Return that list if it needs no request. Newer clients keep it in their cache."""
+        """Return `listing` if it is cached, or None. Newer versions of huggingface_hub cache it on disk."""
         for repo in (*self._repos(ref), self._plain / ".cache/huggingface"):
             with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
                 tree = json.loads((repo / f"trees/{ref.revision}.json").read_bytes())
@@ -94,7 +94,7 @@ class FileSources:
         return self._listings.get(ref)
 
     def cached_files(self, ref: HubRef) -> Iterator[HubFile]:
-        """List the files of a commit that happen to be in a cache. Nothing vouches for them."""
+        """List the files of a commit that are in a cache. They are not verified, and some may be missing."""
         for snapshot in (repo / "snapshots" / ref.revision for repo in self._repos(ref)):
             if not os.access(snapshot, os.R_OK):
                 continue
@@ -172,7 +172,7 @@ def gather(files: Sequence[Wanted], staging: Path, sources: FileSources) -> dict
     if rest:
         sources.require_client()
         ref, largest = max(rest.values(), key=lambda each: each[1].size)
-        repo_info(ref, retry=sources.retry)  # With no Hub at all, a download is slow to give up.
+        repo_info(ref, retry=sources.retry)  # Fail fast: a download is slow to give up on an unreachable Hub.
         if is_shard(largest.path):
             say(f"Downloading {size(sum(file.size for _, file in rest.values()))} from {ref}")
         found |= fetch_all(rest)
@@ -194,5 +194,5 @@ def _from_host(file: HubFile, copies: Sequence[Path], staging: Path, link: bool)
 
 
 def copy_file(original: Path, target: Path, allowed: int = 0o666) -> str:
-    """Make an independent copy that is no more open than the original, and return its sha256."""
+    """Make an independent copy with no wider permissions than the original, and return its sha256."""
     return copy_hashed(original, target, original.stat().st_mode & allowed | 0o600)

@@ -63,9 +63,9 @@ def local_files(source: Path) -> list[str]:
 
 @contextmanager
 def stage_local(source: Path, names: Collection[str], target: Path) -> Iterator[Staged]:
-    """Copy a model's `local_files` to beside `target`, for the block to commit, unless it raises.
+    """Stage a copy of a model's `local_files` beside `target`, and yield it for the block to commit.
 
-    Two calls must not share a target at once.
+    The caller must keep concurrent calls from using the same `target`.
     """
     root, old = target.parent, read_marker(target)
     originals = Digests.of_original(root, source, names)
@@ -94,7 +94,7 @@ def stage_local(source: Path, names: Collection[str], target: Path) -> Iterator[
         seal(target, marker, kept, (), source)
 
         def outgoing() -> list[str]:
-            # Their source has changed, so even the files that we copied may be the only ones left.
+            # The source has changed, so even a file that we copied may be the only copy left.
             lost = not_ours(target, set(files_in(target)) - kept.keys(), digests, known=copied)
             return [f"{target.name}/{name}" for name in sorted(lost)]
 
@@ -104,7 +104,7 @@ def stage_local(source: Path, names: Collection[str], target: Path) -> Iterator[
 
 
 def modes_allowed_in(folder: Path) -> int:
-    """Return the widest mode for a copy of a folder's file. A folder that others cannot enter hides it."""
+    """Return the widest mode for copies of a folder's files: no access for those who cannot enter it."""
     return 0o600 | sum(0o6 << shift for shift in (0, 3) if folder.stat().st_mode >> shift & 1)
 
 

@@ -25,11 +25,11 @@ MERGE = (
     "and serve the folder that this writes"
 )
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-"""The sizes that vLLM can set aside for an adapter."""
+"""The choices for vLLM's --max-lora-rank."""
 _IN_A_LAYER = re.compile(r"((?:layers|h|blocks)\.\d+)\.(.+?)(?:\.lora_([AB]))?\.(?:q?weight|weight_packed)$")
-"""What lies before the layer is left out, as the versions of transformers spell it differently."""
+"""Matches a tensor's layer, module and LoRA half, but not its prefix, which varies with transformers."""
 _OTHER_SENSES = re.compile("vision|visual|audio")
-"""vLLM leaves these parts of an adapter out, and a copy of a model for text alone lacks them."""
+"""Matches image and audio modules. vLLM ignores them in a LoRA adapter, and text-only models lack them."""
 _UNPACKED = ("F32", "F16", "BF16", "F8_E4M3")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _FAMILY = ("model_type", "vocab_size")
@@ -60,7 +60,7 @@ def local_adapter_files(folder: Path) -> list[str]:
 
 
 def room_for(folder: Path) -> int:
-    """Return the rank that vLLM must set aside for the adapter in a folder, and refuse one that it cannot."""
+    """Return the smallest of _RANKS that fits a folder's LoRA adapter, or raise if vLLM cannot serve it."""
     config = read_model_json(folder / CONFIG, folder)
     pattern = config.get("rank_pattern")
     ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
@@ -79,7 +79,7 @@ def base_model_of(folder: Path) -> str:
 
 
 def outline(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings in a model's config that its fine-tunes and copies keep."""
+    """Return the sizes and family from a model's config, which its fine-tunes and copies normally share."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     padded = "intermediate_size" if "quantization_config" in config else None  # GPTQ and AWQ may round it up.
     return {key: text[key] for key in (*_SIZES, *_FAMILY) if key in text and key != padded}
@@ -88,7 +88,7 @@ def outline(config: Mapping[str, Any]) -> dict[str, Any]:
 def require_fit(
     name: str, folder: Path, model: Path, own: Mapping[str, Any], base: Mapping[str, Any]
 ) -> None:
-    """Refuse an adapter of another model, which vLLM would pad or apply in part without a word.
+    """Refuse an adapter of another model, which vLLM would silently pad or apply in part.
 
     `own` is the `outline` of the model in the folder `model`, and `base` that of the adapter's, if known.
     """
@@ -116,7 +116,7 @@ def require_same_template(name: str, folder: Path, model: Path) -> None:
 
 
 def require_same_tokens(name: str, folder: Path, model: Path) -> None:
-    """Refuse an adapter whose tokenizer has added tokens that the `model`'s would never give it."""
+    """Refuse a LoRA adapter whose tokenizer has added tokens that the `model`'s tokenizer lacks."""
     own = _added_tokens(folder, _text(folder / _TOKENIZER))
     if not (own and (vocabulary := _text(model / _TOKENIZER))):
         return
@@ -133,7 +133,7 @@ def require_same_tokens(name: str, folder: Path, model: Path) -> None:
 
 
 def _templates(folder: Path) -> dict[str, Path]:
-    """Find the default chat templates of a folder's tokenizer and processor, with their spacing levelled."""
+    """Map the default chat templates in a folder, with whitespace normalised, to their files."""
     found = [(_text(folder / _TEMPLATE), folder / _TEMPLATE)]
     for path in () if found[0][0] else (folder / "chat_template.json", folder / _TOKENIZER_CONFIG):
         template = _settings(path).get("chat_template")
@@ -192,7 +192,7 @@ def _misfits(folder: Path, model: Path, hidden_size: object) -> Iterator[str]:
 
 
 def _matrices(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, str | None, Any]]:
-    """Yield the layer, the module, an adapter's half A or B, and the header's row for each matrix of text."""
+    """Yield (layer, module, LoRA half "A" or "B" or None, header row) for each matrix of the text model."""
     for name, row in tensors:
         found, shape = _IN_A_LAYER.search(name), row.get("shape")
         if found and isinstance(shape, list) and len(shape) == 2 and not _OTHER_SENSES.search(name):

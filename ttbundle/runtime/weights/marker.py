@@ -1,4 +1,4 @@
-"""The records of weights: each folder's marker, and the state's notes, which spare a start from hashing."""
+"""The records of weights: each folder's marker, and notes (JSON memos in the state) such as cached hashes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NOTES = ".hf/ttbundle"
 FORMAT = 2
 _NOTE_FORMAT = 1
 _SMALL = 32 << 20
-"""A file up to this size is hashed whenever it is in doubt, and with no message."""
+"""A file up to this size is hashed at once, with no message, if its cached hash is stale."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Marker:
     identity: str
     files: Mapping[str, MarkedFile]
     confirmed: bool = True
-    """The Hub's own list has shown that these are the commit's files, and all of them."""
+    """Whether the Hub's listing has shown that these are the commit's files, and that none is missing."""
     by_content: bool = False
     """The tensor cache is keyed on these files' digests, and not on their source."""
     accepted: Mapping[str, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Marker:
 
     def write(self, folder: Path) -> None:
         """Store this as the folder's marker."""
-        version = FORMAT if self.by_content else 1  # The first release would take them for the commit's.
+        version = FORMAT if self.by_content else 1  # The first release would ignore `by_content`.
         write_record(folder / MARKER, version, **asdict(self))
 
 
@@ -104,18 +104,18 @@ def files_in(folder: Path) -> list[str]:
 
 
 def hash_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    """Hash these files of a folder side by side, and show the progress."""
+    """Hash these files of a folder in parallel, and show the progress."""
     hashes = sha256_files([folder / name for name in names])
     return dict(zip(names, track("Checking the weights", hashes, len(names), "files"), strict=True))
 
 
 class Digests:
-    """The sha256 of some files. A note remembers each one for as long as its file is untouched."""
+    """A cache of files' sha256, stored in a note. An entry is valid while its size, mtime and ctime match."""
 
     def __init__(self, base: Path, note: str, folder: Path, names: Iterable[str]) -> None:
         self._base, self._note, self._folder = base, note, folder
         stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
-        # Fine-tunes of one base have shards of equal size, and archives level mtimes. No copy keeps a ctime.
+        # ctime is needed: fine-tunes have shards of equal size, and archives can give them equal mtimes.
         self.present = {name: [at.st_size, at.st_mtime_ns, at.st_ctime_ns] for name, at in stats.items()}
         rows = read_note(base, note)
         self.known = {name: row[-1] for name, row in rows.items() if row[:-1] == self.present.get(name)}
@@ -123,7 +123,7 @@ class Digests:
 
     @classmethod
     def of(cls, state: Path, folder: Path, marker: Marker) -> Digests:
-        """Cover a folder's own files, and those added files that serving would read."""
+        """Open the cache for the marker's files, and for any added files that serving would read."""
         added = (name for name in files_in(folder) if name not in marker.files)
         read = (name for name in added if is_essential(name) or name.endswith(".py"))
         names = {*marker.files, *(name for name in read if not is_unneeded(name))}
@@ -131,7 +131,7 @@ class Digests:
 
     @classmethod
     def of_original(cls, root: Path, folder: Path, names: Iterable[str]) -> Digests:
-        """Cover the files of a model outside the bundle `root`, whose path stays out of the note."""
+        """Open the cache for a model outside the bundle `root`. The note does not reveal its path."""
         return cls(root, f"original-{digest_of(str(folder.resolve()))[:12]}", folder, names)
 
     def hash_small(self) -> dict[str, str]:
@@ -150,7 +150,7 @@ class Digests:
         return self.known
 
     def remember(self, checked: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Note and return every file's digest. `checked` are those that the caller has just hashed."""
+        """Store and return every file's digest. `checked` has those that the caller has just computed."""
         self.known |= {name: sha256 for name, sha256 in (checked or {}).items() if name in self.present}
         if self.hash_all() != self._noted:
             rows = {name: [*status, self.known[name]] for name, status in self.present.items()}

@@ -25,7 +25,7 @@ from ttbundle.runtime.weights.marker import (
 from ttbundle.runtime.weights.prepare import ensure
 
 _COMMITS = f"{NOTES}/{COMMITS}.json"
-"""Which commit a branch named decides which folder contains its weights, so this note travels with them."""
+"""The note of each branch's commit. It is packed with the weights, since the commit selects their folder."""
 _UNCONFIRMED = NeedsNetwork(
     "these files came from a Hub cache, and the Hub has not confirmed them",
     "Try again where the Hub can be reached, or delete that folder if it is no longer served.",
@@ -55,7 +55,7 @@ class WeightsPart(Part):
             found += [
                 Difference.at(folder, name, extra=True) for name in files_in(folder) if name not in digests
             ]
-            with suppress(Failure):  # A damaged modules.json is named above. 0.1.0 left layers out.
+            with suppress(Failure):  # 0.1.0 omitted layers. A damaged modules.json is reported above.
                 found += [
                     Difference("missing", folder, f"{n}/", None) for n in missing_layers(folder, digests)
                 ]
@@ -158,7 +158,7 @@ def _known_intact(state: Path, folder: Path) -> dict[str, str]:
 
 
 def _displaced(folder: Path, brought: Mapping[str, str]) -> list[str] | None:
-    """Name the files that would be lost with a folder, or return None if it has just what is `brought`."""
+    """List the files lost by replacing a folder, or return None if it already equals the archive's copy."""
     names, known, marker = files_in(folder), _known_intact(folder.parent, folder), read_marker(folder)
     if marker and {*names, MARKER} == brought.keys() and not not_ours(folder, brought, brought, known=known):
         return None

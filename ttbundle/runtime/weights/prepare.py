@@ -42,7 +42,7 @@ from ttbundle.runtime.weights.selection import CONFIG, is_document
 _EDITABLE = (".json", ".jinja", ".txt", ".py", ".yaml", ".yml")
 """People edit these by hand. A change to any other file is more likely to be damage."""
 _BASES = "lora-bases"
-"""The note with the outline of each repo that an adapter names as its base, and when it was asked for."""
+"""The note that caches the `lora.outline` of each LoRA adapter's base model, and when it was fetched."""
 _DAY = 24 * 3600
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def ensure(bundle: Bundle, profile: Profile, environ: Mapping[str, str], *, acce
 
 
 def _outline_of(base: str, bundle: Bundle, environ: Mapping[str, str]) -> Any:
-    """Return the outline of an adapter's base model, or nothing if it is the bundle's own or is unknown."""
+    """Return the `lora.outline` of a LoRA adapter's base model, or {} if that is the bundle's or unknown."""
     own, address = bundle.plan.weights.hub, re.fullmatch(ADDRESS, base)
     if not address or address["repo"] != base or (own and own.repo == base):
         return {}
@@ -97,13 +97,13 @@ def _latest_config(repo: str) -> Any:
 
 def _complete(bundle: Bundle, place: Place) -> bool:
     if place.folder.parent == bundle.state and staging_of(place.folder).exists():
-        return False  # A kill left the weights that these replaced.
+        return False  # A killed run left its staging folder, which `assemble` removes.
     marker = place.marker
     return bool(marker and marker.confirmed and all((place.folder / name).is_file() for name in marker.files))
 
 
 def _assemble(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> None:
-    """Do the work here if this host has all the files, or else under the bundle's own interpreter."""
+    """Run `assemble` in this process, or in the bundle's own Python if it needs the Hub."""
     from ttbundle.runtime.weights.assemble import assemble
     from ttbundle.runtime.weights.gather import NeedsClient
 
@@ -135,7 +135,7 @@ def _with_hub_client(bundle: Bundle, environ: Mapping[str, str], work: Callable[
 
 
 def _keep_private(copy: Path, original: Path, names: Iterable[str]) -> None:
-    """Close a copy's files to whoever has lost the right to read their originals since it was made."""
+    """Remove from each copied file any group or other permission that its original no longer has."""
     for name in names:
         with suppress(OSError):
             mode, allowed = (copy / name).stat().st_mode, (original / name).stat().st_mode | 0o700

@@ -1,4 +1,4 @@
-"""Which of a model's files are taken: all that it has, but for those that are known to be unneeded."""
+"""Choosing which of a model's files to fetch or copy: all except those known to be unneeded."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -98,7 +98,7 @@ def _unindexed_shards(names: Collection[str]) -> set[str]:
         return {"model.safetensors"}
     on_top = (name for name in names if is_shard(name) and "/" not in name)
     shards = {name for name in on_top if not is_unneeded(name) and not name.startswith("adapter_")}
-    # With no index, a name such as model-00001-of-00003 is all that tells of the others.
+    # With no index, infer the other shards from a name such as model-00001-of-00003.
     for name in list(shards):
         if match := re.fullmatch(r"(.*-)(\d{5})(-of-0(\d{4})\.safetensors)", name):
             first = 0 if f"{match[1]}00000{match[3]}" in shards else 1

@@ -1,7 +1,7 @@
 """Requests to the Hub, through huggingface_hub (1.x or 2.x, imported on first use).
 
-This module adds what that library lacks: another try after an outage, an end to a request that has stopped
-moving, and failures in a user's words.
+This module adds what that library lacks: retries after an outage, a timeout for stalled requests,
+and plain error messages.
 """
 
 import re
@@ -28,13 +28,13 @@ class NotOnHub(Failure):
 
 
 class _Passing(NeedsNetwork):
-    """An outage or a rate limit. `retry_after` is how many seconds the Hub asked us to wait."""
+    """A transient failure (an outage or a rate limit). `retry_after` is the Hub's delay, in seconds."""
 
     retry_after = 0
 
 
 class _Stalled(TimeoutError):
-    """A download has stopped moving. Unlike a Hub that never answers, it is worth another try."""
+    """A download has stalled. This is retried, unlike a timeout from a Hub that never answers."""
 
 
 def endpoint() -> str:
@@ -72,7 +72,7 @@ def list_files(ref: HubRef, folder: str = "", *, retry: bool = True) -> list[Hub
             if isinstance(row, library().hf_api.RepoFile)
         ]
 
-    repo_info(ref, retry=retry)  # Where there is no Hub at all, a listing is slow to give up.
+    repo_info(ref, retry=retry)  # Fail fast: a listing is slow to give up on an unreachable Hub.
     files = retried(ref, lambda: watched(request), retry)
     if strays := [file.path for file in files if not stays_inside(file.path)]:
         raise Failure(f"{ref} lists a file outside itself: {strays[0]!r}", "Do not use that repo or mirror.")
@@ -101,7 +101,7 @@ def library() -> Any:
             f"cannot use the Hub: {error}", "`ttbundle verify BUNDLE` checks the bundle's packages."
         ) from None
 
-    # Its warnings contain signed addresses, and its 10 MB chunks would make a slow link look like a dead one.
+    # The library's warnings contain signed URLs, and its 10 MB chunks would make a slow link look stalled.
     huggingface_hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 16
     try:
@@ -114,9 +114,9 @@ def library() -> Any:
 
 
 def watched(call: Callable[[], T], seconds: float = 0, arrived: Callable[[], int] = int) -> T:
-    """Return what a call of the library returns, unless `arrived` stays the same for `seconds`.
+    """Run `call` in a thread and return its result, or time out if `arrived()` is unchanged for `seconds`.
 
-    By default that outlasts the library's own six tries, which keep the bytes that have come.
+    The default timeout outlasts huggingface_hub's own six tries, which resume a partial download.
     """
     from concurrent.futures import Future, wait
     from threading import Thread
@@ -131,7 +131,7 @@ def watched(call: Callable[[], T], seconds: float = 0, arrived: Callable[[], int
 
     patience = seconds or 8 * library().constants.HF_HUB_DOWNLOAD_TIMEOUT
     count, moved_at = 0, time.monotonic()
-    # Nothing can interrupt a blocked read, so the thread is left to end at its next chunk, or with us.
+    # A blocked read cannot be interrupted, so after a timeout the thread ends at its next chunk or at exit.
     Thread(target=work, daemon=True).start()
     while not wait([future], 0.05).done:
         if (now := arrived()) != count:
@@ -142,7 +142,7 @@ def watched(call: Callable[[], T], seconds: float = 0, arrived: Callable[[], int
 
 
 def retried(ref: HubRef, attempt: Callable[[], T], retry: bool = True) -> T:
-    """Call `attempt` until it gets through, for as long as the trouble is of a kind that passes."""
+    """Call `attempt`, and retry transient failures a few times with backoff, unless `retry` is false."""
     waits = iter(_WAITS if retry else ())
     while True:
         try:

@@ -20,7 +20,7 @@ _AT_ONCE = 16
 
 
 def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
-    """Fetch files side by side to these paths, showing the progress, and return each one's sha256."""
+    """Fetch files in parallel to these paths, showing the progress, and return each one's sha256."""
 
     arrived, progress, stop = dict.fromkeys(wanted, 0), Progress(), Event()
     total = sum(file.size for _, file in wanted.values())
@@ -45,7 +45,7 @@ def fetch_all(wanted: Mapping[Path, tuple[HubRef, HubFile]]) -> dict[Path, str]:
 
 
 def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], object] = int) -> str:
-    """Download to `target`, which appears only whole and checked, and return its sha256.
+    """Download a file, check its digest, rename it to `target`, and return its sha256.
 
     `progress` is told often how many bytes have arrived, and may raise to cancel the download.
     """
@@ -71,13 +71,13 @@ def fetch(ref: HubRef, file: HubFile, target: Path, progress: Callable[[int], ob
 
 
 class _Transfer:
-    """One try at a file. It is hashed and sent to the disk as it arrives, so that little is left to do."""
+    """One attempt at a download. The file is hashed and flushed as it arrives, not afterwards."""
 
     def __init__(self, scratch: Path, progress: Callable[[int], object]) -> None:
         self._scratch, self._progress, self._digest = scratch, progress, hashlib.sha256()
         self._reader: BinaryIO | None = None
         self._counts: dict[str, int] = {}
-        """The bytes that each progress bar has told of. Xet has two, for those received and those written."""
+        """The bytes that each progress bar has reported. Xet has two bars: received and written."""
         self._over = False
 
     def run(self, ref: HubRef, file: HubFile) -> str | None:
@@ -88,7 +88,7 @@ class _Transfer:
         try:
             watched(call, arrived=self._follow)
             self._follow()
-            # More bytes written than the file has mean a fresh start, which overwrote what had been hashed.
+            # If more bytes were written than the file has, the download restarted and our digest is invalid.
             written = min(self._counts.values(), default=0)
             if written <= file.size and self._digest.hexdigest() == file.sha256:
                 return file.sha256
@@ -111,7 +111,7 @@ class _Transfer:
             self._digest.update(chunk)
 
     def _bar(self) -> type:
-        """Make the progress bar through which the library tells of each chunk."""
+        """Make a silent tqdm class that counts the bytes that huggingface_hub reports."""
         transfer, counts = self, self._counts
 
         class Bar(library().utils.tqdm):  # type: ignore[misc]

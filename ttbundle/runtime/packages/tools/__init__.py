@@ -29,7 +29,7 @@ _PIP_OUT_OF_REACH = ("NewConnectionError", "ProxyError", "ConnectTimeoutError", 
 
 
 class ToolFailed(Failure):
-    """uv or pip failed, and not for want of the network or of space. The message is what it said."""
+    """uv or pip failed, and not because of the network or a full disk. The message is its error output."""
 
 
 def require(store: Store, group: str) -> None:
@@ -101,7 +101,7 @@ def _run(command: Sequence[str], store: Store, extra: Mapping[str, str]) -> str:
     if "PIP_INDEX_URL" in env and not env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}:
         env["UV_DEFAULT_INDEX"] = env["PIP_INDEX_URL"]
     env |= {"UV_CACHE_DIR": str(store.downloads / "uv"), "NO_COLOR": "1", "PIP_REQUIRE_VIRTUALENV": "0"}
-    # In the caller's directory, uv would read the settings of whatever project lies there.
+    # In the caller's directory, uv would read the settings of whatever project is there.
     result = run(command, env={**env, **extra}, cwd="/", check=False)
     if result.returncode:
         raise _failure(redact(result.stderr.strip()))
