@@ -30,17 +30,17 @@ from ttbundle.runtime.supervise.status import READY, Status, is_alive
 RESTARTABLE = (READY, record.UNRESPONSIVE, record.RESTARTING)
 _POLL_SECONDS = 0.05
 _BRIEF_SECONDS = 5
-"""Enough for a launcher that is not stuck to record itself, or to clear up."""
+"""Long enough for a working launcher to record its pid, or to clean up and exit."""
 
 
 def with_own_python(environ: Mapping[str, str]) -> dict[str, str]:
-    """Put this Python on run.sh's PATH, since the host may have none with pip or uv to install with."""
+    """Return `environ` with this Python first on PATH, as the host may have no pip or uv to install with."""
     folders = [str(Path(sys.executable).parent), environ.get("PATH", os.defpath)]
     return {**environ, "PATH": os.pathsep.join(filter(None, folders))}
 
 
 def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> Status:
-    """Run `./run.sh --detach ARGS`, and return before it has loaded. `--port 0` takes a free port."""
+    """Run `./run.sh --detach ARGS`, and return before the model has loaded. `--port 0` takes a free port."""
     from ttbundle.runtime.base.programs import run
 
     command = ["bash", str(bundle.root / "run.sh"), "--detach", "--no-wait", "--json", *args]
@@ -53,7 +53,7 @@ def start(bundle: Bundle, args: Sequence[str], environ: Mapping[str, str]) -> St
 
 
 def servers(bundle: Bundle, port: int | None = None) -> list[Status]:
-    """Return this bundle's servers, running or ended, on `port` or on any. Others may share its state."""
+    """Return this bundle's servers, running or ended, on `port` or on any. Bundles can share a state."""
     return [
         each
         for each in record.all_statuses(bundle.state)
@@ -88,7 +88,7 @@ def find(bundle: Bundle, port: int | None = None) -> Status:
 
 
 def wait_until_ready(bundle: Bundle, port: int, watch: Callable[[Status], None] = lambda _: None) -> Status:
-    """Wait for a server, calling `watch` at every look, and raise its own failure if it ends first."""
+    """Poll until a server is ready, passing each status to `watch`. Raise its failure if it ends first."""
     while True:
         status = find(bundle, port)
         watch(status)
@@ -112,10 +112,10 @@ def restart(
     back: bool = False,
     watch: Callable[[Status], None] = lambda _: None,
 ) -> Status:
-    """Have a server take up what its bundle now has, or go `back` to the version that it served before.
+    """Restart a server into its bundle's current version, or roll it `back` to the previous one.
 
-    Return once that serves, and call `watch` with its status meanwhile. If it does not come up, raise the
-    cause once the old version serves again. The server carries on whatever becomes of the caller.
+    Return once that version serves, and pass its status to `watch` meanwhile. If it fails to start, raise
+    the cause once the old version serves again. The restart continues even if the caller dies.
     """
     from ttbundle.runtime.supervise.leftovers import remove_leftovers
 
@@ -146,7 +146,7 @@ def forget_previous(bundle: Bundle) -> None:
 
 
 def _ask(bundle: Bundle, status: Status, request: int, watch: Callable[[Status], None]) -> None:
-    """Make a request of the outer launcher, which takes them in turn, and raise the cause if it fails."""
+    """Send the outer launcher the signal `request`, wait for the outcome, and raise the cause if it fails."""
     if not _signal(status, 0):
         raise _out_of_reach(status)
     # The launcher records only its last outcome, so the commands take turns by a lock on its log.
@@ -179,7 +179,7 @@ def _outcome(status: Status, asked: float, watch: Callable[[Status], None]) -> r
 def stop(bundle: Bundle, port: int | None = None, *, force: bool = False) -> Status:
     """Stop a server, and return once no process of it is left.
 
-    Its launcher is asked to do that. If the launcher is stuck, all is killed from here.
+    The launcher is asked to stop first. If it is stuck, this function kills it and its descendants.
     """
     status = find(bundle, port)
 
@@ -206,12 +206,12 @@ def _ask_to_stop(status: Status, force: bool) -> set[int]:
 
 
 def _signal(status: Status, number: int) -> set[int]:
-    """Signal the recorded process if it is still that process, and return its pid if so."""
+    """Signal the outer launcher, unless it is gone or its pid was reused. Return the pids signalled."""
     if not status.process or identity(status.pid) != status.process:
         return set()
     try:
         send([status.pid], number)
-        # Ctrl-Z may have suspended it. A launcher that is stopping pauses vLLM on purpose.
+        # Resume the launchers, in case of Ctrl-Z. Leave vLLM, which a stopping launcher pauses on purpose.
         send([status.pid, *children(status.pid)], signal.SIGCONT)
     except PermissionError:
         raise Failure(

@@ -49,11 +49,11 @@ def main(root: Path, argv: Sequence[str]) -> int:
 
 
 def _yield_the_cores() -> None:
-    """Run only on cores that are idle, since a server may be starting."""
+    """Drop this process to idle priority, so that it does not slow a server that is starting."""
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with suppress(OSError):
-        if os.getsid(0) == os.getpid():  # Linux shares the cores among sessions first, by their own priority.
+        if os.getsid(0) == os.getpid():  # Linux divides CPU time among sessions first, so nice ours too.
             Path("/proc/self/autogroup").write_text("19")
 
 

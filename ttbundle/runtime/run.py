@@ -1,4 +1,4 @@
-"""run.sh: plan a launch, then print it or carry it out. Each ending imports only what it needs."""
+"""run.sh: plan a launch, then print it or carry it out. Each action imports only what it needs."""
 
 import json
 import os
@@ -82,7 +82,7 @@ def _vllm_help(bundle: Bundle, environ: Mapping[str, str], options: Options) -> 
 
     if not bundle.installed:
         raise BadUsage("vLLM is not installed yet, so it cannot list its arguments", "Run ./install.sh.")
-    # No running server has port 0, so this TMPDIR is nobody's.
+    # TMPDIR is named after the port. No running server has port 0, so this one is safe to delete afterwards.
     _, plan = prepare_launch(bundle, environ, options._replace(vllm_args=(*options.vllm_args, "--port", "0")))
     lay_out(plan)
     try:

@@ -1,6 +1,6 @@
-"""All that knows vLLM: its arguments, its readiness, the guard and the start-up hooks.
+"""All the code that is specific to vLLM: its arguments, its readiness, the guard and the start-up hooks.
 
-This file contains what the launcher and vLLM's process agree on.
+This file has the constants that the launcher shares with vLLM's process, mostly environment variables' names.
 """
 
 BOOTED_VERSIONS = ("0.25.1", "0.32.0")
@@ -11,11 +11,11 @@ GUARD = "TTBUNDLE_GUARD"
 LISTENER = "TTBUNDLE_LISTENER"
 """The descriptor of the socket that the launcher claimed. Without it, vLLM binds the port itself."""
 ENGINE_MODULES = "TTBUNDLE_ENGINE_MODULES"
-"""What the engine's process imports while it waits, separated by commas."""
+"""The modules that the engine's process imports while it waits to start, separated by commas."""
 PLAIN = "TTBUNDLE_PLAIN"
 """If set, vLLM starts with no start-up hook."""
 ADAPTER_SOURCE = "TTBUNDLE_ADAPTER_SOURCE"
-"""`serve --reload` names the author's folder here, so that the log shows it in place of the bundle's copy."""
+"""Set by `serve --reload` to the adapter's source folder, which the log then shows instead of the copy."""
 NO_COMPILER = "TORCHDYNAMO_DISABLE"
 """While this is 1, torch.compile leaves a function as it is."""
 
@@ -23,7 +23,7 @@ SHUTDOWN_SECONDS = 50
 """How long vLLM gives its engine to finish the requests under way and close the chips."""
 
 BOOT_SECONDS = 2 * 60 * 60
-"""Twice the slowest cold boot that we allow for."""
+"""The timeout for a boot: twice the slowest cold boot that we allow for."""
 
 
 VLLM_CACHE, TRITON_CACHE, INDUCTOR_CACHE = COMPILE_CACHES = ".cache/vllm", ".cache/triton", ".cache/inductor"

@@ -23,7 +23,7 @@ _LONG_FORMS = {
 """Short flags that the launcher reads or refuses. The server checks again, with vLLM's own parser."""
 CHAT_TEMPLATE = "--chat-template"
 ROUTE_FLAGS = ("--root-path", "--disable-access-log-for-endpoints")
-"""Their values look like paths, and are routes."""
+"""Flags whose values look like file paths, but are URL routes."""
 _PATH_FLAGS = (
     CHAT_TEMPLATE,
     "--allowed-local-media-path",
@@ -69,7 +69,7 @@ class Option(NamedTuple):
         return (value, *self.words[1:]) if equals else self.words[1:]
 
     def means(self, flag: str) -> bool:
-        """Return whether this is `flag` or its abbreviation. No other flag may be a prefix of `flag`."""
+        """Return whether this is `flag` or its abbreviation. Any prefix counts, even another real flag."""
         return len(self.flag) > len("--") and flag.startswith(self.flag)
 
     def value(self) -> str:

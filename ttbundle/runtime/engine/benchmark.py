@@ -32,14 +32,14 @@ _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error", "TOR
 
 
 def variables(client: Client) -> dict[str, str]:
-    """Return the variables for the benchmark's process. With no plugin, nothing in it could open a device."""
+    """Return the benchmark's environment variables. Plugins are turned off, so it cannot open a device."""
     return _QUIET | {"VLLM_PLUGINS": "", "OPENAI_API_KEY": client.key}
 
 
 def arguments(
     client: Client, model_dir: Path, served_with: Sequence[str], load: tuple[int, int, int], requests: int
 ) -> list[str]:
-    """Return the arguments of one run. `served_with` are those of the server."""
+    """Return one run's arguments. `served_with` are the server's, and `load` is (users, tokens in, out)."""
     users, input_tokens, output_tokens = load
     backend, dataset = _BACKENDS[client.task.name]
     options = {
@@ -57,7 +57,7 @@ def arguments(
         "--metric-percentiles": "50,90,99",
     }
     if client.task.generates:
-        options["--temperature"] = 0  # A drafter takes nothing else.
+        options["--temperature"] = 0  # A server with a drafter refuses sampling.
     trust = [flag for flag in served_with if flag == "--trust-remote-code"]
     return [*(f"{flag}={value}" for flag, value in options.items()), "--insecure", "--save-detailed", *trust]
 
@@ -69,7 +69,7 @@ def measure(commands: Sequence[Sequence[str]]) -> list[dict[str, float]]:
         serve: Any = import_module("vllm.benchmarks.serve")
         parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
         serve.add_cli_args(parser)
-        # The first request of a length may compile kernels.
+        # Warm up with one request, since the first of a given length may compile kernels.
         warm_up, *runs = (parser.parse_args(list(command)) for command in (commands[0], *commands))
         warm_up.num_prompts = warm_up.max_concurrency = 1
         if warm_up.dataset_name == "custom_audio":
@@ -94,8 +94,8 @@ def _run(serve: Any, args: Namespace, doing: str, progress: Progress) -> dict[st
         update(0)
         return SimpleNamespace(update=update, close=progress.erase)
 
-    serve.tqdm = bar  # Its own bars have no name, and stay on the screen.
-    # A prompt that the server has seen would come from its prefix cache.
+    serve.tqdm = bar  # vLLM's own progress bars have no label, and stay on the screen.
+    # A new seed gives new prompts. Repeated ones would hit the server's prefix cache.
     args.seed = int.from_bytes(os.urandom(3), "big")
     try:
         with redirect_stdout(io.StringIO()):
@@ -107,5 +107,5 @@ def _run(serve: Any, args: Namespace, doing: str, progress: Progress) -> dict[st
         raise Failure(
             f"{failed} of {args.num_prompts} requests failed: {cause}", "See `ttbundle logs BUNDLE`."
         )
-    # The parent has no numpy to unpickle its numbers with.
+    # Return plain floats: the result is pickled, and the parent process has no numpy.
     return {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}

@@ -1,6 +1,6 @@
 """What vLLM and its compilers keep between starts, as parts of the bundle.
 
-Each of them names an entry by all that shaped it, so the files of two hosts can be merged.
+Each cache keys an entry on all of its inputs, so the files from two hosts can be merged.
 """
 
 import os
@@ -34,7 +34,7 @@ class _Cache(Part):
 
 
 class ModelInfoPart(_Cache):
-    """vLLM's notes on each model class. They spare a first start one process."""
+    """vLLM's cache of what it has found out about each model class. It saves a first start one subprocess."""
 
     name = "model information"
     paths = (f"{VLLM_CACHE}/{_MODEL_INFO}",)
@@ -54,6 +54,6 @@ class CompileCachesPart(_Cache):
 
 
 def _stays_behind(name: str, entry: os.DirEntry[str]) -> bool:
-    """Leave out locks, half-written files, and the model information, which is a part of its own."""
+    """Return whether to skip a file: a lock file, log, temporary file, symlink, or ModelInfoPart's folder."""
     unfinished = entry.name.startswith((".tmp", "tmp.")) or entry.name.endswith((".lock", ".tmp", ".log"))
     return unfinished or entry.is_symlink() or name == _MODEL_INFO

@@ -1,4 +1,4 @@
-"""Asking a model on a running server, for `chat`, `bench` and `smoke`, with failures in a user's words."""
+"""The HTTP client of `chat`, `bench` and `smoke`. It turns a server's errors into readable Failures."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ _LONGEST_ANSWER = 16 << 20
 
 
 class Refused(Failure):
-    """The server is well, and will not take this request."""
+    """The server works, but rejected this request with a status below 500."""
 
 
 class ServedModels(NamedTuple):
@@ -42,7 +42,7 @@ class Client:
     model: str = ""
     task: Task = CHAT
     log: str = ""
-    """Its log, if it has a record on this host. That vouches for it, so its certificate may have any name."""
+    """The log's path, if the server has a record on this host. Its TLS certificate is then not verified."""
 
     def served_models(self) -> ServedModels:
         """Ask what the server serves."""

@@ -29,7 +29,7 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
     }
     fixed = {
         # At its default of 0, vLLM kills the engine before it can close the chips.
-        # The operator's value is the time for the requests under way, which the launcher waits for itself.
+        # The operator's own --shutdown-timeout is the drain time, which the launcher enforces itself.
         "--shutdown-timeout": str(SHUTDOWN_SECONDS),
         "--host": exposure.host,
         "--port": str(exposure.port),
@@ -49,7 +49,10 @@ def server_command(bundle: Bundle, model_dir: Path, args: Sequence[str], exposur
 
 
 def privacy_args(exposure: Exposure, *, no_auth: bool) -> list[str]:
-    """Return the arguments that keep a host's users from probing each other's prompts. Later ones win."""
+    """Turn prefix caching off if there is no key and no --no-auth: it lets local users probe others' prompts.
+
+    A later argument can turn it on again.
+    """
     return [] if exposure.key or no_auth else ["--no-enable-prefix-caching"]
 
 
@@ -80,9 +83,9 @@ def model_id(bundle: Bundle, args: Sequence[str]) -> str:
 
 
 def default_variables(home: Path) -> dict[str, str]:
-    """Return the variables that keep vLLM private and patient. A spec may change those that are not owned."""
+    """Return defaults for vLLM's privacy and timeouts. A spec may change those not in owned.py."""
     return {
-        # vLLM runs any model.py that it finds there.
+        # vLLM runs any model.py in this folder, so name one that does not exist.
         "SAGEMAKER_MODEL_PATH": str(home / "no-sagemaker"),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -108,6 +111,6 @@ def server_variables(
 
 
 def stop_seconds(vllm_args: Sequence[str]) -> int:
-    """Return how long a stop may take before all is killed: the time for requests, and then that for vLLM."""
+    """Return how long a stop may take before SIGKILL: the time to drain requests, plus vLLM's shutdown."""
     given = last_value(vllm_args, "--shutdown-timeout") or str(_DRAIN_SECONDS)
     return int(convert("--shutdown-timeout", given, within(0, 10**9), "a whole number")) + SHUTDOWN_SECONDS

@@ -29,7 +29,7 @@ _KILLED = "Somebody killed it, or the kernel did for lack of memory, which `dmes
 _ENGINE_DIED = r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
 """These errors only say that something else failed first."""
 _CLEANING_UP = ", in cleanup_dist_env_and_memory"
-"""With no GPU, this step of an engine's shutdown can raise an error of its own, whatever ended the engine."""
+"""Marks a traceback to ignore: with no GPU, this shutdown step can fail, whatever ended the engine."""
 _PREFIX = r"(?:\((\w+) pid=\d+\) ?)?(?:([A-Z]+) (?:[\d-]+ [\d:]+ )?\[[^]]*\] ?)?(.*)"
 _FRAME = r'\s+File "(.+)", line (\d+)'
 _AUTHORS_CODE = (f"/{ADAPTERS}/", "-packages/models/")
@@ -73,7 +73,7 @@ def diagnose(lines: Sequence[str], code: int | None, known: Sequence[tuple[str, 
 
 
 def place_among(frames: Sequence[Frame]) -> str:
-    """Return " (file, line N)" for the last frame in the author's code, and for the last of all."""
+    """Return " (file, line N)" for the innermost frame in the author's code, and the innermost overall."""
     frames = [frame for frame in frames if not re.search(r"^<|/ttbundle/runtime/|/importlib/", frame[0])]
     places = dict.fromkeys([*_authors(frames)[-1:], *frames[-1:]])
     text = "; raised in ".join(f"{file}, line {line}" for file, line in places)
@@ -87,7 +87,7 @@ def _authors(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def meaning_of(text: str, known: Sequence[tuple[str, Failure]]) -> Failure | None:
-    """Return what the first of the `known` patterns that is in the text means."""
+    """Return the Failure paired with the first of the `known` patterns that matches `text`, if any."""
     return next((meaning for pattern, meaning in known if re.search(pattern, text)), None)
 
 
@@ -132,7 +132,7 @@ def _errors(lines: Sequence[str]) -> Iterator[_Error]:
 
 
 def _rest_of_message(following: Sequence[str]) -> Sequence[str]:
-    """pydantic and ttnn both say what is wrong on a later line than the exception's."""
+    """Return the line after an exception's own in which pydantic or ttnn gives the cause, if there is one."""
     for at, text in enumerate(following[:4]):
         if text.startswith("  Value error, "):
             return [text.partition(" [type=")[0]]

@@ -59,7 +59,7 @@ def is_loopback(host: str) -> bool:
 
 
 def with_key(exposure: Exposure, environ: Mapping[str, str], *, no_auth: bool) -> Exposure:
-    """Add the caller's key, and refuse to face a network with none unless `no_auth` says to."""
+    """Add the caller's API key. Refuse to listen beyond loopback without one, unless `no_auth` is set."""
     key = key_in(environ)
     if key and no_auth:
         raise BadUsage(f"--no-auth was given, but {KEY} is set", "Drop one of them.")
@@ -108,9 +108,9 @@ def _origins(text: str) -> list[str]:
 
 
 def claim_port(host: str, port: int, prefix: str = "--") -> socket.socket:
-    """Return a listening socket. One that was only bound would not keep a second server from binding too.
+    """Return a listening socket. It listens at once, as binding alone would let a second server bind too.
 
-    `prefix` starts the names of the options that chose the host and the port.
+    `prefix` is for error messages, which name the options as `{prefix}host` and `{prefix}port`.
     """
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:

@@ -1,7 +1,7 @@
-"""Where vLLM's process waits for its launcher, so that it can be started before it is needed.
+"""The gate, at which vLLM's process waits for its launcher, so that it can be started ahead of time.
 
-A standby stops after its imports, and is then told its final arguments and variables. Any process stops again
-before it starts its engine, as that is what opens the devices. Both ends of that exchange are here.
+A standby waits after its imports, and is then sent its final arguments and variables. Every process also
+waits before it starts its engine, since that opens the devices. Both ends of the exchange are here.
 """
 
 import importlib
@@ -20,7 +20,7 @@ _LONGEST_MESSAGE = 1 << 20
 
 
 class Keeper:
-    """The launcher's end. The process gets `variables`, and inherits `theirs`."""
+    """The launcher's end. vLLM's process must get `variables`, and inherit the socket `theirs`."""
 
     def __init__(self, *, standby: bool) -> None:
         self._socket, self.theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -30,13 +30,16 @@ class Keeper:
     def instruct(
         self, arguments: Sequence[str], changes: Mapping[str, str], readers: Mapping[str, str]
     ) -> bool:
-        """Send a standby on, and return whether it takes that up. `readers` is a plan's `late_variables`."""
+        """Send a standby its final arguments and variables, and return False if it exits instead of going on.
+
+        `readers` is the target's `late_variables`.
+        """
         self.standby = False
         self._send(json.dumps([arguments, changes, readers]).encode())
         return self._receive(0)
 
     def is_reached(self, *, wait: bool = False) -> bool:
-        """Return whether the process has come as far as its engine. With `wait`, False means it died."""
+        """Return whether the process has reached the gate. With `wait`, block until it does or dies."""
         return self._receive(socket.MSG_PEEK | (0 if wait else socket.MSG_DONTWAIT))
 
     def open(self) -> None:
@@ -53,12 +56,12 @@ class Keeper:
         return False
 
     def _send(self, message: bytes) -> None:
-        with suppress(ConnectionError):  # It has ended, which the launcher sees in other ways.
+        with suppress(ConnectionError):  # vLLM has exited, which the launcher detects elsewhere.
             self._socket.send(message)
 
 
 class Gate:
-    """vLLM's end. With no launcher, as in the command that `--print` shows, it stops nothing."""
+    """vLLM's end. With no launcher, as in the command that `--print` shows, it never blocks."""
 
     def __init__(self) -> None:
         descriptor = os.environ.pop(_GATE, None)
@@ -68,7 +71,10 @@ class Gate:
         self._standby, self._began = bool(os.environ.pop(_STANDBY, None)), time.time()
 
     def stand_by(self, modules: Iterable[str] = ()) -> None:
-        """In a standby, import these modules too, and wait for the final arguments and variables."""
+        """In a standby, import `modules`, and wait for the final arguments and variables.
+
+        The process exits if an imported file has changed meanwhile, since its imports are then stale.
+        """
         if not (self._socket and self._standby):
             return
         for module in filter(None, modules):
@@ -89,15 +95,16 @@ class Gate:
         self._socket.send(b".")
 
     def wait(self) -> None:
-        """Wait until the devices are this server's."""
+        """Block until the launcher has claimed the devices. Exit if it closes the gate instead."""
         if self._socket:
-            # It stays open, as the early fork could not be handed another descriptor with its number.
+            # Never close this socket. The early fork has it open too, so if its number were reused here,
+            # the new descriptor could not be passed to the fork under that number.
             self._socket.send(b".")
             if not self._socket.recv(1, socket.MSG_PEEK):
                 sys.exit(1)
 
     def wait_before_engine(self) -> None:
-        """Delay the `wait` until vLLM starts a process. It has read the config and tokenizer by then."""
+        """Make vLLM `wait` just before its first subprocess, so it reads the config and tokenizer first."""
         from multiprocessing.process import BaseProcess
 
         start, pid = BaseProcess.start, os.getpid()
@@ -112,7 +119,7 @@ class Gate:
 
 
 def _change_times() -> dict[str, float]:
-    """Return when each imported file and each folder of packages last changed, which `cp -p` cannot hide."""
+    """Return the ctime of each imported file and of site-packages. Unlike mtime, `cp -p` cannot keep it."""
     # getattr would make a lazy module load itself.
     files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
     folders = [folder for folder in sys.path if folder.endswith("site-packages")]

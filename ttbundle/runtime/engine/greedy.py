@@ -1,4 +1,4 @@
-"""A drafter decodes greedily whatever a request says. These rules keep that from passing in silence."""
+"""Finding or removing a request's sampling settings, which a drafter would silently ignore."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ _NESTED = "sampling_params"
 """Where /generate takes its settings. The other routes accept this key and ignore it."""
 
 _Neutral = Mapping[str, tuple[object, ...]]
-"""Settings, each with the values at which it does nothing. A dot leads into an object."""
+"""Maps each setting to the values at which it has no effect. A dotted name is a nested key."""
 _RANDOM: _Neutral = {"temperature": (0,), "top_p": (1,), "top_k": (0, -1), "min_p": (0,)}
 _RESHAPING: _Neutral = {
     "presence_penalty": (0,),
@@ -54,7 +54,7 @@ def sampling_settings(request: Mapping[str, Any]) -> list[str]:
 
 
 def constraints(request: Mapping[str, Any]) -> list[str]:
-    """Return the settings that restrict the answer's form. A client relies on them, so none is dropped."""
+    """Return the settings that restrict the answer's form. Even --force-greedy refuses a request with one."""
     return [name for settings in _levels(request) for name in _in_effect(settings, _CONSTRAINING)]
 
 
@@ -78,7 +78,7 @@ def _in_effect(settings: Mapping[str, Any], neutral: _Neutral) -> list[str]:
     for path, values in neutral.items():
         value: Any = settings
         for key in path.split("."):
-            # A text may stand for a whole object, as in `"tool_choice": "required"`.
+            # A string may replace a whole object, as in `"tool_choice": "required"`.
             value = value.get(key) if isinstance(value, Mapping) else value
         if value not in (None, *values):
             found.append(path.partition(".")[0])

@@ -1,4 +1,4 @@
-"""The outermost ASGI middleware. vLLM's own key check covers only some routes, and no origin."""
+"""The guard, our outermost ASGI middleware. vLLM itself checks the key on only some routes, and no Origin."""
 
 import asyncio
 import hmac
@@ -21,9 +21,9 @@ Send = Callable[[Message], Awaitable[None]]
 _CONTROL = "/scale_elastic_ep"
 """The one route that changes the server and is on by default. Even when it fails, it resets the metrics."""
 _ACCEPT_SECONDS = 0.2
-"""A connection that has just been accepted takes a moment to show."""
+"""How long a newly accepted connection may take to appear in uvicorn's list of connections."""
 _KEEP_ALIVE_SECONDS = 6
-"""vLLM closes an idle connection after 5 s. Closing it sooner could cross with the client's next request."""
+"""Just over the 5 s after which vLLM closes an idle connection. Closing sooner could race with a request."""
 
 
 class Refusal(NamedTuple):
@@ -70,7 +70,7 @@ def refusal(rules: Rules, method: str, path: str, headers: Mapping[str, str]) ->
     # CORS alone would hide the answer from such a page, but still run a "simple" request or a websocket.
     if foreign and "*" not in rules.origins:
         return Refusal(403, "Forbidden", "Web pages may not call this server. --allowed-origins lets one in.")
-    # A browser sends no key with the question that it asks for a page that was let in.
+    # A browser's CORS preflight carries no key, so it needs none if its origin is allowed.
     let_in = origin is not None and (origin in rules.origins or "*" in rules.origins)
     preflight = let_in and method == "OPTIONS" and "access-control-request-method" in headers
     if not rules.key and path == _CONTROL:
@@ -92,13 +92,13 @@ def _cannot_be_rebound(host: str) -> bool:
 
 
 class Reporter:
-    """Tells the launcher whether the engine moves, and follows the launcher's orders."""
+    """Tells the launcher whether the engine is making progress, and follows the launcher's orders."""
 
     def __init__(self) -> None:
         self.order = pulse.SERVE
         self.requests = 0
         self.had_work = False
-        """Whether a request has ended since the engine was last asked."""
+        """Whether a request has ended since the last call of `_ask_engine`."""
         self.active_at = 0.0
         """When the last request ended, or the last order came."""
         self._accepting: asyncio.Task[None] | None = None
@@ -114,7 +114,7 @@ class Reporter:
             question: asyncio.Task[None] | None = None
             try:
                 while True:
-                    # An open question outlasts its requests, so clients that give up do not hide a hang.
+                    # The probe stays pending after its requests end, so client timeouts cannot hide a hang.
                     moving = question is None or question.done()
                     self._send(launcher, app, moving)
                     if moving and (self.requests or self.had_work):
@@ -125,7 +125,7 @@ class Reporter:
 
     def _send(self, launcher: socket.socket, app: Any, moving: bool) -> None:
         requests, idle = self.requests, time.monotonic() - self.active_at
-        if self.order == pulse.RETIRE and idle < _KEEP_ALIVE_SECONDS:  # Each connection may bring another.
+        if self.order == pulse.RETIRE and idle < _KEEP_ALIVE_SECONDS:  # Open connections may send more.
             requests += len(app.state.server.server_state.connections) + (idle < _ACCEPT_SECONDS)
         with suppress(OSError):
             launcher.send(json.dumps(pulse.Pulse(self.order, requests, moving)).encode())

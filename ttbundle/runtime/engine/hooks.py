@@ -1,4 +1,4 @@
-"""Quicker ways to the same results, in vLLM's own processes. They change memory only, and store nothing.
+"""The start-up hooks: in-memory patches that make vLLM start and stop sooner, with the same results.
 
 The largest of them, the early fork, has a module of its own.
 """
@@ -23,11 +23,11 @@ from ttbundle.runtime.engine import BOOTED_VERSIONS, NO_COMPILER
 
 _INDEXER = "transformers.utils.import_utils"
 _HEAD_START_SECONDS = 0.2
-"""The time that the API server gets to start the engine, before it copies its tokenizer."""
+"""How long the tokenizer's copies are delayed, so that the API server can start the engine first."""
 
 
 class _Index(NamedTuple):
-    """What importing transformers works out from the files on `path`."""
+    """What transformers computes at import by scanning files. `path` is the `sys.path` that was scanned."""
 
     path: Sequence[str]
     structures: dict[tuple[str, str | None], Any]
@@ -42,7 +42,7 @@ def is_booted_version() -> bool:
 
 
 def _build_index() -> _Index:
-    """Work out the index with transformers' own code. Only a fork may, as this leaves it half imported."""
+    """Build the index with transformers' own code. Call it only in a fork, as it half imports the package."""
     for package in ("transformers", "transformers.utils"):
         spec = find_spec(package)
         assert spec
@@ -55,7 +55,7 @@ def _build_index() -> _Index:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Shorten the first import of vLLM, which must come inside this block, if it is a booted version."""
+    """Speed up the first import of vLLM, which must be in this block. Only BOOTED_VERSIONS are patched."""
     wait_for_index = cache(start_in_fork(_build_index))
     runners: dict[str, Callable[[ModuleType], None]] = {
         _INDEXER: lambda module: _run_indexer(module, wait_for_index())
@@ -84,7 +84,7 @@ def quick_imports() -> Iterator[None]:
 
 
 def _run_indexer(module: ModuleType, index: _Index | None) -> None:
-    """Run transformers' module that indexes its models, and have it answer from `index` where that can."""
+    """Execute transformers' `import_utils`, patched to use the results in `index` instead of scanning."""
     list_packages = metadata.packages_distributions
     if index and index.packages and index.path == sys.path:
         metadata.packages_distributions = lambda: index.packages
@@ -100,7 +100,7 @@ def _run_indexer(module: ModuleType, index: _Index | None) -> None:
 
 
 def _run_overrides(module: ModuleType) -> None:
-    """Run vLLM's patches of torch, but for one that imports all of the compiler to quieten its log."""
+    """Execute vLLM's patches of torch, except one that imports the whole compiler just to quieten its log."""
     source = (
         Path(str(module.__file__)).read_bytes().replace(b"\n_patch_inductor_fallback_allow_list()\n", b"\n\n")
     )
@@ -117,14 +117,14 @@ def inspect_models_in_a_fork() -> None:
 
 
 def copy_tokenizer_meanwhile() -> None:
-    """Have vLLM copy its tokenizer for each thread while the engine loads, and not before it starts that."""
+    """Have vLLM make its per-thread tokenizer copies while the engine loads, instead of beforehand."""
     renderer = vars(import_module("vllm.renderers.hf"))
     make_pool: Callable[[Any, int], Any] = renderer["maybe_make_thread_pool"]
 
     def make_empty_pool(tokenizer: Any, copies: int) -> None:
         kind = type(tokenizer)
         make_pool(tokenizer, 0)
-        # A tokenizer that gets a pool changes its class. A call that finds the pool empty adds a copy to it.
+        # A changed class means that vLLM pooled this tokenizer. A call that finds the pool empty adds a copy.
         for _ in range(copies if type(tokenizer) is not kind else 0):
             Timer(_HEAD_START_SECONDS, tokenizer.convert_ids_to_tokens, [0]).start()
 
@@ -136,7 +136,7 @@ def skip_last_collection() -> None:
     state = import_module("vllm.distributed.parallel_state")
 
     def clean_up() -> None:
-        # The rest of vLLM's own also empties a GPU's cache, which raises on Tenstorrent's chips.
+        # vLLM's own clean-up also empties the GPU's cache, which raises an error on Tenstorrent's chips.
         state.destroy_model_parallel()
         state.destroy_distributed_environment()
 
@@ -147,15 +147,15 @@ def exit_engine(code: int) -> NoReturn:
     """Close the devices and end the engine's process, without the seconds of unloading Python's modules."""
     gc.unfreeze()
     base = import_module("vllm.v1.worker.worker_base").WorkerBase
-    # The plugin closes its mesh in this finalizer, which Python never runs while vLLM's threads are there.
+    # The plugin closes its mesh in `__del__`, which Python never calls while vLLM's threads are alive.
     for worker in [each for each in gc.get_objects() if issubclass(type(each), base)]:
         if hasattr(worker, "__del__"):
             worker.__del__()
-    _exit_with(ctypes.PyDLL(None).exit, code)  # C's own runs the destructors that close the driver.
+    _exit_with(ctypes.PyDLL(None).exit, code)  # C's exit() runs the destructors that close the driver.
 
 
 def exit_api_server() -> NoReturn:
-    """End an API server that has ended well. It has no device, so nothing is left to close."""
+    """Exit at once after the API server's clean shutdown. It has no device, so nothing is left to close."""
     _exit_with(os._exit, 0)
 
 

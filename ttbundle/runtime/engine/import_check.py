@@ -58,9 +58,9 @@ def find_problems(
     faulthandler.enable()
     faulthandler.dump_traceback_later(_SECONDS, exit=True)
     gc.disable()
-    # The server honours this variable, which an isolated interpreter does not.
+    # This interpreter is isolated and so ignores PYTHONPATH, which the server honours.
     sys.path[:0] = os.environ["PYTHONPATH"].split(":")
-    # If the install left bytecode for later, the first start gets just what it needs from these imports.
+    # If the install put off compiling, write bytecode for these imports, which the first start needs too.
     sys.dont_write_bytecode = not Path(sys.prefix, UNCOMPILED).exists()
     problems: list[Failure] = []
     try:
@@ -71,7 +71,7 @@ def find_problems(
         if profiles:
             with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
                 from vllm.entrypoints.cli import serve  # noqa: F401
-        # Profiles that differ only in their variables have the same arguments.
+        # Check each distinct argument list once, under the name of the first profile that has it.
         for args, profile in {tuple(args): name for name, args in reversed(list(profiles.items()))}.items():
             _check_arguments(profile, args)
     except Failure as failure:

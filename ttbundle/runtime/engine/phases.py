@@ -1,4 +1,4 @@
-"""Which phase a boot is in, from what vLLM logs and from what the target sees grow."""
+"""Which phase a boot is in, judged from vLLM's log and from the growth of files such as caches."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from ttbundle.runtime.base.progress import Meter, Phase
 LOADING_MODEL = "Loading the model"
 _FIRST = "Starting vLLM"
 _BAR = r"[^\r\n]*\| (?P<done>\d+)/(?P<total>\d+) \["
-"""The rest of a line of tqdm's."""
+"""Matches the rest of a tqdm progress bar's line."""
 _SIGNS = {
     r"Initializing a V1 LLM engine": "Starting the engine",
     r"Starting to load model|Loading weights took": LOADING_MODEL,
@@ -33,7 +33,7 @@ class Gauge(NamedTuple):
 
     doing: str
     items: Callable[[], Iterable[tuple[float, int]]]
-    """Lists what is there: for each item, the Unix time when it was written, and how much it counts for."""
+    """Returns, for each item, the Unix time when it was written and its amount in `unit`."""
     unit: str = ""
 
 
@@ -46,19 +46,19 @@ class Evidence(NamedTuple):
 
 
 class Boot:
-    """One engine's boot. The latest sign or growth says which phase it is in."""
+    """Tracks one engine's boot. The latest matching log line or growing gauge decides the phase."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._signs = {sign.encode(): doing for sign, doing in {**_SIGNS, **evidence.signs}.items()}
         self._meters = [(gauge, Meter()) for gauge in evidence.gauges]
         self._started = time.time()
-        # Each of these two has the Unix time of its evidence.
+        # `_logged` and `_grown` are (Unix time, phase) pairs, from the log and from the gauges.
         self._logged = self._started, Phase(_FIRST)
         self._grown = self._logged
         self._next_look = time.monotonic() + 1
 
     def read(self, text: bytes) -> None:
-        """Take in some whole lines of the log."""
+        """Update the phase from some whole lines of the log."""
         found = [(match, doing) for sign, doing in self._signs.items() for match in re.finditer(sign, text)]
         if not found:
             return

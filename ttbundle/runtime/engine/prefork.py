@@ -33,7 +33,10 @@ _HARMLESS = (
     "VLLM_SSM_CONV_STATE_LAYOUT",
     "VLLM_USE_V2_MODEL_RUNNER",
 )
-"""What vLLM or the plugin sets after the fork, and no import reads. Any other change means "spawn"."""
+"""Variables that vLLM or the plugin sets after the fork, and that no import reads.
+
+If any other variable changes, the fork is discarded and the engine is spawned as usual.
+"""
 _HARMLESS_WITHOUT_COMPILER = ("TORCHINDUCTOR_CPP_DYNAMIC_THREADS",)
 _MOST_DESCRIPTORS = 253
 
@@ -63,7 +66,7 @@ def _changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
 
 
 def _divert_spawn(pid: int, channel: socket.socket) -> None:
-    """Send the first "spawn" to the waiting child. From then on, multiprocessing is as it was."""
+    """Patch multiprocessing to hand its first "spawn" to the waiting child. The patch then undoes itself."""
     spawn, at_fork, taken = util.spawnv_passfds, dict(os.environ), open_files()
     harmless = {*_HARMLESS, *(_HARMLESS_WITHOUT_COMPILER if at_fork.get(NO_COMPILER) == "1" else ())}
 
@@ -91,7 +94,7 @@ def _divert_spawn(pid: int, channel: socket.socket) -> None:
 
 
 def _log_fatal_signal(pid: int) -> None:
-    """vLLM seldom says which signal ended its engine. It may reap the engine first, and then we cannot."""
+    """Log the signal that kills the engine, as vLLM seldom does. If vLLM reaps it first, log nothing."""
     with suppress(ChildProcessError):
         ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         if ending and ending.si_code != os.CLD_EXITED:
@@ -123,7 +126,7 @@ def _wait_for_work(channel: socket.socket, modules: Iterable[str]) -> NoReturn:
     os.write(reply, b"y")
     os.close(reply)
     os.environ.update(work["environ"])
-    # One of vLLM's imports has put a handler with no Python frames in place of faulthandler's.
+    # Reinstall faulthandler: one of vLLM's imports replaced it with a handler that shows no Python frames.
     faulthandler.disable()
     faulthandler.enable()
     sys.argv = ["-c", _SPAWNED]

@@ -1,7 +1,7 @@
 """How the launcher and the guard in each of vLLM's API servers talk: by datagrams, in the server's TMPDIR.
 
-A guard sends a Pulse several times a second, and the launcher answers each with its present order. A version
-that takes over first answers on a private port, and then gets the server's own socket with an order.
+A guard sends a Pulse several times a second, and the launcher answers each with its current order. In a
+restart, the new version first serves on a private port. The public socket is then sent to it with an order.
 """
 
 import json
@@ -24,7 +24,7 @@ DRAIN = "drain"
 HANG_UP = "hang up"
 """As DRAIN, and close every connection."""
 RETIRE = "retire"
-"""Leave new connections to the next version, and answer all that comes on those that are open."""
+"""Stop accepting connections, which go to the next version, but keep serving those that are open."""
 
 
 class Pulse(NamedTuple):
@@ -76,13 +76,13 @@ class Guards:
                 self._answer(address)
 
     def stalled(self, elapsed: float) -> float:
-        """Count `elapsed` more seconds, and return the longest time for which a guard saw no progress."""
+        """Add `elapsed` seconds to each guard's time without progress, and return the longest such time."""
         for address in [*self._pulses]:
             self._stalled[address] = self._stalled.get(address, -elapsed) + elapsed
         return max([*self._stalled.values()], default=0)
 
     def note_progress(self) -> None:
-        """Count afresh, as the engine has shown progress in another way."""
+        """Reset the stall timers, as the engine has shown progress in another way."""
         self._stalled.clear()
 
     def close(self) -> None:

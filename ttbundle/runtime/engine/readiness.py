@@ -12,7 +12,7 @@ from ttbundle.runtime.engine.exposure import Exposure
 from ttbundle.runtime.engine.tasks import CHAT, COMPLETION, TASKS, Task
 
 _TWO_TOKENS = {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
-"""Both the prefill and a decode step then have run."""
+"""Asking for two tokens runs both the prefill and a decode step."""
 _GUARDED_PATH = "/version"
 """vLLM's own key check leaves this route open, so a 401 from it is the guard's."""
 _CONNECT_SECONDS = 2
@@ -23,7 +23,7 @@ UNGUARDED = Failure(
 
 
 def _ask(exposure: Exposure, path: str, body: object = None) -> tuple[int, bytes]:
-    # The other end is the launcher's own socket, and its certificate is for a public name.
+    # Skip TLS verification: the peer is the launcher's own socket, and its certificate is for a public name.
     url, key = exposure.url + path, exposure.key
     with request(url, body, key=key, verify=False, timeout=_CONNECT_SECONDS) as response:
         return response.status, response.read()
@@ -48,7 +48,7 @@ def wait_for_first_answer(exposure: Exposure, expected: str | None, wanted: Call
 
 
 def find_task(post: Callable[[str, Mapping[str, Any]], tuple[int, bytes]], expected: str | None) -> Task:
-    """Return the first task that a server answers a real request of, trying the `expected` one first.
+    """Send each task's example request, the `expected` task's first, and return the first that succeeds.
 
     `post` takes a route and a request's fields, and returns the status and the body.
     """
@@ -57,7 +57,7 @@ def find_task(post: Callable[[str, Mapping[str, Any]], tuple[int, bytes]], expec
         route, fields = (COMPLETION.route, _TWO_TOKENS) if task.generates else (task.route, task.example)
         status, answer = post(route, fields)
         if status == HTTPStatus.OK:
-            # This route applies the chat template, and gives the engine no work.
+            # /tokenize applies the chat template without using the engine, so a 400 means there is none.
             no_template = task is CHAT and post("/tokenize", CHAT.example)[0] == HTTPStatus.BAD_REQUEST
             return COMPLETION if no_template else task
         if status != HTTPStatus.NOT_FOUND:
@@ -77,7 +77,7 @@ def _refused(task: Task, status: int, answer: bytes, expected: str | None) -> Fa
 
 
 def engine_is_dead(exposure: Exposure) -> bool:
-    """Return whether vLLM knows its engine to be dead, which it takes up to five seconds to act on."""
+    """Return whether /health reports a dead engine. vLLM itself takes up to five seconds to act on that."""
     with suppress(*REQUEST_ERRORS):
         # vLLM's own 503 has no body, and the guard's says why.
         return _ask(exposure, "/health") == (HTTPStatus.SERVICE_UNAVAILABLE, b"")

@@ -20,7 +20,7 @@ from ttbundle.runtime.engine.prefork import prefork_engine
 
 
 def main() -> None:
-    """Serve with the arguments in `sys.argv`, using the start-up hooks where they are known to be right."""
+    """Serve with the arguments in `sys.argv`, using the start-up hooks if vLLM is one of BOOTED_VERSIONS."""
     listener = None
     if descriptor := os.environ.pop(LISTENER, None):
         listener = socket.socket(fileno=int(descriptor))

@@ -15,7 +15,7 @@ SPEECH = Path(__file__).with_name("speech.wav")
 QUESTION = "What is the capital of France?"
 DOCUMENTS = ["Bananas are rich in potassium.", "Paris is the capital of France."]
 _SPEECH_CLASS = r"(?i:whisper|transcribe|\basr\b)|ASR|Asr"
-"""Speech recognition has such a word in the name of its class, and mostly in that of its repo."""
+"""Matches the class name of a speech recognition model."""
 
 
 class Task(NamedTuple):
@@ -24,7 +24,7 @@ class Task(NamedTuple):
     name: str
     route: str
     example: Mapping[str, Any]
-    """A request's fields, but for "model". A Path among them is a file to upload."""
+    """A request's fields, except "model". A Path among them is a file to upload."""
     read: Callable[[Any], Any]
     """Takes a response's JSON, and returns the answer in it."""
     generates: bool = False
@@ -96,7 +96,7 @@ POOLING = Task("pooling", "/pooling", {"input": [QUESTION]}, lambda answer: _in_
 """The raw output of any other model that generates nothing, such as a classifier."""
 
 TASKS = {task.name: task for task in (CHAT, COMPLETION, EMBEDDING, RERANKING, TRANSCRIPTION, POOLING)}
-"""A server that has the routes of several is taken to be for the first: an embedding model also reranks."""
+"""The order matters: a server that answers several tasks gets the first. An embedding model also reranks."""
 
 
 def task_of(config: Mapping[str, Any], files: Collection[str], has_template: Callable[[], bool]) -> Task:

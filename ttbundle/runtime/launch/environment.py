@@ -42,11 +42,11 @@ _OWNED: Mapping[str, str] = {
     REVISION: "set weights.revision",
     **ENGINE_VARIABLES,
 }
-"""What the launcher decides, and so a spec may not set. Each entry says what to do instead."""
+"""The variables that the launcher owns, which a spec may not set. Each entry says what to do instead."""
 
 
 def owned_variable(name: str, kind: str | None = None) -> str | None:
-    """Say what to do instead, if the launcher sets this variable for that kind of target, or for any."""
+    """Return what to do instead, if the launcher owns this variable for target `kind` (default: for any)."""
     if name.startswith("TTBUNDLE_"):
         return _CALLER
     tables = [target.owned_variables for target in TARGETS.values() if kind in (None, target.kind)]
@@ -59,7 +59,7 @@ def home_of(bundle: Bundle) -> Path:
 
 
 def aliases(launch: Launch) -> dict[Path, Path]:
-    """Return alias -> folder, for the folders that a search path such as PYTHONPATH could not contain."""
+    """Return symlink -> folder for each folder with `:`, `;` or `$` in its path, which breaks PATH lists."""
     return {
         launch.private_dir / f"at-{digest_of(str(folder))[:12]}": folder
         for folder in (launch.bundle.root, launch.bundle.code, launch.bundle.venv)
@@ -110,7 +110,7 @@ def operator_preload(environ: Mapping[str, str]) -> list[str]:
 
 
 def notes_on(launch: Launch, env: Mapping[str, str], target_overrides: Collection[str]) -> list[str]:
-    """Say which of the caller's variables count, and which look as if they would but are left out."""
+    """Return notes on which of the caller's variables are used, and which look relevant but are ignored."""
     environ, honoured = launch.environ, (*_OVERRIDES, *target_overrides)
     switches = [name for profile in launch.bundle.plan.profiles.values() for name in profile.env]
     families = (*_NOTABLE, *(name.partition("_")[0] + "_" for name in switches))

@@ -1,4 +1,4 @@
-"""What a launch does on its host: it checks it, takes its cores, and puts on disk what the plan needs."""
+"""A launch's work on the host: the checks, CPU priority and affinity, and the files that the plan needs."""
 
 import os
 from collections.abc import Set
@@ -26,7 +26,7 @@ def require_host(launch: Launch) -> None:
 
 
 def take_priority(options: Options) -> None:
-    """Apply `--nice`, and refuse `--cpus` that `pin` could not give."""
+    """Apply `--nice`, and refuse `--cpus` now if it names a core that this process may not use."""
     if missing := options.cpus - os.sched_getaffinity(0):
         raise BadUsage(f"--cpus names core {min(missing)}, which this process may not use", "See `nproc`.")
     if options.nice is not None:
@@ -39,7 +39,7 @@ def take_priority(options: Options) -> None:
 
 
 def pin(options: Options, claim: Claim) -> Set[int]:
-    """Keep this process to `--cpus`, or else to the cores next to its devices, and return them if any."""
+    """Pin this process to `--cpus`, or else to its devices' NUMA cores. Return those cores, if any."""
     if cores := options.cpus or os.sched_getaffinity(0).intersection(claim.cpus):
         os.sched_setaffinity(0, cores)
     return cores
@@ -63,7 +63,7 @@ def lay_out(plan: LaunchPlan) -> None:
 
 
 def seed_caches(bundle: Bundle) -> None:
-    """Start a separate state from the caches that came in the folder."""
+    """Copy the compile caches that came with the bundle into a separate state folder that lacks them."""
     for name in COMPILE_CACHES:
         source, target = bundle.root / name, bundle.state / name
         if source.is_dir() and not target.exists():

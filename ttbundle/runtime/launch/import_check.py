@@ -36,7 +36,7 @@ _CHECKING = "Checking that the server can start"
 
 
 class _Interrupted(BaseException):
-    """It is no Failure, which the interrupted code would take for its own and work around."""
+    """Aborts the block when the check fails. It is not a Failure, which the block might catch and handle."""
 
 
 def check_imports(bundle: Bundle, environ: Mapping[str, str]) -> None:
@@ -47,7 +47,7 @@ def check_imports(bundle: Bundle, environ: Mapping[str, str]) -> None:
 
 @contextmanager
 def checking_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[None]:
-    """Check while the block runs, and wait for a pass at its end. A failure interrupts the block at once."""
+    """Run the check alongside the block, and wait for it at the end. A failure aborts the block at once."""
     failures: list[Failure | OSError] = []
 
     def watch(verdict: Callable[[], None]) -> None:
@@ -71,7 +71,7 @@ def checking_meanwhile(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[N
                 progress.publish(Phase(_CHECKING))
                 watcher.join()
             finally:
-                signal.signal(signal.SIGRTMIN, lambda *_: None)  # Children would inherit SIG_IGN.
+                signal.signal(signal.SIGRTMIN, lambda *_: None)  # Not SIG_IGN, which children would inherit.
         if failures:
             raise failures[0]
 
@@ -85,7 +85,7 @@ def _checking(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[Callable[[
         yield lambda: None
     else:
         say(_CHECKING)
-        with suppress(OSError):  # Until it passes, each start checks again, though all is installed.
+        with suppress(OSError):  # This file makes each start repeat the check until it passes.
             (bundle.venv / UNCHECKED).touch()
         make_private(private_dir(environ))
         with (
@@ -100,7 +100,10 @@ def _checking(bundle: Bundle, environ: Mapping[str, str]) -> Iterator[Callable[[
 
 
 def _key(bundle: Bundle) -> str:
-    """Digest what the check depends on, but for the packages. The schema has checked numbers and switches."""
+    """Return the cache key of a passed check: a digest of all its inputs except the packages.
+
+    The numbers and booleans in `[serve]` are left out, since the schema has validated them.
+    """
     plan = bundle.plan
     code = {name: sha256 for name, sha256 in read_recipe_files(bundle.root).items() if name.endswith(".py")}
     profiles = [
@@ -116,7 +119,7 @@ def _key(bundle: Bundle) -> str:
 
 
 def _trial(bundle: Bundle, scratch: Path, options: Options) -> tuple[Launch, LaunchPlan]:
-    """Plan a launch in which nothing of the caller's counts, and that writes only in `scratch`."""
+    """Plan a launch that ignores the caller's environment, and writes only in `scratch`."""
     launch = launch_of(replace(bundle, state=scratch), {}, options)._replace(private_dir=scratch)
     return launch, preview(launch, options)
 

@@ -1,4 +1,4 @@
-"""run.sh's command line. What it does not know goes to vLLM."""
+"""run.sh's command line. Any option that run.sh does not know is passed to vLLM."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -65,7 +65,7 @@ _SWITCHES = {
     "--force": ("stop",),
     "--json": ("detach", "status", "stop", "restart", "rollback"),
 }
-"""Each with the actions that it belongs to, if not all."""
+"""Maps each switch to the actions that accept it. An empty tuple means all of them."""
 _VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
     "--profile": (str, "a name"),
     "--wait": (within(0, 10**9, float), "a number of seconds"),
@@ -73,7 +73,7 @@ _VALUES: Mapping[str, tuple[Callable[[str], Any], str]] = {
     "--nice": (within(-20, 19), "a whole number from -20 to 19"),
     "--cpus": (parse_cpu_list, "a list of cores such as 0-7,16"),
 }
-"""Each with its reader, and what that takes."""
+"""Maps each flag to the function that parses its value, and to a description of valid values."""
 
 _TARGET_FILES = [flag for flag, option in TARGET_OPTIONS.items() if option.takes_file]
 
@@ -106,7 +106,7 @@ class Options(NamedTuple):
     verbose: bool = False
 
     def hang_seconds(self, step_seconds: int = 60) -> int:
-        """Return the hang timeout, which unless given is ten times as long as a step may take. 0 is never."""
+        """Return `--hang-timeout`, or by default ten times `step_seconds`. 0 means no timeout."""
         return 10 * step_seconds if self.hang_timeout is None else self.hang_timeout
 
 

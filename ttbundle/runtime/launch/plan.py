@@ -27,7 +27,7 @@ from ttbundle.runtime.weights import Located, locate, lora
 from ttbundle.runtime.weights.folders import REVISION
 
 _LONGEST_PRIVATE_DIR = 56
-"""A socket's whole path has 107 characters at most."""
+"""Unix sockets are made below the private directory, and a socket's path has 107 characters at most."""
 
 
 class LaunchPlan(NamedTuple):
@@ -139,7 +139,7 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
         pending=target_plan.pending,
         task=launch.bundle.plan.task,
         notes=(*launch.weights.notes, *environment.notes_on(launch, env, overrides), *target_plan.notes),
-        # A spec contains no secret, or it would not have been built.
+        # The spec's own values need no mask, since `build` refuses a spec that contains a secret.
         secrets=[
             name
             for name, value in env.items()

@@ -42,7 +42,7 @@ def as_shell(plan: LaunchPlan) -> str:
     ]
     command = [join(option.words) for option in split_options(plan.argv)]
     if "=" in plan.argv[0]:
-        # env would take such a path for one more variable.
+        # env would read a program's path that contains "=" as one more variable.
         command.insert(0, """/bin/sh -c 'exec "$@"' sh""")
     return "\n".join(
         [*lines, f"cd {quote(str(plan.cwd))}", " \\\n  ".join(["exec env -i", *variables, *command]), ")"]

@@ -98,7 +98,7 @@ def follow_start(bundle: Bundle, port: int, *, wait: bool, as_json: bool) -> int
 
 
 def watch_start(bundle: Bundle, port: int, watch: Callable[[Status], object] = bool) -> Status:
-    """Show another process's start by its phases until it is ready, and call `watch` at every look."""
+    """Show the phases of another process's start until it is ready, and pass each status to `watch`."""
     said = set()
 
     def show(status: Status) -> None:
@@ -125,7 +125,7 @@ def _print(status: Status, as_json: bool, text: str) -> None:
 
 
 def _compared(status: Status, bundle: Bundle) -> Status:
-    """Say whether the folder contains a newer version, or still the one that a rollback has left."""
+    """Return `status` with `restart_due` and `rolled_back_from` updated from the bundle's version now."""
     with suppress(OSError, Failure):  # A rebuild may be under way.
         if (
             status.running
@@ -162,7 +162,7 @@ def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]])
 
 
 def news_of(status: Status) -> list[str]:
-    """Return what a server's state leaves unsaid: its phase, what it waits for, or why it failed."""
+    """Return the details to show below a server's state: its phase, what it waits for, or why it failed."""
     news = [str(each) for each in (status.detail, _published(status)) if each]
     with suppress(OSError, Failure):
         restart = status.state == READY and record.read_restart(status.folder)

@@ -33,12 +33,12 @@ from ttbundle.runtime.supervise.logs import Output, plain
 _ABORT_SECONDS = 2
 """How long vLLM gets to abort the requests whose connections were closed."""
 _LOOK_SECONDS = 2
-"""How often the shared memory of a loading engine is noted, in case it dies."""
+"""How often a loading engine's /dev/shm entries are recorded, so that they can be removed if it dies."""
 _NEVER = float("inf")
 
 
 class Engine:
-    """Threads wait on vLLM and note what they see. Only the thread that calls `step` acts on it."""
+    """One run of vLLM. Background threads only record what happens, and the caller acts on it in `step`."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Engine:
         Thread(target=self._pump, args=(reader,), daemon=True).start()
 
     def adopt(self, plan: LaunchPlan, late_variables: Mapping[str, str]) -> bool:
-        """Have a waiting engine follow this plan, and return False if it has gone too far with another."""
+        """Switch a waiting engine to `plan`. Return False if it cannot follow it, and so must be replaced."""
         before, self.plan = self.plan, plan
         if not self._gate.standby:
             return (plan.argv, plan.env) == (before.argv, before.env)
@@ -100,14 +100,14 @@ class Engine:
         return fits and self._gate.instruct(arguments, changes, late_variables)
 
     def wait_at_gate(self) -> None:
-        """Return once it can go no further without its devices, and raise the cause if it dies before."""
+        """Block until vLLM is at the gate, waiting for its devices. Raise the cause if it dies first."""
         if not self._gate.is_reached(wait=True):
             self.code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             self._output_ended.wait(0.5)
             raise self._diagnose()
 
     def proceed(self) -> None:
-        """Let it load, and watch it. From now on it reaps every child of this process."""
+        """Open the gate, so that vLLM loads. From now on a thread reaps every child of this process."""
         self._gate.open()
         self._started = time.monotonic()
         for work in (self._reap, self._probe):
@@ -132,7 +132,7 @@ class Engine:
         if self.ending:
             self._continue_ending()
         elif self.code is not None:
-            # The status must be true at once, however long the other processes keep the pipe open.
+            # Wait only briefly for the last output: vLLM's other processes may keep the pipe open.
             self._output_ended.wait(0.5)
             self.fail(self._diagnose())
         elif self._trouble:
@@ -171,7 +171,7 @@ class Engine:
         self._gate.close()
 
     def _interrupt_loading(self) -> None:
-        """End a loading engine by an exception, so that it closes its devices. SIGTERM would kill it.
+        """Stop a loading engine with SIGINT, so that it unwinds and closes its devices, unlike on SIGTERM.
 
         The API server is paused meanwhile, or it would kill an engine that takes over 5 s.
         """
@@ -189,23 +189,23 @@ class Engine:
         if now >= self._kill_at:
             send(self._tree.look(), signal.SIGKILL)
         elif any(is_running(pid) and not ignores(pid, signal.SIGINT) for pid in self._interrupted or ()):
-            return  # The resource tracker of multiprocessing ignores it, and ends only after the others.
+            return  # Wait for the interrupted processes, except multiprocessing's tracker, which exits last.
         elif self.code is not None:
             self._terminate(descendants())
         elif self._interrupted is not None:
-            # It has no device and no request, and its own clean-up would wait for ever on the engine.
+            # Kill the paused API server. It has no device or request, and would wait for ever on the engine.
             send([self._pid], signal.SIGKILL)
         elif self.guards.drained or now >= self._hang_up_at + _ABORT_SECONDS:
-            # An engine that still has a request when vLLM's own time is up gets killed with its devices open.
+            # SIGTERM waits until now: an engine still busy at vLLM's timeout is killed with its devices open.
             self._terminate([self._pid])
         elif now >= self._hang_up_at:
             self.guards.order(pulse.HANG_UP)
 
     def _count_stall(self) -> None:
         now = time.monotonic()
-        # Time in which the launcher was paused too, as by `docker pause`, says nothing about the engine.
+        # Count at most 1 s a call. A longer gap means the launcher was paused too, as by `docker pause`.
         self.stalled, self._stepped = self.guards.stalled(min(now - self._stepped, 1)), now
-        # One step of the engine can compile kernels for minutes, and each compiler that ends is progress.
+        # One step can compile kernels for minutes, so each compiler subprocess that exits counts as progress.
         if self.stalled >= 1 and (work := finished_work(descendants())) != self._finished_work:
             self._finished_work = work
             self.guards.note_progress()
@@ -246,7 +246,7 @@ class Engine:
             self._trouble = self._diagnose if engine_is_dead(self._exposure) else lambda: failure
             return
         if self.code is None:
-            self._recent.clear()  # What came before cannot be the cause of a later death.
+            self._recent.clear()  # Output from before the first answer cannot explain a later crash.
             self.answered = True
         while not self.ending and not engine_is_dead(self._exposure):
             time.sleep(1)

@@ -38,14 +38,14 @@ _FROM_THE_CALLER = (
     "TMPDIR",
 )
 _HOST_TERMINALS = "/etc/terminfo:/lib/terminfo:/usr/share/terminfo"
-"""The bundle's ncurses comes with no descriptions of terminals."""
+"""The host's terminfo folders, since the bundle's ncurses comes with none."""
 _FIRST_LOCK = 100
-"""Shell scripts take the low descriptors for their own use."""
+"""The command inherits the locks at this descriptor and above, since shell scripts reuse the low ones."""
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
 def execute(bundle: Bundle, environ: Mapping[str, str], options: Options) -> NoReturn:
-    """Install and fetch as a start would, lock the devices, and become the command."""
+    """Install and fetch as a start would, lock the devices, and exec the command."""
     refuse_edited_spec(bundle.root)
     target = target_for(bundle.plan.kind)
     launch = launch_of(bundle, environ, options)
@@ -74,7 +74,7 @@ def execute(bundle: Bundle, environ: Mapping[str, str], options: Options) -> NoR
 def _environment(launch: Launch, plan: LaunchPlan) -> dict[str, str]:
     root = launch.bundle.root
     root = next((alias for alias, folder in aliases(launch).items() if folder == root), root)
-    # In a server, the plugin puts these on the path.
+    # In a server, the plugin adds the adapters' folders to sys.path. Here PYTHONPATH has to.
     adapters = sorted(map(str, filter(Path.is_dir, root.glob(f"{ADAPTERS}/*"))))
     return {
         **{name: value for name, value in plan.env.items() if name not in ("TMPDIR", GUARD)},
@@ -87,7 +87,7 @@ def _environment(launch: Launch, plan: LaunchPlan) -> dict[str, str]:
 
 
 def _become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Hand this process over with its locks, which so last exactly as long as the command."""
+    """Exec the command. It inherits this process's locks, so they are held for exactly as long as it runs."""
     for descriptor in open_files():
         if not os.get_inheritable(descriptor):
             fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_LOCK)

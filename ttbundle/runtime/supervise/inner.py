@@ -41,7 +41,7 @@ _MEMORY_MARGIN = 1.25
 
 
 class _Stopped(BaseException):
-    """A request to stop has come before there is an engine to end."""
+    """Raised by the signal handler when a stop arrives during preparation, before the Supervisor runs."""
 
 
 class InnerLauncher:
@@ -61,7 +61,7 @@ class InnerLauncher:
         self.listener, self.record, self.log, self.tree = listener, record, log, ProcessTree()
         self._target = target_for(launch.bundle.plan.kind)
         self._is_earlier, self._takes_over = bool(handover and handover.earlier), record.is_incoming
-        # An incoming version first answers on a private port, where it can fail no client's request.
+        # An incoming version first serves on a private port, so that a failed start affects no client.
         self._first_listener = claim_port("127.0.0.1", 0) if self._takes_over else listener
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._preparing = True
@@ -111,7 +111,7 @@ class InnerLauncher:
             raise _Stopped
 
     def _stand_by(self) -> bool:
-        """Import vLLM and wait for a restart. Return whether those imports still fit the bundle."""
+        """Start vLLM as a standby and wait for a restart. Return False if more than the adapter changed."""
         self._start_ahead(self._target.plan(self.launch), standby=True)
         signal.sigwaitinfo([protocol.PROCEED])
         self.record.update(status.STARTING, started_at=time.time())
@@ -136,7 +136,7 @@ class InnerLauncher:
                     self._start_ahead(self._target.plan(self.launch))
         else:
             self._fetch()
-        # This comes after the check, which writes the bytecode of what it imports.
+        # Compile only after the import check, which itself writes the bytecode of what it imports.
         stack.enter_context(compiling_meanwhile(bundle, environ))
         claim = self._claim(stack)
         self._pin(claim)
@@ -172,7 +172,7 @@ class InnerLauncher:
             installed = ensure_installed(
                 bundle, publishing(self.launch.environ), "--bytecode=later", "--no-check"
             )
-            if installed.lock.request == bundle.lock.request:  # The install may have pinned the lock.
+            if installed.lock.request == bundle.lock.request:  # The install may have pinned bundle.lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
                 snapshot.take_lock_again(bundle)
             self.launch = self.launch._replace(bundle=bundle)
@@ -196,14 +196,14 @@ class InnerLauncher:
         ]
 
     def _has_memory(self) -> bool:
-        """Guess whether there is memory for another version like those that run, and for these weights."""
+        """Guess if this version fits in memory beside the others, from their RSS and its weights."""
         others = set(descendants(os.getppid())).difference(descendants())
         used = sum(memory_in(Path(f"/proc/{pid}/status"), "VmRSS") or 0 for pid in others)
         needed = max(used, bytes_in(*self._weights())) * _MEMORY_MARGIN
         return needed <= available_memory(host_root(self.launch.environ))
 
     def _claim(self, stack: ExitStack) -> Claim:
-        """Lock the devices. If another version must end first, vLLM gets as far as it can before that."""
+        """Claim the devices. If the old version must end first, start vLLM as far as the gate beforehand."""
         launch = self.launch
         if self._takes_over:
             if self._has_memory():
@@ -217,7 +217,7 @@ class InnerLauncher:
         return stack.enter_context(self._target.claim(launch, self._waiting))
 
     def _start_ahead(self, target_plan: TargetPlan, *, standby: bool = False) -> Engine:
-        """Return an engine that waits for its devices: the one that there is if it fits, or a new one."""
+        """Return an engine that waits for its devices. One already started is reused if it fits the plan."""
         plan = plan_launch(self.launch, self.options, self.exposure, target_plan)
         lay_out(plan)
         if self._engine and not self._engine.adopt(plan, self._target.late_variables):
@@ -254,7 +254,7 @@ class InnerLauncher:
             yield f"Serving the last build, though {origin.warning.message}. {origin.warning.hint}"
 
     def _open_output(self) -> Output:
-        # A traceback then leads to files that can be edited, and not to their copies.
+        # Rewrite the snapshot's paths in the output, so that tracebacks name the files that can be edited.
         bundle, replacements = self.launch.bundle, {self.exposure.key: MASK}
         if source := self.launch.environ.get(ADAPTER_SOURCE):
             replacements[f"{bundle.code}/{ADAPTERS}/{bundle.plan.name}/"] = f"{source}/"
@@ -267,7 +267,7 @@ class InnerLauncher:
             self._output.say(reason)
 
     def _pin(self, claim: Claim) -> None:
-        """Keep this process to the server's cores, and with it any engine that has started already."""
+        """Pin this process to the server's cores, and also every thread of an engine already started."""
         if (cores := pin(self.options, claim)) and self._engine:
             for pid in self.tree.look():
                 with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Removing the packages and weights of the versions that a bundle's servers have left behind."""
+"""Removing the packages and weights of earlier versions, once a bundle's servers no longer use them."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -20,7 +20,7 @@ _REPLACED = "replaced"
 def remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
     """Remove what neither the bundle, a server nor a rollback needs. `replaced` are folders of weights."""
     try:
-        _remove(open_bundle(bundle.root, {STATE_DIR: str(bundle.state)}), replaced)  # It may have changed.
+        _remove(open_bundle(bundle.root, {STATE_DIR: str(bundle.state)}), replaced)  # Read the bundle afresh.
     except (Failure, OSError) as error:
         say(f"What earlier versions have left could not all be removed: {as_failure(error).message}")
 
@@ -41,7 +41,7 @@ def _remove(bundle: Bundle, replaced: Collection[str]) -> None:
 
 
 def _remove_weights(bundle: Bundle, folder: Path) -> bool:
-    """Return whether the folder is gone. What the user changed or added in it is saved first."""
+    """Remove a folder of weights, or return False if it is still needed. The user's edits are saved first."""
     profiles = bundle.plan.profiles.values()
     if is_in_use(folder) or any(
         place.folder == folder for each in profiles for place in places(bundle, each, {})

@@ -1,4 +1,4 @@
-"""A server's log, which is bounded, private to its user and free of the API key, and its other output."""
+"""A server's log and terminal output. The log has a size limit, is private, and never has the API key."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from ttbundle.runtime.base.progress import Progress
 from ttbundle.runtime.engine.phases import Boot, Evidence
 
 LIMIT = 8 << 20
-"""Past this size the log starts afresh, and its text so far replaces the older log."""
+"""At this size the log is rotated: its text replaces `server.log.1`, and it starts empty."""
 _TAIL = 256 << 10
 _LONGEST_LINE = 64 << 10
 _CONTROL = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]"
@@ -31,7 +31,7 @@ def _open_new(path: Path) -> int:
 
 
 class Log:
-    """The writing side of a log. The log of the last run is set aside, unless this one is already open."""
+    """Writes a log. Unless given an open `descriptor`, it first renames the last run's to `previous-*`."""
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         if descriptor is None:
@@ -49,7 +49,7 @@ class Log:
             os.write(self.descriptor, data)
 
     def _start_afresh(self) -> None:
-        """Move the text by copying it, as a detached server's standard error is this very file."""
+        """Rotate by copying and truncating. A rename would take a detached server's stderr along."""
         try:
             with os.fdopen(_open_new(_older(self.path)), "wb") as file:
                 file.write(self.path.read_bytes())
@@ -58,7 +58,7 @@ class Log:
 
 
 class Output:
-    """What a running server says: all goes to the log, and to standard error for as long as that is read.
+    """Sends a running server's output to the log, and to standard error for as long as that keeps up.
 
     A thread of its own writes standard error, so that a pager or a paused terminal blocks nothing else.
     """
@@ -72,13 +72,13 @@ class Output:
         Thread(target=self._write, daemon=True).start()
 
     def say(self, line: str) -> None:
-        """Say one of the launcher's own lines. It takes the place of any phase that is shown."""
+        """Log and show one of the launcher's own messages, and clear the phase that `status` shows."""
         self._progress.withdraw()
         self._log.write(f"{line}\n".encode(errors="replace"))
         self._show(partial(say, line))
 
     def begin_boot(self, evidence: Evidence, started_at: float) -> None:
-        """Follow a new engine's boot, on a clock that began at this Unix time."""
+        """Start tracking a new engine's boot. The elapsed time counts from the Unix time `started_at`."""
         self._boot, self._progress = Boot(evidence), Progress(started_at)
 
     def progress(self) -> None:
@@ -90,11 +90,11 @@ class Output:
                 self._writes.put_nowait(partial(self._progress.draw, phase))
 
     def relay(self, reader: int) -> Iterator[bytes]:
-        """Pass on and yield what comes from a pipe until it closes, with the replacements made."""
+        """Log, echo and yield the output of a pipe until it closes, with the replacements made."""
         rest, longest = b"", max(map(len, self._replacements), default=0)
         while data := (os.read(reader, _LONGEST_LINE) or (rest and b"\n")):
             data = rest + data
-            # Only whole lines pass, so that the key cannot slip through in two halves.
+            # Only whole lines are passed on, so that an API key split across two reads is still masked.
             for old, new in self._replacements.items():
                 data = data.replace(old, new)
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1

@@ -47,11 +47,11 @@ class Watched(NamedTuple):
     code: str | None
     weights: str | None
     files: Mapping[str, list[int]]
-    """Weights are too large to hash at each start, so each has its size and time here."""
+    """Maps each weights file to its size and mtime, as it is too large to hash, and each code file to []."""
 
     @classmethod
     def of(cls, code: str | None, weights: str | None) -> Watched:
-        """Look at those of the folders that exist."""
+        """List the files that are in these folders now. Either folder may be None or missing."""
         files: dict[str, list[int]] = {}
         if code:
             files |= {str(path): [] for path in code_in(Path(code)).values()}
@@ -61,7 +61,7 @@ class Watched(NamedTuple):
         return cls(code, weights, files)
 
     def changes(self) -> list[str]:
-        """Name the files that are new or different now. Weights that are gone are no change."""
+        """Return the files that are new or modified since. Deleted weights do not count as a change."""
         try:
             now = Watched.of(self.code, self.weights).files
         except Failure:
@@ -74,14 +74,14 @@ def note_origin(
 ) -> None:
     """Remember what a bundle was just built from: its spec, those that it extends, and its adapters."""
     code = [file for name, file in recipe.items() if name.startswith(_AUTHORS) and isinstance(file, Path)]
-    with suppress(OSError):  # A build needs no store that it can write to.
+    with suppress(OSError):  # A read-only store must not fail the build.
         files = {str(path): sha256_file(path) for path in (*specs, *code)}
         note = {"spec": str(specs[0]), "recipe": _recipe_digest(root), "sources": files, "watched": watched}
         write_record(_note_of(store, root), _FORMAT, **note)
 
 
 def origin_of(store: Store, root: Path) -> Origin | None:
-    """Return None if this recipe was not built here from a spec that still exists, as after a pull."""
+    """Return the bundle's Origin, or None if it was not built here (as after a pull) or its spec is gone."""
     with suppress(OSError, Failure, KeyError):
         note = read_record(_note_of(store, root), _FORMAT, dict)
         if note["recipe"] == _recipe_digest(root) and Path(note["spec"]).is_file():

@@ -1,10 +1,10 @@
 """The outer launcher: it keeps the socket and the pid, and has one inner launcher take over from another.
 
-It has no thread and no signal handler. All that happens reaches it as a signal, which it takes in turn.
+It has no threads or signal handlers. Every event is a signal, and one loop waits for them and handles each.
 """
 
 import os
-import shutil  # noqa: F401 - an update may replace the Python that this runs on, so it imports nothing later
+import shutil  # noqa: F401 - imported now, since an update may replace this Python before it is needed
 import signal
 import sys
 import time
@@ -51,7 +51,7 @@ class OuterLauncher:
     def __init__(self, handover: Handover, record: Record, remove_scratch: Callable[[int], None]) -> None:
         self._handover, self._record, self._remove_scratch = handover, record, remove_scratch
         self._inner: dict[int, tuple[int, ProcessTree]] = {}
-        """Each one's generation and processes, by pid."""
+        """Each inner launcher's generation and processes, by pid."""
         self._serving = self._incoming = self._standby = self._code = 0
         self._stopping = self._needs_room = False
         self._requests: list[int] = []
@@ -62,11 +62,11 @@ class OuterLauncher:
         self._spare = record.folder / status.SPARE
 
     def run(self, first: Callable[[], int] | Status) -> int:
-        """Start with this work or this earlier version, and return the last inner launcher's exit code.
+        """Run inner launchers until none is left, and return the last one's exit code, or minus its signal.
 
-        That is minus the signal if one killed it. Call this with the signals blocked.
+        `first` is the first one's work, or an earlier version to serve. Call this with the signals blocked.
         """
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignored it, no child could be awaited.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An inherited SIG_IGN would break waitpid.
         adopt_orphans()
         awaited = protocol.awaited_signals()
         self._serving = self._launch(first) if isinstance(first, Status) else self._fork(first)
@@ -176,7 +176,7 @@ class OuterLauncher:
         if outgoing and outgoing.status.version != now.version:
             self._keep(outgoing)
         elif outgoing:
-            outgoing.locks.close()  # A restart that changed nothing must not cost the version before it.
+            outgoing.locks.close()  # The version is unchanged, so the rollback's target stays as it is.
         if outgoing:
             self._end_restart()
         self._stand_by()
@@ -211,7 +211,7 @@ class OuterLauncher:
         elif pid == self._incoming and not self._stopping:
             self._incoming, self._needs_room = 0, False
             if stood_by and not status.read_incoming(self._record.folder):
-                self._bring_up(None)  # Its imports did not fit what the bundle now contains.
+                self._bring_up(None)  # The standby was out of date, so start a new launcher.
             else:
                 self._on_failed_takeover(code)
         if not (self._serving or self._incoming or self._stopping):
@@ -238,7 +238,7 @@ class OuterLauncher:
             self._stand_by()
 
     def _end_strays(self) -> None:
-        """End what a killed inner launcher has left behind, and nothing of the others."""
+        """End the orphans of a killed inner launcher, and leave the other launchers' processes alone."""
         strays = set(descendants()).difference(self._inner, *map(descendants, self._inner))
         send(strays, signal.SIGTERM)
         wait_until(lambda: not any(map(is_running, strays)), protocol.BRIEF_GRACE)
@@ -256,7 +256,7 @@ class OuterLauncher:
         self._spare.unlink(missing_ok=True)
         try:
             self._restart.write(self._record.folder)
-        except OSError:  # The disk is full, and whoever waits must not wait for ever.
+        except OSError:  # The disk is full. Remove the unfinished record, so that the caller times out.
             (self._record.folder / status.RESTART).unlink(missing_ok=True)
 
 

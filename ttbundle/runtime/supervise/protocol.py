@@ -1,8 +1,8 @@
 """What the outer launcher, its inner ones and other commands tell each other: signals, and a Handover.
 
-The outer launcher is the process that was started, and passes signals on. It keeps the code that it started
-with, so all of this is a format. An inner one serves one version, in a session of its own, where a terminal's
-Ctrl-C cannot reach the engine before it has closed the chips.
+The outer launcher is the process that the user started, and forwards signals. It keeps its old code across
+restarts, so this protocol must stay compatible. An inner launcher serves one version, in a session of its
+own, so that a terminal's Ctrl-C cannot kill the engine before it has closed the chips.
 """
 
 from __future__ import annotations
@@ -22,19 +22,19 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, AT_ONCE, ORPHANED)
 BRIEF_GRACE = 5
 
 RESTART, ROLLBACK, FORGET = range(40, 43)
-"""Real-time signals by which a command asks the outer process. FORGET lets go of the previous version."""
+"""Real-time signals from a command to the outer process. FORGET releases the version kept for a rollback."""
 NEEDS_ROOM, TOOK_OVER = range(43, 45)
-"""What an inner process tells the outer one."""
+"""From an inner process to the outer one: "end the old version first", and "this version is ready"."""
 RETIRE = 45
-"""Tells an inner process to leave new connections and the record to the next one, and then to end."""
+"""Tells an inner process to stop accepting connections and writing the record, finish its work, and exit."""
 PROCEED = 46
-"""Tells an inner process that waits, as a standby or for room, to go on. It stays blocked until then."""
+"""Wakes an inner process that is a standby, or has sent NEEDS_ROOM. It stays blocked, for `sigwaitinfo`."""
 _ALL = (*STOP_SIGNALS, signal.SIGCHLD, *range(RESTART, RETIRE))
 FORMAT = 1
 
 
 def on_stop(handler: Callable[[int], None]) -> None:
-    """Call `handler` with each signal that asks for a stop, but for a SIGHUP that nohup has turned off."""
+    """Call `handler` on each stop signal and on RETIRE. SIGHUP stays ignored under nohup."""
 
     def handle(number: int, _: FrameType | None) -> None:
         handler(number)
@@ -45,12 +45,12 @@ def on_stop(handler: Callable[[int], None]) -> None:
 
 
 def block_signals() -> None:
-    """Make a request to stop wait until there is someone to act on it."""
+    """Block the protocol's signals, so that they stay pending until a launcher is ready to handle them."""
     signal.pthread_sigmask(signal.SIG_BLOCK, (*_ALL, RETIRE, PROCEED))
 
 
 def unblock_signals() -> None:
-    """Let requests to stop arrive again."""
+    """Unblock the protocol's signals, except PROCEED."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_ALL, RETIRE))
 
 
@@ -68,7 +68,7 @@ class Handover(NamedTuple):
     """The server's own command line."""
     listener: int
     log: int
-    """These two are inherited descriptors."""
+    """`listener` and `log` are inherited file descriptors."""
     generation: int = 0
     """How many inner launchers came before this one."""
     earlier: Sequence[str] = ()
@@ -77,7 +77,7 @@ class Handover(NamedTuple):
     """Whether to import vLLM, and then wait for a restart."""
 
     def to_word(self) -> str:
-        """Write it as one argument."""
+        """Serialize the handover as one command-line argument."""
         return json.dumps({"format": FORMAT, **self._asdict()})
 
     @classmethod

@@ -24,14 +24,14 @@ _LIST, _FORMAT = "snapshot.json", 1
 
 
 def unchanging(root: Path) -> AbstractContextManager[object]:
-    """Keep rebuilds off a bundle."""
+    """Take the shared lock on a bundle's folder, so that no build, pull or unpack changes it meanwhile."""
     return locked(root, f"Waiting for a process that is changing {root}", shared=True, folder=True)
 
 
 def take_snapshot(bundle: Bundle) -> Bundle:
-    """Copy an `unchanging` bundle's code into the state, and import from that copy from now on."""
+    """Copy a bundle's code into the state, and import from the copy from now on. Call it in `unchanging`."""
     folder = _claim_folder(bundle.state)
-    # Most starts find the last one's copy, with neither side touched since.
+    # Reuse the last start's copy if neither it nor the bundle has changed, which is the usual case.
     if _read(folder).get("stamps") != [_stamp(bundle.root, _names(bundle.root)), _stamp_of_copy(folder)]:
         _copy(bundle.root, folder, bundle.state)
     _import_from(str((bundle.root / LAUNCHER).parent), str((folder / LAUNCHER).parent))
@@ -39,7 +39,7 @@ def take_snapshot(bundle: Bundle) -> Bundle:
 
 
 def take_adapter_again(bundle: Bundle) -> bool:
-    """Update the snapshot of an `unchanging` bundle, or return False if more than the adapter differs."""
+    """Update the snapshot's adapter, or return False if anything else changed. Call it in `unchanging`."""
     changes = _digests(bundle.root).items() ^ _read(bundle.code)["files"].items()
     changed = {name for name, _ in changes if not is_bytecode(name)}
     # The plugin reads the metadata while it is imported.
@@ -50,7 +50,7 @@ def take_adapter_again(bundle: Bundle) -> bool:
 
 
 def take_lock_again(bundle: Bundle) -> None:
-    """Bring the snapshot's lock up to date, since an install may have pinned it."""
+    """Copy bundle.lock into the snapshot again, since an install may have pinned it."""
     write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
     _write(bundle.code, _read(bundle.code)["files"] | {LOCK: _digest(bundle.code / LOCK)})
 
@@ -73,7 +73,7 @@ def version_in(folder: Path) -> str:
 
 
 def version_of(bundle: Bundle) -> str:
-    """Return the `version_in` a bundle's snapshot, as it was taken."""
+    """Return the version of a bundle's snapshot, from the digests recorded when it was taken."""
     return _version(_read(bundle.code)["files"])
 
 
@@ -91,14 +91,14 @@ def _digests(root: Path) -> dict[str, str]:
 
 
 def _digest(path: Path) -> str:
-    """Identify a file by its content and whether it runs, and a link to a checkout by where it leads."""
+    """Return a file's sha256, plus "x" if it is executable. For a symlink to a folder, return its target."""
     if not path.is_file():
         return os.path.realpath(path)
     return sha256_file(path) + ("x" if path.stat().st_mode & 0o100 else "")
 
 
 def _stamp(folder: Path, names: Iterable[str]) -> str:
-    """Digest what any edit, move or replacement of these files would change."""
+    """Digest these files' inodes, sizes and ctimes, to detect any change without reading them."""
     found: dict[str, tuple[int, ...]] = {}
     for name in names:
         found[name] = ()
@@ -147,9 +147,9 @@ def _open_lock(folder: Path) -> int:
 
 
 def _claim_folder(state: Path) -> Path:
-    """Lock the first folder that no server uses or has gone back to, for this process's life.
+    """Lock the first snapshot folder that no server or rollback needs, until this process exits.
 
-    Its name does not follow its content, as a compiled kernel is reused only under the same source path.
+    Folders are numbered, not named by content, as a compiled kernel is reused only at the same source path.
     """
     spared = {Path(status.snapshot) for status in rollbacks(state)}
     for number in count():
@@ -158,7 +158,7 @@ def _claim_folder(state: Path) -> Path:
         if try_lock(descriptor := _open_lock(folder)):
             break
         os.close(descriptor)
-    try_lock(descriptor, shared=True, wait=True)  # The outer launcher keeps it too.
+    try_lock(descriptor, shared=True, wait=True)  # Downgrade, so that the outer launcher can lock it too.
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder
 

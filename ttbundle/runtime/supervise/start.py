@@ -34,7 +34,7 @@ from ttbundle.runtime.targets.interface import Launch
 _RELEASE_SECONDS = 15
 """How long a driver may take to free the devices of a version that has ended."""
 _STANDBY_DELAY = 2
-"""For this many seconds, a standby leaves the cores to the first requests of the version that is just up."""
+"""A standby delays its imports this long, so as not to slow the first requests to a new version."""
 
 
 def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
@@ -58,7 +58,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
             changed_at=started,
             bundle=str(bundle.root),
         )
-        protocol.block_signals()  # From the record on, a stop must leave a true one.
+        protocol.block_signals()  # Defer stop signals, so that a stop cannot leave the record stale.
         try:
             first = _after_rollback(bundle, first)
             record = Record.claim(bundle.state, first)
@@ -77,7 +77,7 @@ def start(bundle: Bundle, environ: Mapping[str, str], options: Options) -> int:
 
 
 def main(root: Path, argv: Sequence[str]) -> int:
-    """Be an inner launcher that the outer one has started anew. `argv` has the Handover."""
+    """Run an inner launcher that the outer one has exec'd, as for a restart. `argv[0]` is the Handover."""
     handover, environ = Handover.from_word(argv[0]), dict(os.environ)
     root, listener = Path(handover.root), socket.socket(fileno=handover.listener)
     point_hints_at(bundle=root)
@@ -86,7 +86,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
     if handover.standby:
         record.paused = True
         if signal.sigtimedwait([protocol.PROCEED, *protocol.STOP_SIGNALS], _STANDBY_DELAY):
-            return 0  # It has imported nothing yet, so a restart does as well with a new launcher.
+            return 0  # vLLM is not imported yet, so a restart loses nothing by starting a new launcher.
     try:
         options = parse_options(handover.words, environ)
         options = options._replace(wait=max(options.wait, _RELEASE_SECONDS))
@@ -124,7 +124,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
 
 @contextmanager
 def _as_built(bundle: Bundle) -> Iterator[None]:
-    """Keep rebuilds off the bundle. If one has come since this process started, start it afresh."""
+    """Lock the bundle against rebuilds. If it was rebuilt since this process started, re-exec the process."""
     with snapshot.unchanging(bundle.root):
         if Path(runtime.__file__).parent.stat().st_ino != runtime.IMPORTED_FROM:
             os.execv(sys.executable, sys.orig_argv)
@@ -133,7 +133,7 @@ def _as_built(bundle: Bundle) -> Iterator[None]:
 
 
 def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tuple[Launch, Exposure]:
-    """Check the arguments and the host. Whatever is wrong with them is said now, and not after a download."""
+    """Resolve the launch, and check the arguments and the host now, so that errors precede any download."""
     launch = launch_of(bundle, environ, options)
     exposure = exposure_for(launch, options)
     require_host(launch)
@@ -143,7 +143,7 @@ def _resolve(bundle: Bundle, environ: Mapping[str, str], options: Options) -> tu
 
 
 def _after_rollback(bundle: Bundle, first: Status) -> Status:
-    """Add the version that this port was rolled back to, unless the bundle has changed since."""
+    """Point `first` at the version that this port was rolled back to, unless the bundle has changed since."""
     last = status.read_status(bundle.state, first.port)
     if not (last and last.rolled_back_from and last.rolled_back_from == snapshot.version_in(bundle.root)):
         return first
@@ -165,7 +165,7 @@ def _detach(server: InnerLauncher) -> int:
     recorded, notify = os.pipe()
 
     def serve() -> int:
-        # ssh and CI runners wait for all that has their pipes open.
+        # Close the caller's streams, since ssh and CI runners wait for every process that has them open.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(server.log.descriptor, 1)
         os.dup2(server.log.descriptor, 2)

@@ -1,8 +1,8 @@
 """Each server's record in the state: `.run/<port>/status.json`, beside its log.
 
-A server has the locks on that folder and on a file in it for as long as its launcher lives. The kernel frees
-them whatever happens, so a record is believed only while one is held. NFS shows only the file's lock to other
-hosts, and the launcher of 0.1.0 takes only the folder's.
+A server holds locks on that folder and on a file in it for as long as its launcher lives. The kernel frees
+them however it dies, so a record that says "running" is trusted only while one is held. There are two since
+NFS shows other hosts only the file's lock, and the launcher of 0.1.0 takes only the folder's.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ INCOMING = "incoming.json"
 """The status of the version that is coming up, until it takes over."""
 RESTART = "restart.json"
 SPARE = "spare"
-"""Keeps some of the disk during a restart, so that the old version can return if the new one fills it."""
+"""A file that reserves disk space in a restart, so that the old version can return if the disk fills up."""
 _RESTART_FORMAT = 1
 _REMEMBERED = 10
 
@@ -54,7 +54,7 @@ class Status(NamedTuple):
 
     state: str
     model: str
-    """The id that requests name."""
+    """The model id that clients put in their requests."""
     profile: str
     host: str
     port: int
@@ -87,13 +87,13 @@ class Status(NamedTuple):
     """What it serves, once it has been ready. Format 1 does not say."""
     venv: str = ""
     weights: Sequence[str] = ()
-    """The environment and the folders of weights that it serves from, once it loads."""
+    """The folders of weights that it serves from. This and `venv` are set once it is loading."""
     device_locks: Sequence[str] = ()
-    """The folders by which it has locked its devices."""
+    """The folders that it has locked, to claim its devices."""
     version: str = ""
     """A digest of its code, its settings and its packages."""
     rolled_back_from: str = ""
-    """The `version` that the folder had when a rollback returned to this one."""
+    """After a rollback to this version, the `version` that the bundle's folder had at that time."""
 
     @property
     def folder(self) -> Path:
@@ -162,12 +162,12 @@ def _read(folder: Path, file: str = _STATUS) -> Status:
 
 
 def read_status(state: Path, port: int) -> Status | None:
-    """Return the true status of the server on this port, or None if there is no record of one."""
+    """Return the status on this port, or None if it has no record. A dead launcher's is shown as ended."""
     folder = folder_of(state, port)
     try:
         status = _read(folder)
         alive = is_alive(folder)
-        # Between those two looks it may have ended properly, or a new server may have taken the lock.
+        # Retry on a race: meanwhile the server may have exited cleanly, or a new one taken the lock.
         if _read(folder) != status:
             return read_status(state, port)
     except FileNotFoundError:
@@ -175,7 +175,7 @@ def read_status(state: Path, port: int) -> Status | None:
     except Failure:
         if is_alive(folder):
             raise
-        return None  # A power cut can leave it empty, which must not hide the other servers.
+        return None  # A power cut can leave the file empty, which must not hide the other servers.
     if alive or not status.running:
         return status
     if status.state == STOPPING:
@@ -194,7 +194,7 @@ def all_statuses(state: Path) -> list[Status]:
 
 
 def rollbacks(state: Path) -> list[Status]:
-    """Return the records of the servers that were rolled back. The next start on such a port needs it."""
+    """Return the records of rolled-back servers. The next start on such a port serves the same version."""
     found = []
     for path in (state / RUN).glob(f"*/{_STATUS}"):
         with suppress(OSError, Failure):
@@ -205,14 +205,14 @@ def rollbacks(state: Path) -> list[Status]:
 def forget_old(state: Path) -> None:
     """Remove the oldest records of ended servers, since with `--port 0` every start leaves one."""
     folders = (path.parent for path in (state / RUN).glob(f"*/{_STATUS}") if path.parent.name.isdecimal())
-    with suppress(OSError):  # Another start may be at it too.
+    with suppress(OSError):  # Another start may be removing the same records.
         ended = sorted(
             (each for each in folders if not is_alive(each)), key=lambda each: each.stat().st_mtime
         )
         for folder in {*ended[:-_REMEMBERED]}.difference(status.folder for status in rollbacks(state)):
             for name in (_STATUS, _LOCK, INCOMING, RESTART, SPARE, PHASE, LOG, f"{LOG}.1", f"previous-{LOG}"):
                 (folder / name).unlink(missing_ok=True)
-            with suppress(OSError):  # What else lies there is the user's.
+            with suppress(OSError):  # Any other file in the folder is the user's, and stays.
                 folder.rmdir()
 
 
@@ -222,9 +222,9 @@ class Record:
     def __init__(self, folder: Path, status: Status, locks: Sequence[int] = ()) -> None:
         self.folder, self.status, self._locks = folder, status, locks
         self.is_incoming = False
-        """Whether it is of a version that is coming up beside the one that has the server's own record."""
+        """Whether this is an incoming version's record, which is written to INCOMING until it takes over."""
         self.paused = False
-        """Whether to write nothing, as its version stands by or has been replaced."""
+        """Whether updates stay in memory, because this version is a standby or has been replaced."""
 
     @classmethod
     def claim(cls, state: Path, status: Status) -> Record:
@@ -234,16 +234,16 @@ class Record:
         locks = [os.open(folder, os.O_RDONLY), os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)]
         if not all(try_lock(each, shared=True) for each in locks):
             raise port_taken(status.port)
-        # What a crash left must be gone before the locks could vouch for it.
+        # Delete stale files before the locks become exclusive, which would make readers trust them.
         for name in (_STATUS, RESTART):
             (folder / name).unlink(missing_ok=True)
-        if not wait_until(lambda: all(map(try_lock, locks)), 1, 0.005):  # A reader has one for an instant.
+        if not wait_until(lambda: all(map(try_lock, locks)), 1, 0.005):  # Readers lock them briefly.
             raise port_taken(status.port)
         return cls(folder, status._replace(log=str(folder / LOG)), locks)
 
     @classmethod
     def inherit(cls, folder: Path, *, incoming: bool) -> Record:
-        """Go on with the record that an outer launcher has locked, or begin an `incoming` one from it."""
+        """Open the record that the outer launcher has locked, or start an `incoming` one as a copy of it."""
         record = cls(folder, _read(folder))
         if incoming:
             record.is_incoming = True
@@ -273,7 +273,7 @@ class Record:
         self.try_update(FAILED, detail=failure.message, hint=failure.hint, exit_code=failure.exit_code)
 
     def reload(self) -> None:
-        """Take over what a forked process has recorded."""
+        """Read the status from disk again, since another launcher may have written it."""
         self.status = _read(self.folder)
 
     def take_over(self) -> None:

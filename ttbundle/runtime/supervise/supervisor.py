@@ -1,4 +1,4 @@
-"""A server's life once it has its devices: one engine after another, and a status that follows them."""
+"""Supervising a server once it has its devices: running vLLM, restarting it, and updating the status."""
 
 import os
 import signal
@@ -26,11 +26,11 @@ _FAILED_BOOTS = 3
 """After so many restarts in a row that never got ready, another is not worth the wait."""
 _LONGEST_PAUSE = 60
 _STABLE_SECONDS = 600
-"""An engine that served for this long starts the back-off afresh."""
+"""Once an engine has served for this long, the back-off between restarts is reset."""
 
 
 class Supervisor:
-    """Runs engines until it is stopped or gives up. The socket and the devices stay the launcher's."""
+    """Runs engines until it is stopped or gives up. The socket and the devices are held between engines."""
 
     def __init__(
         self, options: Options, record: status.Record, output: Output, claim: Claim, signals: SimpleQueue[int]
@@ -44,9 +44,9 @@ class Supervisor:
         self._pause = 1
 
     def run(self, start_engine: Callable[[], Engine], listener: socket.socket | None) -> int:
-        """Return the exit code if it was asked to stop, and raise the cause if it ended otherwise.
+        """Serve until stopped, and return the exit code. Raise the cause if the server fails for good.
 
-        `listener` is the server's socket, if each engine is to get it once it has answered on a private one.
+        If engines start on a private port, `listener` is the public socket, which each gets once it is ready.
         """
         self._listener = listener
         while True:
