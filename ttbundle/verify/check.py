@@ -1,4 +1,4 @@
-"""Naming each changed, missing or extra file, part by part. Nothing here needs the network."""
+"""Finding each changed, missing or extra file of a bundle, part by part. Nothing here needs the network."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Mismatch(NamedTuple):
     file: Difference
 
     def shown(self, root: Path) -> str:
-        """Write the file's path for people, relative to the bundle if it lies in it."""
+        """Format the file's path for display, relative to the bundle if the file is inside it."""
         path = self.file.path
         text = str(path.relative_to(root) if path.is_relative_to(root) else path)
         return text if text.isprintable() else ascii(text)
@@ -39,7 +39,7 @@ class Findings:
 
     root: Path
     bundle: Bundle | None
-    """None if its plan or lock cannot be read, which leaves only the recipe to check."""
+    """None if plan.json or bundle.lock cannot be read. Only the recipe is checked then."""
     recipe: Mapping[str, str]
     parts: Sequence[Part]
     reports: Mapping[str, Report]
@@ -56,18 +56,18 @@ class Findings:
 
     @property
     def caches(self) -> set[str]:
-        """Name the parts that a boot can make again."""
+        """Return the names of the parts that are caches, which a boot can rebuild."""
         return {part.name for part in self.parts if part.option == "warm"}
 
     @property
     def digest(self) -> str:
-        """Identify the bundle as it is, with all its edits."""
+        """Return a digest of the bundle as it is now, including all its edits."""
         return self.digest_with(self.problems)
 
     def digest_with(self, problems: Sequence[Mismatch]) -> str:
-        """Identify the bundle on any host, by its edits and its recipe, which pins all else.
+        """Return a host-independent digest of these edits and of the recipe, which pins everything else.
 
-        The card is left out, as the Hub rewrites it, and so are the caches, which differ by host.
+        The model card is left out, as the Hub rewrites it, and so are the caches, which differ by host.
         """
         edits = {
             (part, file.name, file.found or "")
@@ -86,7 +86,7 @@ def bundle_root(folder: Path) -> Path:
 
 
 def check(folder: Path, environ: Mapping[str, str], *, quick: bool = False) -> Findings:
-    """Check every part. If `quick`, large files that are untouched since they were hashed are not read."""
+    """Check every part. If `quick`, skip hashing large files that are untouched since their last hash."""
     root = bundle_root(folder)
     finish_update(root)
     recipe = read_recipe_files(root)

@@ -1,4 +1,4 @@
-"""`ttbundle verify`: checking, repairing on request, and how the result reads."""
+"""`ttbundle verify`: checking, repairing on request, and formatting the result."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
-        """Return 0 if no problem is left, or else the lowest code of the repairs that failed, or 1."""
+        """Return 0 if no problem is left, else the lowest exit code of the failed repairs, or 1 if none."""
         codes = [failure.exit_code for failure in self.failures.values()]
         return min(codes, default=1) if self.findings.problems else 0
 
@@ -35,7 +35,7 @@ class Outcome:
         return {part: report.checked for part, report in self.findings.reports.items()}
 
     def lines(self) -> Iterator[str]:
-        """Write the outcome for people. The last line is the bundle's digest."""
+        """Yield the lines of the report. The last line is the bundle's digest."""
         findings, root = self.findings, self.findings.root
         for each in self.repaired:
             yield f"{'removed' if each.file.kind == 'extra' else 'restored':8} {each.shown(root)}"
@@ -52,7 +52,7 @@ class Outcome:
         yield findings.digest
 
     def to_json(self) -> dict[str, object]:
-        """Write the outcome for `--json`."""
+        """Return the report for `--json`."""
         findings = self.findings
 
         def row(each: Mismatch) -> dict[str, str]:
@@ -77,7 +77,7 @@ def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome
         return Outcome(findings)
     tried: dict[Path, Mismatch] = {}
     failures: dict[Path, Failure] = {}
-    # A restored plan or interpreter can bring more to light, so this goes on until nothing is new.
+    # Restoring the plan or the interpreter can reveal more problems, so repeat until no new one appears.
     while True:
         fresh = [each for each in _repairable(findings) if each.file.path not in tried]
         failures |= _repair(findings, environ, fresh)
@@ -91,7 +91,7 @@ def verify(folder: Path, environ: Mapping[str, str], *, repair: bool) -> Outcome
 
 
 def _repairable(findings: Findings) -> list[Mismatch]:
-    """Choose what to repair. The other parts wait while the plan or the lock, which pin them, is wrong."""
+    """Choose what to repair now: only the recipe while plan.json or bundle.lock is wrong, else everything."""
     of_recipe = [each for each in findings.problems if each.part == RECIPE]
     return of_recipe if any(each.file.name in (PLAN, LOCK) for each in of_recipe) else findings.problems
 
@@ -99,7 +99,7 @@ def _repairable(findings: Findings) -> list[Mismatch]:
 def _repair(
     findings: Findings, environ: Mapping[str, str], problems: Sequence[Mismatch]
 ) -> dict[Path, Failure]:
-    """Give every part its turn, whichever fails, and return why each file that is left was not restored."""
+    """Repair every part, even if one fails, and return the Failure of each file that was not restored."""
     failures: dict[Path, Failure] = {}
     for name, part in {RECIPE: None, **{part.name: part for part in findings.parts}}.items():
         files = [each.file for each in problems if each.part == name]

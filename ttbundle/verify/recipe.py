@@ -1,4 +1,4 @@
-"""Checking and repairing the recipe. It says what the other parts should be, so it needs none of them."""
+"""Checking and repairing the recipe. The recipe defines the other parts, so this works without them."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ _IMPORTABLE = (".py", ".pyc", ".so")
 
 
 def check_recipe(root: Path, recorded: Mapping[str, str], others: Collection[str] | None) -> Report:
-    """Compare the recipe with its list. `others` are the other parts' folders, if the plan could be read."""
+    """Compare the recipe with its recorded hashes. `others` are the other parts' folders, if known."""
     wrong = [
         name
         for name, sha256 in recorded.items()
@@ -39,7 +39,7 @@ def check_recipe(root: Path, recorded: Mapping[str, str], others: Collection[str
 
 
 def strays(root: Path, recorded: Collection[str], others: Collection[str] | None) -> list[str]:
-    """Name the unlisted files in the recipe's folders, and those that a server could import from the top."""
+    """List unrecorded files: any in the recipe's folders, and modules importable from the bundle's root."""
     names = [name for top in _FOLDERS if (root / top).is_dir() for name, _ in walk(root / top, f"{top}/")]
     if others is not None:
         names += _modules(root, {*_FOLDERS, *others})
@@ -58,7 +58,7 @@ def _modules(root: Path, skipped: Collection[str]) -> Iterator[str]:
 
 
 def repair_recipe(root: Path, recorded: Mapping[str, str], differences: Sequence[Difference]) -> None:
-    """Remove the extra files, and restore each other one that a new rendering gives with its listed hash."""
+    """Remove the extra files. Restore the others by rendering them again, if that gives the recorded hash."""
     if not differences and not (root / STAGING).exists():
         return
     wanted = [each.name for each in differences if each.kind != "extra"]
@@ -73,7 +73,10 @@ def repair_recipe(root: Path, recorded: Mapping[str, str], differences: Sequence
 
 
 def _renderings(root: Path) -> Iterator[writer.Files]:
-    """Render the launcher, the bundle's own spec and lock, and those of its namesake in the catalog."""
+    """Yield candidate files for a repair: the launcher's, then those rendered from each spec and lock.
+
+    The bundle's own spec and bundle.lock are tried, and those of the catalog's spec of the same name.
+    """
     yield launcher_files()
     specs, marker = [root / SPEC], read_marker(root / LOCAL_WEIGHTS)
     local: Mapping[str, str] = marker.digests if marker else {}

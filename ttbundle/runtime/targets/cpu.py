@@ -55,10 +55,10 @@ class Cpu(Target):
 
     def plan(self, launch: Launch) -> TargetPlan:
         chosen = {**launch.profile.env, **launch.extra_env}
-        # Left alone, vLLM takes nine tenths of the memory, and pins itself to cores that others may use.
+        # By default vLLM takes 90% of the memory, and pins its threads to cores that others may be using.
         env = {"VLLM_CPU_KVCACHE_SPACE": str(_KV_CACHE_GIB), _BINDING: "nobind"}
         if chosen.get(_BINDING, "nobind") == "nobind":
-            # The worker's own process exists only to bind its threads, and would import everything again.
+            # vLLM needs a separate worker process only to pin threads, and that process repeats every import.
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Compiling the model needs a C++ compiler, which a bundle does not have.
         args = ["--enforce-eager", *context_args(launch.vllm_args)]
@@ -68,7 +68,7 @@ class Cpu(Target):
             env["CPLUS_INCLUDE_PATH"] = f"{venv}/include:{venv}/include/torch/csrc/api/include"
             env["LIBRARY_PATH"] = f"{venv}/lib"
         else:
-            # Even then the sampler compiles, on the first request for logprobs.
+            # Even in eager mode, the sampler calls torch.compile on the first request for logprobs.
             env[NO_COMPILER] = "1"
         return TargetPlan(
             env={name: value for name, value in env.items() if name not in chosen},
@@ -95,5 +95,5 @@ def _longest_context(config: Mapping[str, Any]) -> int:
     per_token = 2 * 2 * layers * (model_size(config, "num_key_value_heads") or heads) * width
     if not per_token:
         return UNSURE_CONTEXT
-    # vLLM keeps a block of the cache for itself.
+    # Count only 90% of the cache, since vLLM reserves a block of it.
     return 1 << max((_KV_CACHE_GIB << 30) * 9 // 10 // per_token, 1).bit_length() - 1

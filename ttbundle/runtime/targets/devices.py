@@ -1,7 +1,7 @@
-"""What every target with devices needs: reading the host, locking devices, and naming who has them.
+"""Helpers for every target with devices: reading the host, locking devices, and naming who holds them.
 
-A device is locked by a flock on a folder of the kernel's, such as its own in sysfs. Every user can take that
-lock, it leaves no file behind, and the kernel frees it however the holder dies.
+A device is locked by a flock on a folder that the kernel provides, such as the device's own in sysfs. Every
+user can take that lock, it leaves no file behind, and the kernel frees it however the holder dies.
 """
 
 import os
@@ -23,14 +23,14 @@ from ttbundle.runtime.engine.arguments import within
 T = TypeVar("T")
 _POLL_SECONDS = 0.25
 LOCKED_HERE: list[Path] = []
-"""The folders of the devices that this process has locked.
+"""The sysfs folders of the devices that this process has locked.
 
-A server's outer launcher marks them with its pid, so that between two versions only its own can take them.
+The outer launcher marks them with its pid, so that no other server takes the devices during a restart.
 """
 
 
 class Unusable(NoDevices):
-    """The devices are free and will not do, so there is no point in waiting."""
+    """The devices are free but unsuitable, so waiting would not help."""
 
 
 def parse_cpu_list(text: str) -> frozenset[int]:
@@ -45,7 +45,7 @@ def parse_cpu_list(text: str) -> frozenset[int]:
 
 
 def pci_address(text: str) -> str | None:
-    """Spell a PCI address as sysfs does, if the text is one. Its domain may be padded or left out."""
+    """Normalise a PCI address to sysfs's form, or return None. The domain may be padded or left out."""
     found = re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
     return f"{int(found[1] or '0', 16):04x}:{found[2]}" if found else None
 
@@ -61,7 +61,7 @@ def require_placement(given: Set[str], used: Set[str], hint: str) -> None:
 
 
 def cpus_near(pci_dirs: Iterable[Path]) -> set[int]:
-    """Return the cores on the NUMA nodes of these PCI devices, or none unless the host says for each."""
+    """Return the cores on the NUMA nodes of these PCI devices, or none if any device's node is unknown."""
     cores: set[int] = set()
     for folder in pci_dirs:
         near = read_attribute(folder / "local_cpulist")
@@ -79,10 +79,10 @@ def lock_devices(
     wait: float,
     waiting: Callable[[str], None],
 ) -> Iterator[T]:
-    """Lock the folders of the devices that `pick` chooses, and try for `wait` seconds while it finds too few.
+    """Lock the folders of the devices that `pick` chooses. Retry for `wait` seconds if too few are free.
 
-    Starts take turns by a lock on the folder `guard`, or two could each take half of what both need.
-    Whoever else calls `lock_holders` must have that lock too.
+    A lock on the folder `guard` serialises the choice, or two starts could each take half of what both need.
+    Any other caller of `lock_holders` must hold the `guard` lock too.
     """
     deadline, told = time.monotonic() + wait, ""
     with ExitStack() as locks:
@@ -104,7 +104,7 @@ def lock_devices(
 
 
 def lock_holders(folder: Path) -> set[int]:
-    """Return the processes that have locked a device. 0 stands for one that cannot be seen from here."""
+    """Return the pids that have locked or marked a device. 0 means a process in another pid namespace."""
     if not is_locked(folder):
         outer = mark_on(folder)
         return set() if outer is None or outer == os.getppid() else {outer}
@@ -113,7 +113,7 @@ def lock_holders(folder: Path) -> set[int]:
 
 
 def program_name(pid: int) -> str:
-    """Return as much of a process's name as the kernel keeps."""
+    """Return a process's name, which the kernel cuts to 15 characters."""
     return read_attribute(Path(f"/proc/{pid}/comm"))
 
 

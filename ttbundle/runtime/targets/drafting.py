@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from ttbundle.runtime.base.errors import BadUsage
 
 UNSURE_CONTEXT = 2048
-"""The context of a model whose config.json does not say."""
+"""The context length to assume when a model's config.json gives none."""
 
 Config = Mapping[str, Any]
 
 
 class Model(NamedTuple):
-    """A model on the Hub or in a folder. What takes a request or a login is read only when asked for."""
+    """A model on the Hub or in a folder. Fields that may need the network or a login are lazy callables."""
 
     name: str
     """Its Hub repo, or its folder's name."""
@@ -24,7 +24,7 @@ class Model(NamedTuple):
     files: Mapping[str, int]
     """The size of each file."""
     resembles: Callable[[str], bool] = lambda repo: True
-    """Tells whether it has the class and sizes of a Hub repo's model, as far as this login can see."""
+    """Tells whether it has the class and sizes of a Hub repo's model, as far as the configs can be read."""
 
 
 class Wish(NamedTuple):
@@ -32,18 +32,18 @@ class Wish(NamedTuple):
 
     environ: Mapping[str, str]
     keys: Mapping[str, Any] = {}
-    """The keys of [target] that options gave, such as "mesh"."""
+    """The [target] keys given on the command line, such as "mesh"."""
     named: bool = False
-    """Whether the user chose this target. If so, it drafts even on a host without its hardware."""
+    """Whether the user chose this target. If so, `init` may draft on a host without the hardware."""
     to_serve: bool = False
-    """Whether the draft must work on this host as it is. One by `init` may be left for the user to finish."""
+    """Whether the draft is for `serve`, and so must work on this host. One for `init` may be unfinished."""
 
 
 class Draft(NamedTuple):
     """What a target writes into a new spec."""
 
     tables: Mapping[str, Any]
-    """Laid over the name, the weights and the target's kind."""
+    """The spec's tables, merged over a base that has the name, the weights and the target's kind."""
     about: str
     """Sentences that say what the model will run on. They are shown, and head the file."""
     comments: str = ""
@@ -51,7 +51,7 @@ class Draft(NamedTuple):
 
 
 class Unsuitable(BadUsage):
-    """A target cannot serve this model on this host. Unless the user chose it, the next one is asked."""
+    """A target cannot serve this model on this host. The next target is tried, unless the user chose one."""
 
 
 class SupportedModel(NamedTuple):
@@ -67,7 +67,7 @@ class SupportedModel(NamedTuple):
 
 
 def model_size(config: Config, *keys: str) -> int:
-    """Return the first of these sizes that a model's config.json has, or 0. Its language model's win."""
+    """Return the first of these sizes that a config.json has, or 0. Values in `text_config` come first."""
     inner = config.get("text_config")
     sizes = {**config, **inner} if isinstance(inner, dict) else config
     return next((sizes[key] for key in keys if type(sizes.get(key)) is int and sizes[key] > 0), 0)

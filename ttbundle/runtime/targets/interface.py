@@ -25,7 +25,7 @@ class SpecKey(NamedTuple):
     type: Any
     description: str
     read: Callable[[Any], Any] | None = None
-    """Returns the value in its usual spelling, or raises BadUsage."""
+    """Validates and normalises the value, or raises BadUsage."""
     default: Any = None
     per_profile: bool = True
 
@@ -36,7 +36,7 @@ class TargetOption(NamedTuple):
     flag: str
     help: str
     takes_file: bool = False
-    """Whether it is followed by a path, which the target gets as an absolute one. If not, it gets ""."""
+    """Whether the flag takes a path. The target gets that path made absolute, or "" for a plain switch."""
 
 
 class HardwareSummary(NamedTuple):
@@ -59,18 +59,18 @@ class Launch(NamedTuple):
     profile: Profile
     weights: Located
     vllm_args: Sequence[str]
-    """The spec's vLLM arguments, then the operator's; of two, the later wins."""
+    """The spec's vLLM arguments, then the operator's. If a flag is repeated, the later one wins."""
     extra_env: Mapping[str, str]
     """The operator's `--env`."""
     environ: Mapping[str, str]
     """The caller's environment. A target reads only its `overrides` and its own TTBUNDLE_* variables."""
     private_dir: Path
-    """The user's short private directory, with no space or colon in its path."""
+    """The user's private runtime directory. Its path is short, and has no space or colon."""
     wait: float
     settings: Any = None
-    """What `Target.resolve` made of the rest. Only that target reads it."""
+    """The result of `Target.resolve`. Only that target reads it."""
     serves: bool = True
-    """False under `--exec`. No server may trust what such a command writes to a cache of tensors."""
+    """False under `--exec`, whose command must not write to a tensor cache that a server will load."""
 
 
 class TargetPlan(NamedTuple):
@@ -80,18 +80,18 @@ class TargetPlan(NamedTuple):
     args: Sequence[str] = ()
     """vLLM arguments, placed before the spec's."""
     model_dir: Path | None = None
-    """Another path to the weights' folder, for vLLM to load them by."""
+    """An alias of the weights' folder, which vLLM gets in place of the real path."""
     preload: Sequence[str] = ()
     """Goes into LD_PRELOAD, together with the operator's own."""
     library_path: Sequence[str] = ()
-    """Goes into LD_LIBRARY_PATH after the bundle's own libraries, for those of the host's driver."""
+    """Folders of the host driver's libraries. They go into LD_LIBRARY_PATH after the bundle's own."""
     python_path: Sequence[str] = ()
     """Goes into PYTHONPATH, before the bundle's own folders."""
     directories: Sequence[Path] = ()
     links: Mapping[Path, Path] = {}
-    """Alias -> what it points to. Made, like `directories`, before the server starts."""
+    """Symlink -> its target. These and `directories` are created before the server starts."""
     files: Mapping[Path, str] = {}
-    """Generated text, written then too. One that starts with "#!" is made executable."""
+    """Path -> text, written before the server starts. A file that starts with "#!" is made executable."""
     engine_modules: Sequence[str] = ()
     """Modules that the engine's process may import ahead of time. They must open no device."""
     identity: Mapping[str, str] = {}
@@ -99,7 +99,7 @@ class TargetPlan(NamedTuple):
     pending: Sequence[str] = ()
     """The variables whose values are not known until the bundle is installed."""
     notes: Sequence[str] = ()
-    """Said at start-up."""
+    """Messages to print at start-up."""
 
 
 class Finding(NamedTuple):
@@ -134,11 +134,11 @@ class Claim(NamedTuple):
     confirm: Callable[[Collection[int]], None] = lambda pids: None
     """Called with the server's process ids once it has answered. Raises a Failure to stop it."""
     recover: Callable[[], None] = lambda: None
-    """Called before each engine starts, to clear up after the last one."""
+    """Called before each engine starts, to clean up after the previous engine."""
     step_seconds: int = 60
-    """How long an engine with work may take over one step before it counts as unresponsive."""
+    """How long a busy engine may spend on one step before it counts as unresponsive."""
     evidence: Evidence = Evidence()
-    """What shows how far a boot is."""
+    """The log patterns and gauges that show a boot's progress."""
 
 
 class ImportCheck(NamedTuple):
@@ -147,11 +147,11 @@ class ImportCheck(NamedTuple):
     options: Mapping[str, str] = {}
     """The target's own options that keep the check away from the hardware."""
     check: str = ""
-    """`module:function`, which is given a `Model` inside the installed environment, and yields Failures."""
+    """A `module:function` to run in the installed environment. It takes a `ModelToCheck`, yields Failures."""
     blocker: Failure | None = None
-    """Why the bundle cannot serve, though its install is whole."""
+    """Why the bundle cannot serve even though its install is complete, such as a missing plugin."""
     by_architecture: bool = False
-    """Whether `check` needs the architectures of a model that has no adapter. Its config is then fetched."""
+    """Whether `check` needs the model's architectures. With no adapter, config.json is fetched for them."""
 
 
 class StoredCache(NamedTuple):
@@ -163,9 +163,9 @@ class StoredCache(NamedTuple):
     tensor_bytes: int
     kernel_bytes: int
     profiles: Sequence[str]
-    """Those that would use it now."""
+    """The profiles that would use this cache now."""
     kept_for: str
-    """Why pruning leaves it; empty if nothing needs it."""
+    """Why pruning keeps this cache; empty if nothing needs it."""
     pruned: bool = False
 
 
@@ -178,7 +178,7 @@ class Load(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """What a hardware's makers aim for under some load."""
+    """The vendor's published speed targets for one `Load`."""
 
     first_token_ms: float | None
     tokens_per_second_per_user: float | None
@@ -200,32 +200,32 @@ class DeployRequirements(NamedTuple):
     claim: Mapping[str, object] | None = None
     """The `devices` of a Kubernetes ResourceClaim, where a DRA driver hands them out."""
     limits: Mapping[str, int] = {}
-    """A pod's extended resources, where a device plugin does."""
+    """A pod's extended resources, where a device plugin hands out the devices."""
     hugepages: int = 0
-    """How many of 1 GiB."""
+    """How many 1 GiB hugepages the server needs."""
 
 
 class Target:
     """One kind of hardware. The defaults suit a target with no devices, settings or caches of its own.
 
-    Every command imports every target, so one with much code imports it in the methods that need it.
+    Every command imports every target, so a large target imports its other modules lazily, in its methods.
     """
 
     kind: str
     """Its name in a spec, a plan and a lock."""
     suffix: str
-    """Ends the name of a drafted spec that would otherwise be that of its weights' folder."""
+    """Appended to a drafted spec's name, if the bundle's folder would otherwise be the weights' folder."""
     preference: int = 1
     """A draft goes to the suitable target with the lowest number."""
     stack: Stack
     spec_keys: Mapping[str, SpecKey] = {}
     spec_tables: Collection[str] = ()
-    """Which it takes of the tables that not every target does: "adapter" and "drafter"."""
+    """The optional spec tables that this target accepts, out of "adapter" and "drafter"."""
     options: Sequence[TargetOption] = ()
     owned_variables: Mapping[str, str] = {}
-    """Those that it sets, and so a spec and `--env` may not, each with what to do instead."""
+    """The variables that this target sets and a spec or `--env` may not, each with what to do instead."""
     variable_keys: Mapping[str, str] = {}
-    """Those of them that stand for a key of the spec, such as "target.mesh". `import` reads them back."""
+    """Variable -> the spec key that sets it, such as "target.mesh". `import` converts them back to keys."""
     setting_overrides: Sequence[str] = ()
     """The caller's variables that replace a setting of the spec."""
     device_overrides: Sequence[str] = ()
@@ -233,12 +233,12 @@ class Target:
     cache_overrides: Sequence[str] = ()
     """The caller's variables that move its caches."""
     late_variables: Mapping[str, str] = {}
-    """The variables that follow the adapter's code, and that a standby can take after its imports.
+    """The variables that change when the adapter is edited, and that a standby can accept after its imports.
 
-    If an import reads one, its value here is the `module:function` that applies the variable's JSON anew.
+    Each maps to "", or, if it is read at import time, to a `module:function` that applies its new JSON value.
     """
     notable_variables: Sequence[str] = ()
-    """The prefixes of variables that look as if they would count. A start says that it ignores them."""
+    """Prefixes of caller's variables that a user might expect to work. A start warns that it ignores them."""
     installed_folders: Sequence[str] = ()
     """What `after_install` puts into the bundle, beside venv/."""
     known_failures: Sequence[tuple[str, Failure]] = ()
@@ -274,17 +274,17 @@ class Target:
     def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str], *, stock: bool) -> None:
         """Refuse a host that can serve none of a spec's profiles, before its packages are resolved.
 
-        `stock` says that the spec names no package of its own, and so gets just those of the `stack`.
+        `stock` is true if the spec names no package of its own, and so gets only those of `stack`.
         """
 
     def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
-        """List the models that this hardware's makers support, if it cannot run just any."""
+        """List the models that the vendor supports, for hardware that cannot run every model."""
         return ()
 
     def needed_wheels(self, imports: Collection[str] | None) -> Mapping[str, str]:
-        """Return the packages on no index that a spec needs, given its adapter's imports, if it has one.
+        """Return the packages that a spec needs and no index has. `imports` are its adapter's, if it has one.
 
-        Each has the module without which `build` must refuse the spec, or "" if a start can say so.
+        Each maps to a module that `build` refuses to go without, or to "" if only a start needs to refuse.
         """
         return {}
 
@@ -304,7 +304,7 @@ class Target:
     # A start
 
     def resolve(self, launch: Launch, options: Mapping[str, str]) -> object:
-        """Work out `launch.settings`, or refuse what cannot work on any host. `options` are by flag."""
+        """Return `launch.settings`, or refuse what cannot work on any host. `options` is keyed by flag."""
         return None
 
     def plan(self, launch: Launch) -> TargetPlan:
@@ -312,7 +312,7 @@ class Target:
         raise NotImplementedError
 
     def check(self, launch: Launch) -> Sequence[Finding]:
-        """Make the cheap checks. They run before any download, and again once the bundle is installed."""
+        """Run the cheap checks. They run before any download, and again once the bundle is installed."""
         return ()
 
     def claim(self, launch: Launch, waiting: Callable[[str], None]) -> AbstractContextManager[Claim]:
@@ -330,7 +330,7 @@ class Target:
         return ()
 
     def diagnose(self, launch: Launch, env: Mapping[str, str]) -> Sequence[Finding]:
-        """Make `doctor`'s slow checks, under the server's planned environment."""
+        """Run `doctor`'s slow checks, under the server's planned environment."""
         return ()
 
     def list_caches(self, launch: Launch, *, prune: bool) -> Sequence[StoredCache]:
@@ -338,7 +338,7 @@ class Target:
         return ()
 
     def published_speeds(self, launch: Launch, mesh: str | None) -> Mapping[Load, Speed]:
-        """Return the makers' targets for this model, on the `mesh` that its server reports."""
+        """Return the vendor's speed targets for this model, on the `mesh` that its server reports."""
         return {}
 
     def deploy_requirements(self, launch: Launch) -> DeployRequirements | None:

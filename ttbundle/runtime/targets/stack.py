@@ -1,4 +1,4 @@
-"""A target's packages, and what they and a spec together ask of the resolvers."""
+"""A target's default packages, and how they merge with a spec's into a request for the resolvers."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Stack(NamedTuple):
     conda: Sequence[str]
     """From conda-forge: the libraries and programs that its binaries would otherwise expect of the host."""
     conda_torch: str | None = "2.13.0"
-    """The version of conda-forge's CPU build. With None, torch is the one on the index that vLLM names."""
+    """The version of conda-forge's CPU build of torch. With None, torch comes from the package index."""
     vllm_from_sdist: bool = False
     requirements: Sequence[str] = ()
     constraints: Sequence[str] = ()
@@ -24,7 +24,7 @@ class Stack(NamedTuple):
     excludes: Sequence[str] = ("intel-openmp", "torchaudio", "torchcodec", "triton")
     """vLLM lists these, but they need CUDA or another build of torch, and text serving never imports them."""
     modules: Sequence[str] = ()
-    """What its bundles can import beyond torch and vLLM, and so no wheel need ask for."""
+    """The modules that the stack provides besides torch and vLLM. A built wheel need not require them."""
     installed_bytes: int = 3 * 10**9
     """About how large the environment is, for `doctor`."""
 
@@ -38,7 +38,7 @@ class Stack(NamedTuple):
         requirements: Sequence[str],
         hub_wheels: Mapping[str, str],
     ) -> Request:
-        """Return the request in which whatever the spec names takes the place of the default."""
+        """Return the request to resolve: these defaults, each replaced by the spec's choice if it has one."""
         named = {name_of(text) for text in requirements}
 
         def unnamed(texts: Sequence[str]) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ class Cuda(Target):
         conda_torch=None,
         # Triton compiles C as it runs, and torch.compile may compile C++.
         conda=("gcc 14.*", "gxx 14.*", "sysroot_linux-64 2.28.*"),
-        # FlashInfer and DeepGEMM compile CUDA. This package takes the nvcc that fits torch's CUDA.
+        # FlashInfer and DeepGEMM compile CUDA. Unpinned, this resolves to the nvcc that matches torch's CUDA.
         requirements=("cuda-toolkit[cccl,nvcc]",),
         excludes=(),
         installed_bytes=10 * 10**9,
@@ -98,7 +98,7 @@ class Cuda(Target):
     def is_present(self, environ: Mapping[str, str]) -> bool:
         from ttbundle.runtime.targets.cuda.host import Host
 
-        # A card with another driver may be there only to draw a screen.
+        # Look for NVIDIA's driver, not a card: a card under another driver may only be driving a display.
         return Host(environ).driver_dir.is_dir()
 
     def check_host(self, environ: Mapping[str, str]) -> Sequence[Finding]:
@@ -114,9 +114,9 @@ class Cuda(Target):
     def deploy_requirements(self, launch: Launch) -> DeployRequirements:
         return DeployRequirements(
             modules=("nvidia", "nvidia_uvm"),
-            # Their names in /proc/devices differ between drivers, and with NVLink switches.
+            # The devices' names in /proc/devices differ between drivers, and with NVLink switches.
             device_classes=("nvidia*",),
-            # A container's own sysfs would keep its locks on the GPUs from everyone else.
+            # GPU locks are flocks in sysfs, so a container must mount the host's sysfs to share them.
             run_options=(
                 "--gpus all",
                 *(f"-v {path}:{path}:ro" for path in ("/sys/devices", "/sys/bus/pci")),

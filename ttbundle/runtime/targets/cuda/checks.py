@@ -19,7 +19,7 @@ _PROBE_SECONDS = 300
 
 
 def for_launch(launch: Launch) -> list[Finding]:
-    """Make the cheap checks of the driver and the GPUs that a launch needs."""
+    """Run the cheap checks of the driver and the GPUs that a launch needs."""
     host, needs, count = Host(launch.environ), needs_of(launch.bundle), gpu_count(launch.profile)
     findings = []
     try:

@@ -19,7 +19,7 @@ from ttbundle.runtime.targets.devices import (
 )
 
 _IDLE_BYTES = 256 << 20
-"""An idle GPU shows a few MiB in use, and one process's empty context takes more than this."""
+"""The most memory in use on an idle GPU. Idle shows a few MiB, and even an empty CUDA context takes more."""
 _FORMS = "Give indices (0,1), UUIDs (GPU-...) or PCI addresses (0000:01:00.0), or unset it to take free GPUs."
 _MIG_HINT = "Grant a whole GPU. `sudo nvidia-smi -i INDEX -mig 0` turns MIG off."
 
@@ -53,7 +53,7 @@ def refusal(gpu: Gpu, needs: Needs) -> NoDevices | None:
 
 
 def candidates(host: Host, needs: Needs, count: int) -> list[Gpu]:
-    """Return the GPUs that a start may choose from, best first, or refuse a host where no wait would help."""
+    """Return the GPUs that a start may choose from, best first. Refuse if even waiting would not help."""
     require_driver(host, needs)
     present = host.gpus()
     offered, granted = allowed(host, present), GRANT in host.environ
@@ -109,7 +109,7 @@ def _named(word: str, present: Sequence[Gpu]) -> Gpu:
 
 
 def choose(host: Host, gpus: Sequence[Gpu], count: int) -> list[Gpu]:
-    """Return the first `count` GPUs of one model, on one NUMA node if they can be, or none."""
+    """Return `count` GPUs of the same model, on one NUMA node if possible, or [] if there are too few."""
     nodes = {gpu: read_attribute(host.pci_dir(gpu) / "numa_node") for gpu in gpus}
     alike = [[other for other in gpus if other.name == gpu.name] for gpu in gpus]
     near = [
@@ -119,7 +119,7 @@ def choose(host: Host, gpus: Sequence[Gpu], count: int) -> list[Gpu]:
 
 
 def busy(host: Host) -> dict[str, str]:
-    """Return the UUID of each GPU that is not free, with who has it."""
+    """Return the UUID of each GPU that is not free, with a description of who holds it."""
     with locked(host.driver_dir, folder=True):
         return _busy(host)
 
@@ -135,7 +135,7 @@ def _busy(host: Host) -> dict[str, str]:
 
 
 def _has_memory_taken(gpu: Gpu) -> bool:
-    # A desktop keeps some memory of the GPU that draws it.
+    # A GPU that drives a display always has some memory in use by the desktop.
     return gpu.used_bytes > (gpu.total_bytes // 4 if gpu.has_screen else _IDLE_BYTES)
 
 

@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
     address: str
     name: str
     capability: int
-    """Its compute capability as in sm_86."""
+    """The compute capability times ten: 86 for 8.6, as in sm_86."""
     mig: bool
     has_screen: bool
     used_bytes: int
@@ -84,12 +84,12 @@ class Host:
         )
 
     def gpus(self) -> list[Gpu]:
-        """List the GPUs that this process is given, in nvidia-smi's order, which is that of the bus."""
+        """List the GPUs visible to this process, in nvidia-smi's order, which is PCI bus order."""
         rows = (line.split(", ", _FIELDS.count(",")) for line in self._query(f"--query-gpu={_FIELDS}"))
         return [_gpu(*row) for row in rows if len(row) == _FIELDS.count(",") + 1]
 
     def processes(self) -> dict[str, set[int]]:
-        """Return the processes that compute on each UUID. A container sees none, or the host's ids."""
+        """Return the pids that compute on each GPU, by UUID. A container sees none, or the host's pids."""
         found: dict[str, set[int]] = {}
         for line in self._query("--query-compute-apps=gpu_uuid,pid"):
             uuid, _, pid = line.partition(", ")
@@ -97,7 +97,7 @@ class Host:
         return found
 
     def in_container(self) -> bool:
-        """Tell whether processes have other ids here than the driver knows them by."""
+        """Tell whether this may be a pid namespace, where pids differ from those that the driver reports."""
         return in_container(self.root, "pid") is not False
 
     def _search_path(self, variable: str, usual: str) -> list[Path]:
@@ -135,5 +135,5 @@ def _gpu(
 
 
 def _number(text: str) -> int:
-    """nvidia-smi prints its reason, such as [N/A], in the place of a number that it does not have."""
+    """Parse a number from nvidia-smi, or return 0 for a placeholder such as [N/A]."""
     return int(text) if text.isdecimal() else 0

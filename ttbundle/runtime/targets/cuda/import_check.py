@@ -31,5 +31,5 @@ def whole_stack(model: ModelToCheck) -> Iterator[Failure]:
         build(_EXTENSION, "ttbundle_check", include_dirs=headers)
     with step("vLLM does not import", "Check that the spec's packages fit its version of vLLM."):
         platform = import_module("vllm.platforms").current_platform
-    # With no GPU, vLLM finds no platform, and without a type of device it cannot make its parser.
+    # With no GPU, vLLM detects no platform, and it cannot build its argument parser without a device type.
     platform.device_type = platform.device_type or "cuda"

@@ -1,6 +1,6 @@
 """A program that allocates memory on the one visible GPU, and copies data to it and back.
 
-nvidia-smi can work on a host where CUDA does not, so nothing less shows that a GPU is usable.
+nvidia-smi can work on a host where CUDA does not, so only a real allocation shows that a GPU is usable.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ _BYTES = 1 << 20
 
 
 def by_libcuda() -> bool:
-    """Use the driver alone, for a host with no bundle."""
+    """Do the round trip through libcuda alone, for a host with no bundle."""
     library = ctypes.CDLL("libcuda.so.1")
 
     def call(function: str, *arguments: object) -> None:

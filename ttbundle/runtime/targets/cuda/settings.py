@@ -22,7 +22,7 @@ CACHE_VARIABLES = {
     "TORCH_EXTENSIONS_DIR": f"{VLLM_CACHE}/extensions",
     "TVM_FFI_CACHE_DIR": f"{VLLM_CACHE}/tvm-ffi",
 }
-"""Where in the state each compiler keeps its work. Triton and torch.compile have theirs on every target."""
+"""Each compiler's cache folder, under the state. Triton's and torch.compile's are set for every target."""
 OWNED_VARIABLES = {
     **dict.fromkeys((GRANT, ORDER), f"grant GPUs at start-up, with {GRANT} in the caller's environment"),
     **dict.fromkeys(CACHE_VARIABLES, "set TTBUNDLE_STATE_DIR in the caller's environment to move the caches"),
@@ -71,5 +71,5 @@ def gpu_count(profile: Profile) -> int:
 
 
 def device_flags_in(args: Iterable[str]) -> list[str]:
-    """Return the flags with which vLLM would use more, fewer or other GPUs than a start locks."""
+    """Return the flags in `args` that would make vLLM use other GPUs than the ones that a start locks."""
     return [flag for option in split_options(args) for flag in _DEVICE_FLAGS if option.means(flag)]

@@ -41,7 +41,7 @@ def plan(launch: Launch) -> TargetPlan:
 
 @contextmanager
 def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
-    """Lock free GPUs. The compilers lock their own caches."""
+    """Lock free GPUs. The caches need no lock here, as the compilers lock their own."""
     host, count = Host(launch.environ), gpu_count(launch.profile)
     offered = gpus.candidates(host, needs_of(launch.bundle), count)
     relocate_kernels(launch.bundle)
@@ -59,22 +59,22 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
     cuda = cuda_of(bundle.lock)
     toolkit = bundle.site_packages / f"nvidia/cu{cuda}"
     links = {library.name: library for library in libraries}
-    # A linker needs the names with no version, which neither the wheels nor a container's driver have.
+    # The linker needs unversioned .so names, which neither the wheels nor a container's driver provide.
     links |= {f"{name}.so": toolkit / f"lib/{name}.so.{cuda}" for name in _TOOLKIT_LIBRARIES}
     if LIBCUDA in links:
         links["libcuda.so"] = links[LIBCUDA]
-    # The driver's own folder has other libraries of the host's too, which would hide the bundle's.
+    # Use a folder of symlinks: the driver's real folder has other host libraries, which shadow the bundle's.
     folder = launch.private_dir / f"cuda-{digest_of(list(map(str, links.values())))[:12]}"
     defaults = {
         "CC": str(bundle.venv / "bin/gcc"),
         "CXX": str(bundle.venv / "bin/g++"),
         "CUDA_HOME": str(toolkit),
         "LIBRARY_PATH": str(folder),
-        # Triton would ask the host's ldconfig.
+        # Otherwise Triton runs the host's ldconfig to find libcuda.
         "TRITON_LIBCUDA_PATH": str(folder),
-        # Every first start would wait for nvcc to compile it.
+        # Otherwise every first start waits for nvcc to compile FlashInfer's sampler.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
-        # FlashInfer would download kernels that no lock pins. With no address, vLLM chooses others.
+        # FlashInfer would download kernels that bundle.lock does not pin. With no URL, vLLM uses others.
         "FLASHINFER_CUBINS_REPOSITORY": "none",
         "FLASHINFER_NO_DOWNLOAD": "1",
         # NCCL would listen on the host's network.
@@ -86,7 +86,7 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
             **{name: str(bundle.state / path) for name, path in CACHE_VARIABLES.items()},
             GRANT: ",".join(gpu.uuid for gpu in chosen),
             ORDER: "PCI_BUS_ID",
-            # The start-up hooks fork, and have never met a vLLM that uses CUDA.
+            # Turn off the start-up hooks: they fork, and are untested with a vLLM that uses CUDA.
             PLAIN: "1",
         },
         args=["--tensor-parallel-size", str(gpu_count(launch.profile)), *context_args(launch.vllm_args)],
@@ -96,9 +96,9 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
 
 
 def relocate_kernels(bundle: Bundle) -> None:
-    """Update the absolute paths by which Triton lists a kernel's files, or a moved cache would be cold."""
+    """Rewrite the absolute paths in Triton's cache index files, so that a moved cache stays warm."""
     for group in (bundle.state / TRITON_CACHE).glob("*/__grp__*"):
-        # Triton compiles a kernel again if it cannot use the list.
+        # Skipping a bad index is safe: Triton then compiles that kernel again.
         with suppress(OSError, ValueError, LookupError, TypeError):
             listed = json.loads(group.read_bytes())["child_paths"]
             if (here := {name: str(group.with_name(name)) for name in listed}) != listed:

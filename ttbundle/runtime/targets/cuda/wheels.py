@@ -11,7 +11,7 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.lockfile import Lock
 
 _OLDEST_DRIVERS = {12: 525, 13: 580}
-"""By CUDA's major version, from NVIDIA's table of minor version compatibility. vLLM has left CUDA 11."""
+"""The oldest driver for each major version of CUDA, from NVIDIA's table. vLLM has dropped CUDA 11."""
 _LIBRARIES = {"torch": "torch/lib/libtorch_cuda.so", "vllm": "vllm/_C*.so"}
 _FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 _ENTRY_HEADER = struct.Struct("<H2xIQ12xI")
@@ -25,7 +25,10 @@ class Code(NamedTuple):
     ptx: tuple[int, ...] = ()
 
     def runs_on(self, capability: int) -> bool:
-        """Machine code also runs on later GPUs of its major version, and PTX on any later GPU."""
+        """Tell whether this code runs on a GPU of this compute capability.
+
+        Machine code also runs on later GPUs of its major version, and PTX on any later GPU.
+        """
         of_its_major = (each for each in self.machine if each // 10 == capability // 10)
         return any(each <= capability for each in (*of_its_major, *self.ptx))
 
@@ -37,13 +40,13 @@ class Needs(NamedTuple):
     """The CUDA that a set of wheels was built with, and the code that they contain."""
 
     cuda: int
-    """Its major version, or 0 if the lock does not show it."""
+    """CUDA's major version, or 0 if bundle.lock does not show it."""
     code: Mapping[str, Code | None]
     """By package and version. None stands for a wheel that must be installed before it can be read."""
 
     @property
     def oldest_driver(self) -> int:
-        """Return the first driver that runs this CUDA, or the nearest CUDA that is listed."""
+        """Return the oldest driver that runs this CUDA. An unlisted CUDA counts as the nearest listed one."""
         return max(driver for major, driver in _OLDEST_DRIVERS.items() if major <= max(self.cuda, 12))
 
 
@@ -51,11 +54,11 @@ STOCK = Needs(
     13,
     {"torch 2.13.0": Code((75, 80, 86, 90, 100, 120)), "vllm 0.32.0": Code((75, 80, 86, 89, 90, 100, 120))},
 )
-"""The catalog's wheels, as `read_code` found them, so that a GPU is refused before they are downloaded."""
+"""`read_code`'s results for the default wheels, so that a GPU can be refused before they are downloaded."""
 
 
 def needs_of(bundle: Bundle) -> Needs:
-    """Return what a bundle's own lock and wheels ask for."""
+    """Return what a bundle's pinned wheels need of the driver and the GPUs."""
     code: dict[str, Code | None] = {}
     for name in _LIBRARIES:
         if package := bundle.lock.find(name):
@@ -66,20 +69,20 @@ def needs_of(bundle: Bundle) -> Needs:
 
 
 def cuda_of(lock: Lock) -> int:
-    """Return the major version of the CUDA runtime that a lock pins, or 0 if it pins none."""
+    """Return the major version of the CUDA runtime that bundle.lock pins, or 0 if it pins none."""
     runtimes = (each.version for each in lock.packages if each.name.startswith("nvidia-cuda-runtime"))
     return max((int(version.partition(".")[0]) for version in runtimes), default=0)
 
 
 def read_code(bundle: Bundle, name: str) -> Code | None:
-    """Read what most of an installed package's kernels were compiled for. The rest are for single GPUs."""
+    """Return the capabilities that most of an installed package's kernels have. The rest are GPU-specific."""
     files = bundle.site_packages.glob(_LIBRARIES[name])
     counts = Counter(code for file in files if file.stat().st_size for code in _fatbins(file))
     return max(counts, key=counts.__getitem__, default=None)
 
 
 def _fatbins(library: Path) -> Iterator[Code]:
-    """nvcc puts one fatbin into a library for each source file, with an entry for each kind of GPU."""
+    """Yield the capabilities of each fatbin in a library. nvcc embeds one fatbin for each source file."""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         end = 0
         while (start := data.find(_FATBIN, end)) >= 0:

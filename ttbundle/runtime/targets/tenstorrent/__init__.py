@@ -1,6 +1,6 @@
 """Tenstorrent cards, through ttnn and the vLLM plugin.
 
-Every command imports this module, also for another target. So it imports the others only in its methods.
+Every command imports this module, whatever its target, so the other modules are imported lazily.
 """
 
 from __future__ import annotations
@@ -44,9 +44,9 @@ KEEP_TENSORS = "--keep-tensors"
 PLUGIN = "vllm-tt-plugin"
 CACHE_PATHS = ("TT_CACHE_PATH", "TT_CACHE_HOME")
 KERNEL_CACHE = "TTBUNDLE_KERNEL_CACHE"
-"""Names the kernels' folder in a launch plan. ttnn itself gets an alias of it."""
+"""The real path of the kernel cache, for readers of a launch plan. ttnn itself gets an alias."""
 GRANTS = ("TT_VISIBLE_DEVICES", "TT_METAL_VISIBLE_DEVICES")
-"""ttnn ignores the second by now, but whoever sets only that one still means those chips."""
+"""Current ttnn ignores the second, but a user who sets only that one still means it as a grant."""
 
 _SPEC_KEYS = {
     "mesh": SpecKey(
@@ -98,7 +98,7 @@ class Tenstorrent(Target):
         requirements=("tblib", "ttnn==0.81.1"),
         # ttnn needs numpy 1. As an override this would let in packages that were built for numpy 2.
         constraints=("numpy<2",),
-        # vLLM asks for a newer one, which needs numpy 2.
+        # vLLM asks for a newer opencv, which needs numpy 2.
         overrides=("opencv-python-headless==4.11.0.86",),
         modules=("tracy", "tt_lib", "ttnn", "vllm_tt_plugin"),
     )
@@ -163,8 +163,9 @@ class Tenstorrent(Target):
         from ttbundle.runtime.targets.tenstorrent import cache_key, caches, kernels, sfpi_install
 
         sfpi_install.ensure(bundle, environ)
-        cache_key.read_installed(bundle, remember=True)  # So that a start need not.
-        kernels.announce(open_store(environ).root, bundle.state / caches.OWN)  # The store outlasts a reboot.
+        cache_key.read_installed(bundle, remember=True)  # Saves the first start from hashing the code.
+        # Register the caches in the store, which survives a reboot, unlike the private directory.
+        kernels.announce(open_store(environ).root, bundle.state / caches.OWN)
 
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.tenstorrent import sfpi_install, stored_caches

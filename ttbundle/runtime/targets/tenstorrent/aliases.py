@@ -1,7 +1,8 @@
 """The paths under which ttnn and the model see a bundle: free of spaces, and the same after a move.
 
-Each cache has a folder of links in the user's private directory, named after the cache. ttnn pastes its root
-and its kernel cache into shell commands, and the drafter names its tensors after the path of its weights.
+Each cache has a folder of symlinks in the user's private directory, named after the cache. These are needed
+because ttnn pastes its root and kernel cache into shell commands, and the drafter names its tensors after
+the path of its weights.
 """
 
 from collections.abc import Iterator
@@ -33,16 +34,17 @@ import sitecustomize
 
 
 def common_path(alias: Path) -> TargetPlan:
-    """Make each of the server's Python processes reach `alias` through a descriptor that it opens itself.
+    """Add a sitecustomize.py that makes each Python process reach `alias` as /proc/self/fd/731.
 
-    No other user can put anything on that path, and no process depends on what its parent leaves open.
+    That path is the same for every user, so the paths recorded in the kernel cache stay valid. No other user
+    can plant files there, and each process opens the descriptor itself instead of relying on its parent's.
     """
     folder = alias / "python"
     return TargetPlan(files={folder / "sitecustomize.py": _START_UP}, python_path=[str(folder)])
 
 
 def peek(launch: Launch, cache: Cache) -> Path:
-    """Return the folder that `reserve` would give now."""
+    """Return the folder that `reserve` would give now, without reserving it."""
     usual, own = _folders(launch, cache)
     with suppress(FileNotFoundError), usual.with_suffix(".lock").open() as lock:
         if lock.read() != own.name and not try_lock(lock.fileno()):
@@ -52,7 +54,7 @@ def peek(launch: Launch, cache: Cache) -> Path:
 
 @contextmanager
 def reserve(launch: Launch, cache: Cache) -> Iterator[Path]:
-    """Reserve a folder for the links. While a copy of the bundle has the usual one, this gets its own."""
+    """Reserve a cache's folder of symlinks. If a copy of the bundle uses the usual one, use a fallback."""
     usual, own = _folders(launch, cache)
     with usual.with_suffix(".lock").open("a+") as lock:
         if try_lock(lock.fileno()):

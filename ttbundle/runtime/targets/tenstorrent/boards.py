@@ -23,12 +23,12 @@ from ttbundle.runtime.targets.tenstorrent.host import MONITORS, Device, Host
 from ttbundle.runtime.targets.tenstorrent.mesh import Mesh
 
 _MONITORS = re.compile(r"tt[-_](smi|top|telemetry)")
-"""These keep every chip open, only to read its sensors."""
+"""Monitoring tools. They keep every chip open only to read its sensors, so they do not make a chip busy."""
 _OUTSIDE = 0
-"""The pid that the driver gives a container for any process outside it."""
+"""The pid that the driver reports, inside a container, for any process outside the container."""
 _GLANCE_SECONDS = 0.1
 _NAME_LENGTH = 15
-"""The kernel keeps no more of a program's name."""
+"""The kernel cuts a process's name to this length."""
 _SETS_SHOWN = 4
 
 
@@ -72,7 +72,7 @@ def lock(
 
 def confirm(host: Host, chosen: Collection[Device], pids: Collection[int]) -> None:
     """Refuse a server that the driver does not see on exactly the chosen devices."""
-    server = set(pids) - {os.getpid()}  # This process has them open for the driver's lock.
+    server = set(pids) - {os.getpid()}  # This process has the devices open only to hold the driver's lock.
     openers = {device: host.openers(device) for device in host.all_devices()}
     given = {device.address for device in chosen}
     opened = {device.address for device, by in openers.items() if by and by & server}
@@ -82,7 +82,7 @@ def confirm(host: Host, chosen: Collection[Device], pids: Collection[int]) -> No
 
 
 def _pick(host: Host, mesh: Mesh, candidates: Sequence[Device], cabling: Cabling | None) -> list[Device]:
-    # While any ttnn starts, it opens every device of the host for an instant, to read its address.
+    # Retry once: any ttnn that is starting briefly opens every device of the host, to read its address.
     for pause in (0, _GLANCE_SECONDS):
         time.sleep(pause)
         taken = _busy(host, whole_boards=mesh.chips > 1)
@@ -130,7 +130,7 @@ def _users(host: Host, device: Device) -> set[int]:
     if _OUTSIDE in openers:
         if host.is_locked(device):
             return {_OUTSIDE}
-        # A process outside has no name here, but a monitor never starts a chip.
+        # A process outside the container has no visible name. Assume a monitor if no chip has been started.
         if host.shares_ipc() and not host.is_started(device):
             openers.remove(_OUTSIDE)
     return {pid for pid in openers if not _is_monitor(host, pid)}

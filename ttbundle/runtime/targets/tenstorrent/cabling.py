@@ -1,4 +1,4 @@
-"""Which chips are linked. sysfs does not show cables, so ttnn is asked, and its answer is remembered."""
+"""Which chips are linked. sysfs does not show cables, so ttnn is asked, and its answer is cached."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ with open(ttnn.cluster.serialize_cluster_descriptor()) as found, open("cluster.j
     json.dump(yaml.load(found, yaml.BaseLoader), answer)
 """
 _MOST_LAYOUTS = 10_000
-"""A Galaxy has millions of ways to lay a long line."""
+"""Caps the search in `_layouts`: a long line of chips fits into a Galaxy in millions of ways."""
 
 
 class Cabling:
@@ -42,20 +42,20 @@ class Cabling:
         self._answered: set[Device] = set()
 
     def choose(self, mesh: Mesh, free: Sequence[Device]) -> list[Device]:
-        """Choose linked devices, if there are any. The caller must keep other starts off `free`."""
+        """Choose linked devices, or return []. The caller must stop other starts from taking `free`."""
         plain = chips.choose(mesh, free)
         # Replicas get fixed chips, and a board's own chips are always linked.
         if self._launch.settings.replicas > 1 or len({each.board for each in plain}) <= 1:
             return plain
         known = self._known()
         self._learn([device for device in free if _key(device) not in known])
-        # Someone may have plugged a cable in since, so only a fresh answer can refuse a start.
+        # A cable may have been added since the answer was cached, so ask again before refusing a start.
         if sets := linked_sets(mesh, free, self._known()) or self.fresh_sets(mesh, free):
             return sets[0]
         return [] if self._answered.issuperset(free) else plain
 
     def fresh_sets(self, mesh: Mesh, free: Sequence[Device]) -> list[list[Device]]:
-        """Ask about these devices, whatever is remembered, and return every set of them that has the mesh."""
+        """Ask ttnn about these devices, ignoring cached answers, and return each set that forms the mesh."""
         self._learn(free)
         return linked_sets(mesh, free, self._known())
 
@@ -86,7 +86,7 @@ class Cabling:
 
 
 def forget(launch: Launch) -> None:
-    """Have the next start ask again. A mesh that does not open is the only sign of a cable that has gone."""
+    """Drop the cached links. A mesh that fails to open is the only sign of an unplugged cable."""
     (launch.private_dir / _FILE).unlink(missing_ok=True)
 
 
@@ -95,7 +95,10 @@ def _key(device: Device) -> str:
 
 
 def _ask(launch: Launch, ttnn: Path, devices: Sequence[Device]) -> dict[Device, Links]:
-    """UMD starts only the visible chips. It reads the id of a link's far end from the near one."""
+    """Ask ttnn, in a subprocess, for these devices' links.
+
+    UMD starts only these devices. It reads the id of a link's far chip from the near one.
+    """
     from tempfile import TemporaryDirectory
 
     from ttbundle.runtime.base.programs import run
@@ -106,10 +109,10 @@ def _ask(launch: Launch, ttnn: Path, devices: Sequence[Device]) -> dict[Device, 
             **CONTAINED,
             **dict.fromkeys(("HOME", "TMPDIR", "TT_METAL_CACHE", "TT_METAL_LOGS_PATH"), scratch),
             "LD_LIBRARY_PATH": str(launch.bundle.venv / "lib"),
-            "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192",  # This does the preload's job.
+            "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192",  # In place of preloading _ttnncpp.so.
             "TT_METAL_RUNTIME_ROOT": str(ttnn),
             "TT_VISIBLE_DEVICES": ",".join(device.address for device in devices),
-            # Without some graph, ttnn refuses a number of cards that Tenstorrent does not sell.
+            # With no mesh graph, ttnn refuses any card count that is not a Tenstorrent product.
             mock.MESH_GRAPH: str(ttnn / ONE_CHIP_GRAPH),
         }
         run([launch.bundle.python, "-IB", "-c", _ASK], env=env, cwd=scratch, timeout=_ASK_SECONDS)
@@ -141,7 +144,7 @@ def _read_links(cluster: Mapping[str, Any], devices: Sequence[Device]) -> dict[D
 def linked_sets(mesh: Mesh, devices: Sequence[Device], known: Mapping[str, Links]) -> list[list[Device]]:
     """Return the sets of devices whose links make the mesh, those on the fewest boards first.
 
-    A line of chips also fits a wider grid. That comes first, as it is how Tenstorrent cables its own hosts.
+    A 1xN mesh also fits in a wider grid. Such sets come first, as Tenstorrent cables its own hosts that way.
     """
     owners = {chip: device for device in devices for chip in known.get(_key(device), ())}
     told = {chip: known[_key(device)][chip] for chip, device in owners.items()}
@@ -153,7 +156,7 @@ def linked_sets(mesh: Mesh, devices: Sequence[Device], known: Mapping[str, Links
         layouts = islice(_layouts(links, width, mesh.chips, ()), _MOST_LAYOUTS)
         places = {frozenset(devices.index(owners[chip]) for chip in layout) for layout in layouts}
         found = [[devices[place] for place in each] for each in sorted(map(sorted, places))]
-        # This leaves out sets with unlike cards, or with more cards than the mesh needs.
+        # Leave out sets that mix kinds of card, or that have more cards than the mesh needs.
         exact = [each for each in found if len(chips.choose(mesh, each)) == len(each)]
         new = [each for each in exact if each not in sets]
         sets += sorted(new, key=lambda each: len({device.board for device in each}))

@@ -1,4 +1,4 @@
-"""The names of the caches: each is a digest of all that shapes it, and of nothing else."""
+"""Cache keys. Each is a digest of everything that affects the cache's content, and of nothing else."""
 
 import os
 import re
@@ -20,37 +20,37 @@ _DEVICE_ONLY = (
     r"fabric_(config|reliability_mode)|trace_(mode|region_size)|l1_small_size|worker_l1_size"
     r"|enable_model_warmup|sample_on_device_mode"
 )
-"""[target.config] keys that set the device up. They reach no tensor, and ttnn keys each kernel on them."""
+"""[target.config] keys that only set up the device. They affect no tensor, and ttnn keys kernels on them."""
 _QUIET = (
     r"(VLLM_LOGGING|VLLM_LOG|LOGURU|TT_LOGGER|TT_METAL_LOGGER|TT_METAL_LOG|TQDM)_\w+|TT_METAL_INSPECTOR\w*"
     r"|\w+_(LOG_?LEVEL|VERBOSITY|NUM_THREADS|TIMEOUT(_S|_MS|_SECS?|_SECONDS)?)"
     r"|VLLM_CONFIGURE_LOGGING|TORCH_LOGS|PYTHON(WARNINGS|FAULTHANDLER)|NO_COLOR|TOKENIZERS_PARALLELISM"
 )
-"""Variables that only log, time out or count threads. A bare LOG in a name could be a logarithm."""
+"""Logging, timeout and thread-count variables, left out of the keys. A bare LOG could mean a logarithm."""
 _TENSTORRENTS = ("ttnn", "models")
-"""Their own two packages. An adapter may import tt-metal's models under any name of its own."""
+"""Tenstorrent's two packages. Both are always hashed, as an adapter of any name may import `models`."""
 _TTNN_LIBRARIES = ("ttnn/build", "ttnn.libs")
 _TTNN_KERNELS = ("ttnn/runtime", "ttnn/tt_metal", "ttnn/ttnn")
 _READ_APART = {*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled"}
-"""A walk enters these only if it starts there. The last is firmware, large and never edited."""
+"""Skipped when walking ttnn. All are hashed separately, except the last: large firmware, never edited."""
 _KERNEL_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".tpp", ".S", ".ld")
 _SETS_OPT_LEVELS = {".py": b"KernelBuildOptLevel", ".so": b"libtt_metal.so"}
-"""What a file contains if it can choose a kernel's opt_level, which ttnn leaves out of its own key."""
+"""By suffix, bytes that show a file may set a kernel's opt_level, which ttnn's own cache key omits."""
 _NOT_THE_MODEL = ("ttnn", "vllm", "vllm-tt-plugin")
 
 _File = tuple[str, str, os.stat_result]
-"""A name that is the same wherever the bundle lies, the path, and the status."""
+"""A file's location-independent name, its real path, and its stat result."""
 
 
 class Keys(NamedTuple):
-    """The names of a launch's two caches."""
+    """The keys of a launch's two caches, and what decides whether it can share a kernel cache."""
 
     tensors: str
     kernels: str
     kernel_sources: str
     """A digest of the C and C++ files in the model's code."""
     own_levels: bool
-    """Whether the author's code chooses a kernel's opt_level. It may take that from any file or setting."""
+    """Whether the author's code may set a kernel's opt_level, which could depend on any file or setting."""
 
 
 class _Code(NamedTuple):
@@ -63,12 +63,12 @@ class _Code(NamedTuple):
 
 
 def key_of(value: object) -> str:
-    """Return a short digest, fit to name a cache."""
+    """Return a digest that is short enough to name a cache's folder."""
     return digest_of(value)[:16]
 
 
 def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
-    """Name a launch's caches by its code as it lies on disk. `remember` keeps the digests for next time."""
+    """Compute a launch's cache keys from its code on disk. `remember` saves the digests for next time."""
     settings: Settings = launch.settings
     bundle, profile = launch.bundle, settings.profile
     libraries, installed = read_installed(bundle, remember=remember)
@@ -80,7 +80,7 @@ def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
     model = {
         "adapter": bundle.plan.adapter and asdict(bundle.plan.adapter),
         "ttnn": ttnn,
-        # Whatever the code becomes, a kept cache stays with the one bundle.
+        # --keep-tensors keys on the bundle's path instead of its code, so the cache survives edits.
         "code": str(bundle.root) if settings.keep_tensors else code,
         "hardware": [*hardware, settings.mesh.name],
         "switches": switches,
@@ -101,7 +101,7 @@ def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
         "ttnn": ttnn,
         "sfpi": release and release.version,
         "hardware": hardware,
-        # ttnn's own key misses some of these, such as those for map files and the search path.
+        # ttnn's own key misses some TT_METAL_* variables, such as those for map files and the search path.
         "switches": {name: value for name, value in switches.items() if name.startswith("TT_METAL_")},
         "levels": [setters, own_levels and model],
     }
@@ -110,19 +110,19 @@ def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
 
 
 def read_installed(bundle: Bundle, *, remember: bool) -> tuple[_Code, _Code]:
-    """Digest ttnn's libraries and the installed code. Each is read again only if it has been touched."""
+    """Digest ttnn's libraries and the installed code, reusing a saved digest if no file was touched."""
     libraries = _files((name, bundle.site_packages / name) for name in _TTNN_LIBRARIES)
     code = _files(_roots(bundle))
     return _recall(bundle, "ttnn", libraries, remember), _recall(bundle, "code", code, remember)
 
 
 def ttnn_kernel_sources(site_packages: Path) -> str:
-    """Digest the sources of ttnn's own kernels. They are thousands, so a start seldom asks."""
+    """Digest the sources of ttnn's own kernels. There are thousands, so call this only when necessary."""
     return _read(_files((name, site_packages / name) for name in _TTNN_KERNELS)).whole
 
 
 def _asked_for(bundle: Bundle) -> list[str]:
-    """Return the hashes of the packages asked for by name, as any of them may contain the model's code."""
+    """Return the hashes of the named requirements and the given wheels. Any may contain the model's code."""
     lock = bundle.lock
     asked = re.findall(r"[\w-]+", re.sub(r"[_.]", "-", " ".join(lock.request.requirements).lower()))
     named = [package for package in lock.packages if package.name in asked]
@@ -154,9 +154,9 @@ def _read(files: Iterable[_File]) -> _Code:
 
 
 def _adapter(bundle: Bundle) -> list[_File]:
-    """List the adapter's files. Each start copies them, so their times say nothing."""
+    """List the adapter's files. Each start copies them, so their mtimes cannot be used to skip hashing."""
     folders = {
-        # A bundle's name shapes nothing.
+        # Leave out the bundle's name, so that renaming a bundle keeps its caches.
         "." if folder.name == bundle.plan.name else f"./{folder.name}": folder
         for folder in bundle.code.glob(f"{ADAPTERS}/*/")
     }
@@ -164,14 +164,14 @@ def _adapter(bundle: Bundle) -> list[_File]:
 
 
 def _roots(bundle: Bundle) -> Iterator[tuple[str, Path]]:
-    """Yield each place, beside the adapter, from which the server may import the model's code."""
+    """Yield each place, other than the adapter, from which the server may import the model's code."""
     site, names = bundle.site_packages, set(_TENSTORRENTS)
     if bundle.plan.adapter:
         package = re.split(r"[.:]", bundle.plan.adapter.main_class)[0]
         names |= {package, f"{package}.py"}
     wheels = [each.name for each in bundle.lock.wheels if each.name not in _NOT_THE_MODEL]
     authors = tuple(f"{name.replace('-', '_')}-" for name in wheels)
-    # The server also imports from the bundle's root, and from a checkout that `pip install -e` has named.
+    # The server also imports from the bundle's root, and from editable installs, which .pth files list.
     search = [bundle.root, site]
     for entry in sorted(os.listdir(site)) if site.is_dir() else ():  # noqa: PTH208 - hundreds, at every start
         if entry.endswith(".pth"):
@@ -187,7 +187,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _files(roots: Iterable[tuple[str, Path]]) -> list[_File]:
-    """List the code at these paths, each under its name. This follows links, as Python's imports do."""
+    """List the files under each (name, path) root. This follows symlinks, as Python's imports do."""
     found: list[_File] = []
     for top, root in roots:
         if not os.access(root, os.R_OK):
@@ -206,6 +206,6 @@ def _is_left_out(name: str, entry: os.DirEntry[str]) -> bool:
         return True
     try:
         entry.stat()
-    except OSError:  # It has just gone, or is a link to nothing.
+    except OSError:  # The file was just deleted, or is a broken symlink.
         return True
     return name in _READ_APART or (entry.is_dir() and not os.access(entry, os.R_OK))

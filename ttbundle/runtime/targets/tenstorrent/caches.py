@@ -22,7 +22,7 @@ OWN = ".tt_cache"
 
 
 class Cache(NamedTuple):
-    """One cache's folder. It has either tensors or kernels, but those of the first release have both."""
+    """One cache's folder. It has either tensors or kernels, except that those of ttbundle 0.1.0 have both."""
 
     folder: Path
 
@@ -37,7 +37,7 @@ class Cache(NamedTuple):
         return self.folder / "kernels"
 
     def record(self) -> dict[str, Any]:
-        """Read the cache's record. A missing or damaged one lists nothing."""
+        """Read the cache's record. A missing or damaged record reads as that of an empty cache."""
         blank: Table = {"about": "", "bundles": [], "booted": False, "tensors": {}}
         try:
             return blank | read_record(self.folder / RECORD, FORMAT, dict)
@@ -52,7 +52,7 @@ class Cache(NamedTuple):
         write_record(self.folder / RECORD, FORMAT, **record)
 
     def lock_path(self, purpose: str) -> Path:
-        """Return a lock file. It lies beside the folder, so that pruning does not take it from its holder."""
+        """Return a lock file's path. It is outside the cache, so pruning cannot delete a held lock."""
         return self.folder.with_name(".locks") / f"{self.folder.name}.{purpose}"
 
     def open_lock(self, purpose: str) -> IO[str]:
@@ -69,14 +69,14 @@ class Pair(NamedTuple):
 
 
 def base_of(launch: Launch) -> Path:
-    """Return the folder of caches. A mock and a simulator each have their own, where no real run looks."""
+    """Return the caches' parent folder. Mocks and simulators have their own, which real runs never read."""
     if not launch.settings.uses_cards:
         return launch.bundle.state / ".cache" / ("mock-mesh" if launch.settings.mock else "simulator")
     return shared_base(launch.environ) or launch.bundle.state / OWN
 
 
 def shared_base(environ: Mapping[str, str]) -> Path | None:
-    """Return the folder of caches that the caller names, if any."""
+    """Return the caches' parent folder from the caller's TT_CACHE_PATH or TT_CACHE_HOME, if one is set."""
     given = next(filter(None, map(environ.get, CACHE_PATHS)), None)
     return Path(given).expanduser().resolve() if given else None
 
@@ -94,5 +94,5 @@ def describe(launch: Launch) -> str:
 
 
 def owner_of(launch: Launch) -> str:
-    """Return a bundle's name among those that share a cache. A digest keeps host paths out of archives."""
+    """Return the id of a bundle in a cache's record. It is a digest, to keep host paths out of archives."""
     return key_of(str(launch.bundle.root))

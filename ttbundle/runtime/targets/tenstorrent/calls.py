@@ -1,6 +1,6 @@
-"""The calls that the plugin makes on a model, read from the plugin's source, and whether a class takes them.
+"""Finding the plugin's calls on a model in its source, and checking that a model's class accepts them.
 
-Refusing code that works is worse than missing a fault, so whatever cannot be read for certain passes.
+Refusing code that works is worse than missing a fault, so anything that cannot be analysed for sure passes.
 """
 
 import ast
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 _INSTANCE = r"(self|(self\.)?(model_)?runner)\.model"
 _MODEL = rf"{_INSTANCE}|model_(class|cls)"
-"""How the plugin's code names the model and its class."""
+"""Matches the expressions that the plugin's code uses for the model and its class."""
 _FACTORY = "initialize_vllm_model"
 
 
@@ -27,9 +27,9 @@ class Call(NamedTuple):
     always: frozenset[str]
     """The keywords that are always passed."""
     ever: frozenset[str] | None
-    """The keywords that may be passed, or None if there is no telling."""
+    """The keywords that may be passed, or None if they cannot be determined."""
     optional: bool
-    """Whether the plugin does without the method."""
+    """Whether the plugin copes with a model that lacks the method."""
     unless: frozenset[str]
     """The attributes that the plugin looks for first. A model that has one may never get this call."""
     place: str
@@ -55,7 +55,7 @@ def _asked_for(node: ast.AST) -> str | None:
 
 
 def _sure_nodes(nodes: list[ast.stmt], excused: bool = False) -> Iterator[tuple[ast.AST, bool]]:
-    """Yield the nodes that run with their function, each with whether the model may lack the method."""
+    """Yield the expressions that always run, each with whether a missing method is tolerated there."""
     for node in nodes:
         if isinstance(node, ast.Try):
             if all(each.type and ast.unparse(each.type) == "AttributeError" for each in node.handlers):
@@ -146,7 +146,7 @@ def mismatches(model: type, calls: list[Call]) -> list[str]:
 
 
 def _instances_are_plain(model: type, method: str) -> bool:
-    """Return whether the plugin surely gets an instance of this class, and finds `method` on the class."""
+    """Return whether the plugin is sure to get an instance of this class that does not replace `method`."""
     try:
         factory = ast.parse(textwrap.dedent(inspect.getsource(getattr(model, _FACTORY))))
         own = [
@@ -176,7 +176,7 @@ def _faults(model: type, call: Call) -> Iterator[str]:
     if not (inspect.isfunction(method) or isinstance(method, classmethod | staticmethod)):
         return
     with suppress(TypeError, ValueError):
-        # A decorator may add or drop arguments, so the function that it wraps says nothing.
+        # A decorator may add or drop arguments, so use the wrapper's signature, not the wrapped function's.
         parameters = list(
             inspect.signature(getattr(model, call.method), follow_wrapped=False).parameters.values()
         )

@@ -86,7 +86,7 @@ def _firmware(devices: Sequence[Device]) -> str:
 
 def _older(version: str, oldest: str) -> bool:
     found, wanted = ([int(part) for part in re.findall(r"[0-9]+", text)] for text in (version, oldest))
-    # Firmware from before the present numbering starts with 80.
+    # Old firmware used another numbering, which starts with 80.
     return any(found) and (found[0] >= 80 or [*found, 0, 0] < wanted)
 
 
@@ -100,7 +100,7 @@ def _hugepages(host: Host, devices: Sequence[Device]) -> str:
 
 
 def _simulator(library: Path) -> str:
-    """ttnn would find out only far into a boot that the file is no shared library."""
+    """Refuse a simulator that is not a readable ELF file. ttnn would notice only late in a boot."""
     if library.is_file() and os.access(library, os.R_OK):
         with library.open("rb") as file:
             if file.read(4) == b"\x7fELF":

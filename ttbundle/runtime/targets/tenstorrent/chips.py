@@ -13,12 +13,12 @@ from ttbundle.runtime.targets.tenstorrent.settings import Settings
 _POSITION = re.compile(r"[0-9]{1,4}")
 _ASIC_ID = re.compile(r"(?:0x|(?:/dev/tenstorrent/by-id/)?(?:wormhole|blackhole)-)?([0-9a-f]{16})")
 _SMALL = "p100"
-"""It has less memory than any other Blackhole card, and no link to another chip."""
+"""The P100 has less memory than any other Blackhole card, and no link to another chip."""
 _FORMS = "Give positions (0,1), PCI addresses (0000:01:00.0) or ASIC ids, or unset it to take free chips."
 
 
 def parse_grant(text: str) -> list[str]:
-    """Return the grant's entries in one spelling each, without blanks or repeats."""
+    """Return the grant's entries, normalised, without blanks or repeats."""
     entries = [_entry(word) for word in text.replace(",", " ").split()]
     if not entries:
         raise NoDevices("TT_VISIBLE_DEVICES is set but grants no chips", _FORMS)
@@ -37,7 +37,7 @@ def _entry(word: str) -> str:
 
 
 def resolve(grant: Sequence[str], devices: Sequence[Device]) -> list[Device]:
-    """Return the granted devices. One entry that is not here shows that the grant is another host's."""
+    """Return the granted devices. Any unknown entry refuses the grant, which must be for another host."""
     known = {
         name: device
         for position, device in enumerate(devices)
@@ -56,7 +56,7 @@ def choose(mesh: Mesh, devices: Sequence[Device]) -> list[Device]:
     """Choose just enough cards of one kind, on as few boards as can be, or none if there are too few."""
     families: dict[str, dict[str, list[Device]]] = {}
     for device in devices:
-        # A card that does not say what it is may well be like the others.
+        # A card that does not report its type is assumed to be like the others.
         family = device.family or next((other.family for other in devices if other.family), "")
         families.setdefault(family, {}).setdefault(device.board, []).append(device)
     if mesh.chips > 1:
@@ -80,7 +80,7 @@ def _fill(mesh: Mesh, boards: Iterable[list[Device]]) -> list[Device]:
 
 
 def first_chips(mesh: Mesh, devices: Sequence[Device]) -> list[Device]:
-    """Return as many devices from the start as the mesh needs."""
+    """Return the first devices of the list that together have enough chips for the mesh."""
     return [device for n, device in enumerate(devices[: mesh.chips]) if count(devices[:n]) < mesh.chips]
 
 
@@ -90,16 +90,16 @@ def count(devices: Sequence[Device]) -> int:
 
 
 def visible_devices(mesh: Mesh, chosen: Sequence[Device]) -> list[str]:
-    """Return one entry for each chip, so a two-chip device is named twice.
+    """Return TT_VISIBLE_DEVICES' entries: a PCI address for each chip, so a two-chip device appears twice.
 
-    The plugin counts the entries, and serves on (1, count) without a word if that is not the mesh.
+    The plugin counts the entries, and silently serves on (1, count) if the count does not match the mesh.
     UMD collapses the repeats. Addresses stay right even if UMD cannot open some earlier device.
     """
     return [device.address for device in chosen for _ in range(device.chips)][: mesh.chips]
 
 
 def as_written(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
-    """Return `visible_devices` for a host with no card. The mesh's name tells of two-chip devices."""
+    """Return `visible_devices` for a host with no card. N300 and T3K are taken to have two-chip devices."""
     each = 2 if mesh.name in ("N300", "T3K") else 1
     entries = [entry for entry in grant or map(str, range(mesh.chips)) for _ in range(each)]
     if len(entries) < mesh.chips:
@@ -142,7 +142,7 @@ def candidates(settings: Settings, devices: Sequence[Device]) -> list[Device]:
 
 
 def present(host: Host) -> list[Device]:
-    """Return the devices that this process is given, or raise the reason why it has none."""
+    """Return the devices visible to this process, or raise NoDevices with the reason why there are none."""
     if devices := host.devices():
         return devices
     if host.all_devices():

@@ -1,4 +1,4 @@
-"""A mesh as systemd, a container and tenstorrent/tt-dra-driver have to provide it."""
+"""What a mesh needs from systemd, a container runtime, and Kubernetes with tenstorrent/tt-dra-driver."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ _REQUEST = "chips"
 
 class _Card(NamedTuple):
     name: str
-    """The DRA driver's `boardName`. By `chipArch` alone, a chip of a Galaxy would pass for a card."""
+    """The DRA driver's `boardName`. Selecting by `chipArch` alone would also match a Galaxy's chips."""
     arch: str
     chips: int
     devices: int
-    """On one board. A device is what the driver hands out."""
+    """How many devices, the unit that the DRA driver hands out, are on one board."""
     meshes: tuple[str, ...]
 
     def boards_for(self, mesh: Mesh) -> int:
@@ -29,7 +29,7 @@ _CARDS = (
     _Card("n150", WORMHOLE, 1, 1, ("N150", "N150x4")),
     _Card("galaxy-wormhole", WORMHOLE, 1, 1, ("TG",)),
     _Card("p100", BLACKHOLE, 1, 1, ("P100",)),
-    # Before the P150, as its two chips are linked whatever is cabled.
+    # The P300 is preferred to the P150, as its two chips are linked with no cable.
     _Card("p300", BLACKHOLE, 2, 2, ("P300", "P150x2", "P150x4", "P300x2")),
     _Card("p150", BLACKHOLE, 1, 1, ("P150", "P150x2", "P150x4", "P150x8")),
     _Card("p300", BLACKHOLE, 1, 1, ("P150",)),  # One of its two chips.
@@ -48,7 +48,7 @@ def requirements(settings: Settings) -> DeployRequirements | None:
         run_options=("--device /dev/tenstorrent", f"-v {HUGEPAGES}:{HUGEPAGES}"),
         # UMD keeps its locks on the chips in /dev/shm.
         host_ipc=True,
-        # UMD takes one for each chip of the devices that it opens.
+        # UMD takes one hugepage for each chip of the devices that it opens.
         hugepages=max(card.boards_for(mesh) * card.chips for card in cards),
         after=("tenstorrent-hugepages.service", r"dev-hugepages\x2d1G.mount"),
         claim=_claim(mesh, cards),
@@ -56,7 +56,7 @@ def requirements(settings: Settings) -> DeployRequirements | None:
 
 
 def _cards(mesh: Mesh, arch: str) -> list[_Card]:
-    """A bare shape goes on the cards of the smallest named meshes that it fits in."""
+    """Return the cards that can form a mesh. A shape like (1, 2) uses the smallest named meshes it fits."""
     names = {mesh.name}
     if mesh.arch is None:
         roomy = [each for each in MESHES if each.arch == arch and each.chips >= mesh.chips]
@@ -65,7 +65,7 @@ def _cards(mesh: Mesh, arch: str) -> list[_Card]:
 
 
 def _claim(mesh: Mesh, cards: list[_Card]) -> dict[str, object]:
-    """A mesh of several chips claims whole boards, as the launcher locks them."""
+    """Return a ResourceClaim's `devices`. Like the launcher, a mesh of several chips takes whole boards."""
     wanted = {
         card: {
             "deviceClassName": _CLASS,

@@ -61,14 +61,14 @@ def problems(profile: Profile, mesh: Mesh) -> Iterator[tuple[str, str]]:
 
 
 def _must_be_turned_off(launch: Launch) -> bool:
-    """Whether the profile has no drafter, though the model has one, which is on unless it is told."""
+    """Whether the profile has no drafter but the model does. The model's drafter is on by default."""
     adapter = launch.bundle.plan.adapter
     has_drafter = launch.profile.drafter_off or (adapter and "dflash" in adapter.main_class.lower())
     return bool(has_drafter) and not launch.profile.drafter
 
 
 def plugin_config(launch: Launch, mesh: Mesh) -> Mapping[str, Any]:
-    """Return [target.config]. With its drafter off, the model cannot sample on a mesh of two chips."""
+    """Return [target.config], less on-device sampling where that fails: on two chips with the drafter off."""
     config = dict(launch.profile.config)
     if _must_be_turned_off(launch) and mesh.chips == 2:
         config.pop(_DEVICE_SAMPLING, None)
@@ -80,7 +80,7 @@ def plan(launch: Launch, alias: Path) -> TargetPlan:
     drafter, weights = launch.profile.drafter, launch.weights.drafter_dir
     if not (drafter and weights):
         return TargetPlan(env={SWITCH: ""} if _must_be_turned_off(launch) else {})
-    # The model names the drafter's tensors after its folder's real path, so this is a real folder of links.
+    # The model keys the drafter's tensors on its resolved path, so symlink the files and not the folder.
     folder = alias / "drafter"
     names = sorted(path.name for path in weights.glob("[!.]*")) or ["config.json", "model.safetensors"]
     values = (drafter.kind, folder, 1, drafter.block, drafter.serve_block, int(drafter.fold_seed))

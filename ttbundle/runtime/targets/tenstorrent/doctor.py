@@ -42,7 +42,7 @@ def check_host(environ: Mapping[str, str]) -> list[Finding]:
 
 
 def _open_device(host: Host, device: Device) -> str:
-    """Open a device's file, which is all that can be tried with no ttnn at hand."""
+    """Open a device's file, which is all that can be tested without ttnn."""
     try:
         os.close(os.open(host.node(device), os.O_RDWR | os.O_NONBLOCK))
     except OSError as error:

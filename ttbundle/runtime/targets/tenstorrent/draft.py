@@ -27,18 +27,18 @@ from ttbundle.runtime.targets.tenstorrent.supported import MACHINES, Row, fits, 
 _COUNTS = ("block_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "seed")
 _PARSERS = ("tool_call_parser", "reasoning_parser")
 _NOT_ARGUMENTS = ("model", "additional_config", "enable_auto_tool_choice", *_COUNTS, *_PARSERS)
-"""Those of a row's arguments that the spec has a key for, or that follow from one."""
+"""A row's arguments that stay out of serve.args, since a key of the spec sets or implies them."""
 _NOT_VARIABLES = ("MESH_DEVICE", "ARCH_NAME", "HF_MODEL")
 _THEIR_CHECKOUT = "../../tt-metal/"
-"""How a row's paths start. Without it, the launcher finds them under ttnn's runtime root."""
+"""The prefix of paths in a row. It is stripped, so that the launcher looks under ttnn's runtime root."""
 _CLASS_SWITCHES = {"llama3_70b_galaxy": "TT_LLAMA_TEXT_VER", "qwen3_32b_galaxy": "TT_QWEN3_TEXT_VER"}
 """The variable by which the plugin chooses each implementation that is not its default."""
 _OWN_CLASSES = {
     "arcee-ai/AFM-4.5B": ("ArceeForCausalLM", "models.tt_transformers.tt.generator_vllm:TTArceeForCausalLM")
 }
-"""The plugin does not know these: Tenstorrent's own server registers them."""
+"""The adapters of models that the plugin does not know, as Tenstorrent's own server registers them."""
 _ODD_SIZES = ("openai/gpt-oss-120b", "google/diffusiongemma-26B-A4B-it")
-"""Their weights do not take two bytes for each parameter that their rows count."""
+"""Models that skip the size check, since their weights are not two bytes for each of the row's parameters."""
 _N150_CONTEXT = 32768
 """tt-metal's code refuses more for Llama-3.1-8B on an N150, though its older row asks for more."""
 _OWN_CODE_CONTEXT = 32768
@@ -88,7 +88,7 @@ def draft(model: Model, wish: Wish) -> Draft:
     rows = _rows_of(model, catalog)
     usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
     where = f"the mesh {mesh}" if mesh else f"this host's {_chips_in_words(counts)}"
-    # A start refuses a row on another shape than this variable's.
+    # These specs set fixed_mesh, so a start would refuse a row whose shape differs from MESH_DEVICE.
     if (exported := wish.environ.get("MESH_DEVICE")) and (wish.to_serve or not mesh):
         shape = parse_mesh(exported).shape
         usable = [row for row in usable if parse_mesh(row.data["env_vars"]["MESH_DEVICE"]).shape == shape]
@@ -107,7 +107,7 @@ def draft(model: Model, wish: Wish) -> Draft:
 
 
 def _not_here(problem: str, hint: str, wish: Wish) -> BadUsage:
-    """Refuse a supported model. A card's owner would not want `serve` to download it for the CPU instead."""
+    """Return the error for a supported model that cannot run here. `serve` must not fall back to the CPU."""
     if wish.to_serve and not wish.named:
         return BadUsage(
             problem, f"{hint}\nTo serve it without the cards, give --target cuda or --target cpu."
@@ -142,8 +142,8 @@ def _rows_of(model: Model, catalog: Sequence[Row]) -> list[Row]:
 
 
 def _is_like(model: Model, row: Row) -> bool:
-    """Compare a model with a row's. The row tells the family and the size, with no login or network."""
-    with suppress(Failure):  # What cannot be read tells nothing.
+    """Tell whether a model matches a row. The row gives the family and size with no login or network."""
+    with suppress(Failure):  # A config that cannot be read counts as a match.
         family = re.sub(r"[^a-z].*", "", str(model.config().get("model_type", "")))
         billions, expected = memory_of(model) / 2e9, row.data["param_count"]
         comparable = billions and expected and row.repo not in _ODD_SIZES
@@ -231,7 +231,7 @@ def _serve(row: Row) -> dict[str, Any]:
 def _for_own_code(model: Model, mesh_name: str) -> Draft:
     mesh, config = parse_mesh(mesh_name), model.config()
     names = config.get("architectures")
-    # vLLM's own defaults for the first two fail on the plugin.
+    # vLLM's defaults for max_num_seqs and block_size fail on the plugin.
     serve = {
         "max_num_seqs": 32,
         "block_size": 64,

@@ -35,7 +35,7 @@ CONTAINED = {
     NO_COMPILER: "1",
 }
 _DEVICE_SECONDS = 300
-"""Without a limit, ttnn waits for a hung chip for ever. Limits of seconds have ended healthy servers."""
+"""By default ttnn waits for a hung chip for ever. Timeouts of a few seconds have killed healthy servers."""
 
 
 def target_plan(
@@ -43,7 +43,7 @@ def target_plan(
 ) -> TargetPlan:
     """Put together the target's plan. `chosen` is empty when there is no card to look at.
 
-    The aliases are the folders of links for the model and for ttnn.
+    `model_alias` and `alias` are the folders of symlinks for the model and for ttnn; see aliases.py.
     """
     settings: Settings = launch.settings
     ttnn, root, base = sfpi.find_ttnn(launch.bundle), alias / "root", caches.kernels.folder.parent
@@ -63,7 +63,7 @@ def target_plan(
     if not settings.mock and ttnn and (toolchain := sfpi.find(launch.bundle, ttnn, settings.host)):
         links[root / "runtime/sfpi"] = toolchain
     weights, library = _named_weights(launch, model_alias), _ttnn(launch, ttnn, alias)
-    # The first release's kernels are warm only under the alias itself.
+    # Kernels from ttbundle 0.1.0 record the alias's own path, so /proc/self/fd would make them recompile.
     start_up = TargetPlan() if kernels.is_inherited(caches.kernels) else aliases.common_path(alias)
     drafter, no_card = dflash.plan(launch, model_alias), mock.plan(settings, chosen, ttnn, base, root)
     for part in (weights, library, start_up, drafter, no_card):
@@ -71,7 +71,7 @@ def target_plan(
         links |= part.links
         files |= part.files
         notes += part.notes
-    # The caches' names, and so the aliases', depend on the installed code.
+    # The caches' keys depend on the installed code, so paths that contain one are unknown before an install.
     keyed = [name for name, value in env.items() if any(cache.folder.name in value for cache in caches)]
     return TargetPlan(
         env=env,
@@ -90,18 +90,18 @@ def target_plan(
 
 
 def _defaults(launch: Launch, chosen: Sequence[Device], converted: Path, root: Path) -> dict[str, str]:
-    """Return the variables that a spec's [env] may set otherwise."""
+    """Return the variables that a spec's [env] may override."""
     scratch, given = launch.bundle.state / ".cache/ttnn", launch.profile.env
-    # ttnn's own cache of converted weights goes by the model's name alone.
+    # ttnn keys its model_cache_path on the model's name alone, so that goes inside our keyed tensor cache.
     paths = {"cache_path": scratch, "model_cache_path": converted / "ttnn", "tmp_dir": scratch / "tmp"}
     env = CONTAINED | {"TTNN_CONFIG_OVERRIDES": json.dumps(paths, default=str, ensure_ascii=False)}
     if launch.settings.uses_cards:
         env["TT_METAL_OPERATION_TIMEOUT_SECONDS"] = str(_DEVICE_SECONDS)
     env = {name: given.get(name, value) for name, value in env.items()}
-    # ttnn knows a P300 only as a whole.
+    # One chip of a P300 opens alone only if ttnn is given a one-chip mesh graph.
     half_a_p300 = launch.settings.mesh.chips == 1 and tensors.card_of(chosen) == "p300"
     if graph := given.get(mock.MESH_GRAPH, ONE_CHIP_GRAPH if half_a_p300 else ""):
-        # The runtime root stands for tt-metal's own folder, which a spec's relative path starts from.
+        # A spec's relative path is relative to tt-metal's folder, which here is the runtime root.
         env[mock.MESH_GRAPH] = str(root / graph)
     return env
 
@@ -123,13 +123,13 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> dict[str, str]:
         "ARCH_NAME": settings.arch,
         "MESH_DEVICE": settings.mesh.name,
         "TT_VISIBLE_DEVICES": ",".join(visible),
-        # Older builds choose by this one, among the devices that the other leaves, numbered from 0.
+        # Older ttnn builds select by this variable, which indexes from 0 into TT_VISIBLE_DEVICES' devices.
         "TT_METAL_VISIBLE_DEVICES": ",".join(map(str, range(len(set(visible))))),
     }
 
 
 def _named_weights(launch: Launch, alias: Path) -> TargetPlan:
-    """tt-metal's code tells one model from another by the path of its weights."""
+    """Symlink the weights under the model's name, as tt-metal's code identifies a model by that path."""
     path = alias / "model" / launch.bundle.plan.weights.model_name
     warning = (
         f"tt-metal's code takes the letters `it` in {alias.parent} to mean an instruct model. "
@@ -147,13 +147,13 @@ def _ttnn(launch: Launch, ttnn: Path | None, alias: Path) -> TargetPlan:
     site = seen = launch.bundle.site_packages
     links = {}
     if re.search(r"[^\w/.+-]", str(site)):
-        # LD_PRELOAD cannot quote. The whole folder is linked, as the library finds others from there.
+        # LD_PRELOAD has no quoting. Link all of site-packages, as the library finds others by relative paths.
         seen = alias / "site"
         links[seen] = site
     env = {"TT_METAL_HOME": str(seen / "ttnn")}
     if ttnn is None:
         return TargetPlan(env=env)
-    # ttnn looks for SFPI under its root. A root made of links gives it one without touching venv/.
+    # ttnn looks for SFPI under its root. A root made of symlinks can have SFPI added without editing venv/.
     for entry in (*ttnn.iterdir(), *ttnn.glob("runtime/*")):
         name = str(entry).removeprefix(f"{ttnn}/")
         if name not in ("runtime", "runtime/sfpi") and not name.endswith((".py", "__pycache__")):

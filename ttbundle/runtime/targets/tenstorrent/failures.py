@@ -76,7 +76,7 @@ KNOWN_FAILURES: Sequence[tuple[str, Failure]] = (
         ),
     ),
     (
-        # The plugin's own line, which calls one of the model's methods, is the last frame.
+        # Matches a traceback whose last frame is the plugin's call of one of the model's methods.
         _IN_PLUGIN + r".*model(?:_class)?\.(\w+)\(.*\n(?:(?!.*File \").*\n)*(Type|Attribute)Error: .*\b\1\b",
         Failure("the model's code and the plugin do not fit", MODEL_AND_PLUGIN_HINT),
     ),

@@ -18,16 +18,16 @@ from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
 _VENDOR = "0x1e52"
 _ARCHES = {"0x401e": WORMHOLE, "0xb140": BLACKHOLE}
 _CARDS = {"0x0014": "n300", "0x0018": "n150", "0x0044": "p300b", "0x0045": "p300a", "0x0046": "p300c"}
-"""By PCI subsystem id, for firmware that does not report its card."""
+"""The card's type by PCI subsystem id, for firmware that does not report the type."""
 HUGEPAGES = "/dev/hugepages-1G"
 MONITORS = "TTBUNDLE_MONITORS"
 _LOCK_CTL, _ACQUIRE, _TEST = 0xFA08, 0, 2
 _LOCK_CALL = struct.Struct("<IIB3xB3x")
 """tt-kmd's tenstorrent_lock_ctl: the answer's size, the action, the lock's number, and the answer."""
 _OUR_LOCK = 63
-"""The driver has 64 locks for each device, and keeps the first 16 for its Ethernet cores."""
+"""The driver lock that we take. Each device has 64, and the first 16 are reserved for its Ethernet cores."""
 _OWNER_BITS = 0x3FFFFFFF
-"""In the first word of a robust mutex. The kernel clears them when the owner dies."""
+"""The owner's thread id in the first word of a robust mutex. The kernel clears it when the owner dies."""
 
 
 class Device(NamedTuple):
@@ -61,7 +61,7 @@ class Host(NamedTuple):
 
     root: Path = Path("/")
     monitors: Collection[str] = ()
-    """The operator's own, by name or pid: processes that keep chips open without using them."""
+    """The names or pids in TTBUNDLE_MONITORS: processes that keep chips open without using them."""
 
     @classmethod
     def of(cls, environ: Mapping[str, str]) -> Host:
@@ -87,11 +87,11 @@ class Host(NamedTuple):
         return sorted(found, key=lambda device: device.address)
 
     def devices(self) -> list[Device]:
-        """List the devices that this process is given. As in UMD, a grant's integers are positions here."""
+        """List the devices that have a file in /dev. As in UMD, a grant's integers index into this list."""
         return [device for device in self.all_devices() if self.node(device).exists()]
 
     def has_card(self) -> bool:
-        """Whether one is on the bus, with or without a driver."""
+        """Whether a Tenstorrent card is on the PCI bus, with or without a driver."""
         return any(read_attribute(file) == _VENDOR for file in self.root.glob("sys/bus/pci/devices/*/vendor"))
 
     def driver_version(self) -> str:
@@ -99,13 +99,13 @@ class Host(NamedTuple):
         return read_attribute(self.root / "sys/module/tenstorrent/version")
 
     def openers(self, device: Device) -> set[int] | None:
-        """Return the processes that have a device open (0 for one in another container), if listed."""
+        """Return the pids that have a device open (0 if in another container), or None if not reported."""
         path = self.root / f"proc/driver/tenstorrent/{device.number}/pids"
         return set(map(int, read_attribute(path).split())) if path.exists() else None
 
     @contextmanager
     def lock(self, devices: Iterable[Device]) -> Iterator[None]:
-        """Take a lock in the driver for each device. Unlike one in sysfs, it counts in every container."""
+        """Take the driver's lock on each device. Unlike a flock in sysfs, every container sees this lock."""
         with ExitStack() as files:
             for device in devices:
                 if self._call_lock(device, _ACQUIRE, files) == 0:
@@ -119,7 +119,7 @@ class Host(NamedTuple):
             return bool(self._call_lock(device, _TEST, files))
 
     def _call_lock(self, device: Device, action: int, files: ExitStack) -> int | None:
-        """Return the driver's answer, or None if the device gives none. ttnn cannot open that one either."""
+        """Make the lock ioctl and return its result, or None if it fails, as ttnn's own open then would."""
         with suppress(OSError):
             descriptor = os.open(self.node(device), os.O_RDWR | os.O_NONBLOCK)
             files.callback(os.close, descriptor)
@@ -132,7 +132,7 @@ class Host(NamedTuple):
         return not in_container(self.root, "ipc")
 
     def is_started(self, device: Device) -> bool:
-        """Whether some ttnn is running on a device, by the mutex that UMD keeps for as long as it does."""
+        """Whether some ttnn is running on a device, judging by the mutex that UMD holds meanwhile."""
         try:
             mutex = (self.root / f"dev/shm/TT_UMD_LOCK.CHIP_IN_USE_{device.number}_PCIe").read_bytes()
         except OSError as error:

@@ -33,7 +33,7 @@ def ttnn_alone(model: ModelToCheck) -> list[Failure]:
 
 
 def whole_stack(model: ModelToCheck) -> Iterator[Failure]:
-    """Yield each mismatch between the four parts. One that hides the rest is raised."""
+    """Yield each mismatch between ttnn, the model, the plugin and vLLM. Raise one that blocks the check."""
     ttnn_alone(model)
     with step("the plugin and vLLM disagree", _VERSIONS_HINT):
         from vllm.platforms import current_platform
@@ -62,7 +62,7 @@ def whole_stack(model: ModelToCheck) -> Iterator[Failure]:
 
 
 def _hidden_by(loaded: ModuleType) -> Iterator[Failure]:
-    """Yield a failure if an installed module hides the adapter's own, where the plugin looks last."""
+    """Yield a failure if an installed module shadows the adapter's, whose folder is last on sys.path."""
     if (folder := os.environ.get("EXTRA_MODELS_DIR")) and loaded.__file__:
         name, code = loaded.__name__.replace(".", "/"), Path(loaded.__file__).read_bytes()
         own = [*Path(folder).glob(f"*/{name}.py"), *Path(folder).glob(f"*/{name}/__init__.py")]
@@ -99,7 +99,7 @@ def _main_class(model: ModelToCheck) -> str | None:
 
 
 def _import(module: str, part: str) -> Iterator[Failure]:
-    """Import `module`. Each name that it lacks is reported and then faked, so that the next one shows too."""
+    """Import `module`, and yield each failure. A missing name is faked, so a retry finds the next one."""
     for attempt in range(_MOST_RETRIES):
         try:
             import_module(module)
@@ -112,7 +112,7 @@ def _import(module: str, part: str) -> Iterator[Failure]:
                 )
                 return
             provider, faked = _fake_what_is_missing(error)
-            # After the first fake, an error of another kind may be the fake's own doing.
+            # Report other kinds of error only on the first attempt, since later a fake may be their cause.
             if faked or not attempt:
                 yield _import_failure(error, part, provider)
             if not faked:
@@ -120,7 +120,7 @@ def _import(module: str, part: str) -> Iterator[Failure]:
 
 
 def _fake_what_is_missing(error: Exception) -> tuple[str, bool]:
-    """Return the module that lacks something, if that is what the error says, and whether it was faked."""
+    """Fake the module or name that `error` says is missing. Return the module's name, and whether faked."""
     owner: Any = getattr(error, "obj", None)
     if isinstance(error, ModuleNotFoundError) and error.name:
         sys.modules[error.name] = MagicMock(__path__=[], __spec__=None)

@@ -1,8 +1,8 @@
 """The cache of compiled kernels, which every model and bundle with the same ttnn can share.
 
-ttnn tells one kernel from another, and compiles one again when its source has changed. But it files two
-versions of one source in the same folder, so servers use a cache at the same time only if their sources are
-the same. Any other server takes the next cache of the same key, which starts as a copy.
+ttnn keys each kernel itself, and recompiles one whose source has changed. But it stores two versions of one
+source in the same folder, so servers share a cache at the same time only if their sources are the same. Any
+other server uses the next numbered cache for the same key, which starts as a copy.
 """
 
 import json
@@ -27,20 +27,20 @@ from ttbundle.runtime.targets.tenstorrent.cache_key import Keys, key_of, ttnn_ke
 from ttbundle.runtime.targets.tenstorrent.caches import OWN, RECORD, Cache, base_of, caches_in, describe
 
 _TEMPORARY = re.compile(r"\.\d{15,}(_\d+)?\b")
-"""ttnn writes each file under a name with a random number of 64 bits in it, and then renames it."""
+"""Matches ttnn's temporary files, which have a random 64-bit number in their name until they are renamed."""
 _WRITTEN_BY_TTNN = (
     r"(subordinate_)?(active_|idle_)?(b|e|nc|t)risc\d?k?(_weakened|_object)?\.(d|o|elf|elf\.xip\.elf|map)"
     r"|chlkc_(descriptors|isolate_sfpu|math|pack|unpack)\.(h|cpp)|\w+_generated\.h|kernel_includes\.hpp"
     r"|pch\.h(\.gch)?|build\.log|.*\.(o|elf)\.log|.*\.(full)?dephash|\.build_state|\.SUCCESS"
 )
 _KNOWN = "kernel-caches"
-"""In the user's private directory and in the store: a link to each folder of caches that has been seen."""
+"""A folder in the private directory and in the store, with a symlink to each known folder of caches."""
 
 
 def candidates(launch: Launch, keys: Keys) -> Iterator[Cache]:
-    """Yield the kernel caches that a launch tries, in turn and without end."""
+    """Yield the kernel caches that a launch tries, in order. The sequence is infinite."""
     base, key = base_of(launch), keys.kernels
-    if not keys.own_levels:  # Nothing says at which levels the first release compiled.
+    if not keys.own_levels:  # A cache from ttbundle 0.1.0 does not record its opt_levels.
         inherited = (cache for cache in caches_in(base) if _can_inherit(cache, launch, key))
         yield from sorted(inherited, key=_changed_at)[-1:]
     yield from (Cache(base / (key_of([key, number]) if number else key)) for number in count())
@@ -48,7 +48,7 @@ def candidates(launch: Launch, keys: Keys) -> Iterator[Cache]:
 
 @contextmanager
 def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
-    """Take a kernel cache for a server's life."""
+    """Lock a kernel cache for a server's life: the first that is unused, or in use with the same sources."""
     site = launch.bundle.site_packages
     for cache in candidates(launch, keys):
         with cache.open_lock("use") as users:
@@ -69,12 +69,12 @@ def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
 
 
 def _same_sources(users: IO[str], keys: Keys, site: Path) -> bool:
-    """Compare this launch's sources with those of each user of a cache, which its lock file lists."""
+    """Tell whether this launch has the same kernel sources as each server listed in the lock file."""
     users.seek(0)
     lines, sites = users.readlines(), {site}
     with suppress(OSError, ValueError):
         for sources, path, identity in map(json.loads, lines):
-            # In another container, or on another host, the same path is another folder.
+            # In another container or on another host, the same path may be a different folder.
             if sources != keys.kernel_sources or identity != _identity(Path(path)):
                 return False
             sites.add(Path(path))
@@ -87,13 +87,13 @@ def _identity(folder: Path) -> str:
 
 
 def is_inherited(cache: Cache) -> bool:
-    """Whether the first release made this cache. It is warm only under the paths that it was made with."""
+    """Whether ttbundle 0.1.0 made this cache. Such a cache is warm only under its original paths."""
     record = cache.record()
     return record["booted"] and not record.keys() & {"kernels", "stamps"}
 
 
 def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
-    """Whether the first release compiled these kernels for this profile, under this user's paths."""
+    """Whether ttbundle 0.1.0 compiled these kernels for this profile, under this user's paths."""
     record = cache.record()
     fits = record["about"] == describe(launch) and record.get("inherited_by", key) == key
     if not (fits and is_inherited(cache)):
@@ -104,20 +104,20 @@ def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
 
 
 def _changed_at(cache: Cache) -> int:
-    """Return when a cache last had a start, or came to this place."""
+    """Return the ctime of a cache's record: when a start last used the cache, or when it was copied here."""
     return (cache.folder / RECORD).stat().st_ctime_ns
 
 
 def announce(folder: Path, base: Path) -> None:
-    """Leave word in `folder` of a folder of caches, for the user's next bundle to copy from."""
+    """Add a symlink to the caches at `base` under `folder`, so that other bundles can copy their kernels."""
     link = folder / _KNOWN / key_of(str(base))
-    with suppress(OSError):  # It is there already, or `folder` is read-only.
+    with suppress(OSError):  # The symlink exists already, or `folder` is read-only.
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(base)
 
 
 def _fill(cache: Cache, launch: Launch, key: str) -> None:
-    """Add the kernels of the bundle's other caches with this key, and to a new cache those of all bundles."""
+    """Copy in kernels from this bundle's other caches with this key. A new cache also gets other bundles'."""
     own, known = [base_of(launch), launch.bundle.root / OWN], []
     if not (filled_at := cache.record()["booted"] and _changed_at(cache)):
         from ttbundle.runtime.packages.store import open_store
@@ -125,10 +125,10 @@ def _fill(cache: Cache, launch: Launch, key: str) -> None:
         folders = (launch.private_dir, open_store(launch.environ).root)
         known = [link.resolve() for folder in folders for link in folder.glob(f"{_KNOWN}/*")]
     for base in dict.fromkeys((*own, *known)):
-        with suppress(OSError, Failure):  # What is missing is compiled.
+        with suppress(OSError, Failure):  # ttnn compiles whatever could not be copied.
             for other in caches_in(base):
                 fits = other != cache and other.record().get("kernels") == key
-                # Kernels are code, and another user may have taken the path of a bundle that is gone.
+                # Check the owner: kernels are code, and another user may have reused a deleted bundle's path.
                 if fits and _changed_at(other) >= filled_at and (base in own or _is_mine(other)):
                     _copy_missing(other, cache)
     about = f"kernels for {launch.settings.arch}" + (" (simulator)" if launch.settings.simulator else "")
@@ -141,8 +141,8 @@ def _is_mine(cache: Cache) -> bool:
 
 
 def _copy_missing(source: Cache, cache: Cache) -> None:
-    """Copy each folder that `cache` lacks, whole or not at all, though a server may be writing to both."""
-    # This model may never run those kernels, so they must leave the disk as much again.
+    """Copy each folder that `cache` lacks, atomically, since a server may be writing to either cache."""
+    # This model may never use these kernels, so copy them only if the disk has room for them twice.
     if 2 * bytes_in(source.kernels) >= free_space(cache.folder):
         return
     say(f"Copying compiled kernels from {source.folder}")
@@ -177,13 +177,13 @@ def own_kernels(cache: Cache, *, finished: bool = False) -> list[str]:
 
 
 def _folders(cache: Cache) -> Iterator[tuple[str, list[str]]]:
-    """Yield each of ttnn's folders with its files, before the folders in it."""
+    """Yield each of ttnn's folders that has files, with their names, parents first."""
     tops = cache.kernels.glob("tt-metal-cache*")
     return ((folder, names) for top in tops for folder, _, names in os.walk(top) if names)
 
 
 def _written_by_ttnn(names: list[str]) -> list[str]:
-    """Tell ttnn's files in a folder from the user's: by their names, or by its list of their inputs."""
+    """Select the names that ttnn wrote, not the user: known names, temporaries, and those with a .dephash."""
     return [
         name
         for name in names
@@ -192,7 +192,7 @@ def _written_by_ttnn(names: list[str]) -> list[str]:
 
 
 def _is_interrupted(folder: str, names: list[str]) -> bool:
-    """Whether ttnn is at work in a folder, or was ended there. Its binary may then be of another source."""
+    """Whether a compile in this folder is running or was killed. If so, its binary may be stale."""
     binary = f"{folder.rpartition('/')[2]}.elf"  # A crash of the host can leave it empty.
     empty = binary in names and not os.lstat(f"{folder}/{binary}").st_size
     return empty or bool(_TEMPORARY.search("/".join(names)))
@@ -201,6 +201,6 @@ def _is_interrupted(folder: str, names: list[str]) -> bool:
 def _drop_interrupted(cache: Cache) -> None:
     for folder, names in _folders(cache):
         if _is_interrupted(folder, names):
-            # The temporary files go last, so that a kill here leaves the evidence.
+            # Delete the temporary files last, so that after a kill here the folder still looks interrupted.
             ordered = sorted(_written_by_ttnn(names), key=lambda name: bool(_TEMPORARY.search(name)))
             remove_files(Path(folder), ordered)

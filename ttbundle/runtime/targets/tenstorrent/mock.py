@@ -30,7 +30,7 @@ Cable = list[dict[str, int]]
 def plan(
     settings: Settings, chosen: Sequence[Device], ttnn: Path | None, base: Path, root: Path
 ) -> TargetPlan:
-    """Describe a mock or a simulated host, if one is asked for, in `base`. `root` is ttnn's runtime root."""
+    """Plan a mock or simulated host, if one is asked for. Its files go in `base`; `root` is ttnn's root."""
     if settings.uses_cards:
         return TargetPlan()
     arch, mesh = settings.arch, settings.mesh
@@ -64,7 +64,7 @@ def plan(
 
 
 def devices(arch: str) -> list[Device]:
-    """Return a host full of one-chip cards, for a grant to choose from as on a real one."""
+    """Return the one-chip cards of a full mock host, so that a grant works as it does on a real host."""
     card, product = ("p150a", 0x40) if arch == BLACKHOLE else ("n150", 0x18)
     return [
         Device(n, f"0000:{n + 1:02x}:00.0", arch, card, f"{product << 36 | n + 1:016x}", f"{n + 100:016x}")
@@ -73,7 +73,7 @@ def devices(arch: str) -> list[Device]:
 
 
 def cluster_descriptor(arch: str, mesh: Mesh, chosen: Sequence[Device], cables: Sequence[Cable] = ()) -> str:
-    """Describe the host up to the last chosen card, in YAML. By default, the cables make those the mesh."""
+    """Describe the cards up to the last chosen one, in YAML. By default, `chosen` are cabled as `mesh`."""
     host = devices(arch)[: max(device.number for device in chosen) + 1]
     harvesting = {"noc_translation": True, "harvest_mask": 64}
     if arch == BLACKHOLE:
@@ -154,7 +154,7 @@ esac
 
 
 def _idle_elf() -> bytes:
-    """Make the least RV32 executable that ttnn's loader takes: it wants text, data and a relocation."""
+    """Make the smallest RV32 executable that ttnn's loader accepts. It needs text, data and a relocation."""
     text_at, data_at, first_offset = 0x10000, 0xFFB01000, 128
     jump_to_self, nop, r_riscv_jal = 0x6F, 0x13, 17
     names = b"\0.text\0.data\0.rela.text\0.symtab\0.strtab\0"

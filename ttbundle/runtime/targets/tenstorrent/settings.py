@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     """This target's `Launch.settings`."""
 
     profile: Profile
-    """Its mesh, serve settings, config and env are the ones in effect."""
+    """The profile, with the operator's changes to its mesh, serve settings, config and env applied."""
     mesh: Mesh
     arch: str
     host: Host
@@ -50,7 +50,7 @@ class Settings(NamedTuple):
 
 
 def problems(profile: Profile) -> Iterator[tuple[str, str]]:
-    """Yield the settings that cannot work together. Each would fail, or go wrong unseen, far into a boot."""
+    """Yield the settings that cannot work together. Each would fail late in a boot, or go wrong silently."""
     if profile.mesh is None:
         yield "target.mesh", 'is missing; name the mesh that the model runs on, such as "P150x2"'
         return

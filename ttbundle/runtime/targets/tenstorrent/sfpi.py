@@ -1,6 +1,6 @@
 """Finding a bundle's ttnn, and SFPI, the compiler that ttnn runs for its kernels.
 
-ttnn's wheel names the exact release of SFPI, and leaves it out.
+ttnn's wheel names the exact release of SFPI that it needs, but does not include it.
 """
 
 import os
@@ -40,7 +40,7 @@ class Release(NamedTuple):
 
 
 def find_ttnn(bundle: Bundle) -> Path | None:
-    """Return ttnn's folder, or None until the bundle is installed from its lock."""
+    """Return ttnn's folder, or None if the bundle is not installed yet."""
     if not bundle.installed:
         return None
     if (ttnn := bundle.site_packages / "ttnn").is_dir():
@@ -69,7 +69,7 @@ def bundled(bundle: Bundle, release: Release) -> Path:
 
 
 def find(bundle: Bundle, ttnn: Path, host: Host) -> Path | None:
-    """Find ttnn's exact release in the bundle, else in the wheel or on the host. Others break kernels."""
+    """Find ttnn's exact SFPI release in the bundle, the wheel or the host. Another one can break kernels."""
     release = wanted(ttnn)
     if release and (bundled(bundle, release) / COMPILER).is_file():
         return bundled(bundle, release)

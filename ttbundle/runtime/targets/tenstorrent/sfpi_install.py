@@ -28,14 +28,14 @@ FORMAT = 1
 
 
 def ensure(bundle: Bundle, environ: Mapping[str, str]) -> None:
-    """Install SFPI into the bundle, even if this host has it: the folder may move to one that has not."""
+    """Install SFPI into the bundle, even if this host has it, since the bundle may move to a host without."""
     ttnn = sfpi.find_ttnn(bundle)
     release = ttnn and sfpi.wanted(ttnn)
     if not (ttnn and release) or (sfpi.bundled(bundle, release) / sfpi.COMPILER).is_file():
         return
     try:
         _install(bundle, release, environ, again=False)
-    except Failure as failure:  # This host may not need SFPI.
+    except Failure as failure:  # Only warn: this host may have its own SFPI, or use only the mock mesh.
         other = sfpi.find(bundle, ttnn, Host.of(environ))
         without = f"--mock-mesh works without it, and real chips do not. {failure.hint}"
         say(f"SFPI {release.version} is not installed: {failure.message}")
@@ -57,7 +57,7 @@ def _install(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], 
             write_record(staging / RECORD, FORMAT, **scan(staging).to_json())
             commit(target, bundle.root, partial(_edits_in, target))
             for old, record in _releases(bundle).items():
-                if old != target and record:  # With no record, it may not be ours.
+                if old != target and record:  # A folder with no record may be the user's.
                     discard(old, bundle.root, partial(_edits_in, old))
     except (Failure, OSError, ValueError, tarfile.TarError) as error:
         raise Failure(str(error), release.remedy(host)) from None
@@ -77,12 +77,12 @@ def _obtain(bundle: Bundle, release: sfpi.Release, environ: Mapping[str, str], a
 
 
 def _unpack(archive: Path, release: sfpi.Release) -> None:
-    """Replace an archive with the content of its folder sfpi/."""
+    """Check an archive's sha256, and replace the archive with the content of its folder sfpi/."""
     if sha256_file(archive) not in release.archives.values():
         raise Failure(f"{archive.name} does not have the sha256 that this bundle's ttnn gives for it")
     with tarfile.open(archive) as tar:
         archive.unlink()
-        # Its hash came from ttnn, which the lock pins, so it is as trusted as the code that will run it.
+        # The hash came from ttnn, which bundle.lock pins, so the archive is as trusted as ttnn itself.
         tar.extraction_filter = getattr(tarfile, "tar_filter", None)
         for member in tar:
             member.uid, member.gid, member.uname, member.gname = os.getuid(), os.getgid(), "", ""

@@ -34,11 +34,11 @@ def plan(launch: Launch) -> TargetPlan:
 
 @contextmanager
 def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
-    """Lock the chips, then the tensors, the kernels and their folders of links."""
+    """Lock the chips, then the tensor cache, the kernel cache and their folders of symlinks."""
     settings: Settings = launch.settings
     with ExitStack() as locks:
         chosen = locks.enter_context(lock_chips(launch, waiting))
-        # The keys come after the wait, during which someone may have edited the installed code.
+        # Compute the keys after waiting for the chips, as someone may edit the installed code meanwhile.
         keys, card = keys_of(launch, remember=True), tensors.card_of(chosen)
         if launch.serves:
             converted = locks.enter_context(tensors.use(launch, keys.tensors, card, waiting))
@@ -70,7 +70,7 @@ def claim(launch: Launch, waiting: Callable[[str], None]) -> Iterator[Claim]:
 
 
 def evidence_of(caches: Pair) -> Evidence:
-    """Return what shows how far a boot is: the plugin's log, and the growth of the two caches."""
+    """Return the signs of a boot's progress: lines in the log, and the growth of the two caches."""
 
     def converted() -> Iterable[tuple[float, int]]:
         return ((file.st_mtime, file.st_size) for file in statuses(caches.tensors.tensors).values())

@@ -44,7 +44,7 @@ def list_caches(launch: Launch, *, prune: bool) -> Iterator[StoredCache]:
 
 
 def _caches_in_use(bundle: Bundle, environ: Mapping[str, str], *options: str) -> dict[str, Pair]:
-    """Find each profile's caches by asking the bundle's own launcher, whose keys may not be this one's."""
+    """Ask the bundle's own launcher for each profile's caches, as its version may compute other keys."""
     found, command = {}, ["bash", str(bundle.root / "run.sh"), "--print-json", *options]
     for profile in bundle.plan.profiles:
         env = json.loads(run([*command, "--profile", profile], env=environ).stdout)["env"]
@@ -59,14 +59,14 @@ def _inspect(cache: Cache, launch: Launch, used: Mapping[str, Pair], prune: bool
     profiles = [name for name, pair in used.items() if cache in pair or key == pair.kernels.folder.name]
     others = [owner for owner in record["bundles"] if owner != owner_of(launch)]
     kept_for = f"profile {', '.join(profiles)}" if profiles else ""
-    # Of a first release's cache, only the kernels may still fit.
+    # A cache from ttbundle 0.1.0 may be in use for its kernels alone. Its tensors can then be pruned.
     if not profiles or (record["tensors"] and all(cache != pair.tensors for pair in used.values())):
         with cache.open_lock("use") as lock:
             if not try_lock(lock.fileno()):
                 kept_for = kept_for or "a running server"
-            # In a bundle's own folder, the others are only itself before a move.
+            # Inside a bundle's own folder, any other owner is just this bundle at an earlier path.
             elif others and not cache.folder.is_relative_to(launch.bundle.root):
-                if prune and not profiles:  # The last user to prune removes it.
+                if prune and not profiles:  # The last bundle to prune the cache deletes it.
                     cache.update(bundles=others)
                 kept_for = kept_for or "another bundle"
             elif prune and profiles:
@@ -108,7 +108,7 @@ class CachesPart(Part):
         bases = dict.fromkeys(filter(None, (bundle.root / OWN, bundle.state / OWN, shared_base(environ))))
         checked, wrong = 0, []
         for cache in (cache for base in bases for cache in caches_in(base)):
-            # A record may come from a stranger, so its names are never joined to a path.
+            # The record may come from an untrusted archive, so use only those of its names found on disk.
             present = statuses(cache.tensors).keys() & cache.record()["tensors"].keys()
             changed = present - tensors.intact(cache, quick=quick).keys()
             checked += len(present)
@@ -118,7 +118,7 @@ class CachesPart(Part):
     def repair(
         self, bundle: Bundle, environ: Mapping[str, str], differences: Sequence[Difference]
     ) -> Mapping[Path, Failure]:
-        for each in differences:  # The next boot converts it again.
+        for each in differences:  # The next boot converts these tensors again.
             tensors.move_aside(Cache(each.folder.parent), [each.name])
         return {}
 
@@ -145,13 +145,13 @@ class CachesPart(Part):
         for key in folders_below(OWN, digests):
             old = Cache(root / OWN / key)
             record, lock = old.record(), old.lock_path("use")
-            # Warm tensors are the same as the archive's, but a new version may have come with new kernels.
+            # Keep warm tensors, which equal the archive's, but not idle kernels: the archive may have more.
             kept = (record["booted"] and "kernels" not in record) or (lock.exists() and is_locked(lock))
             incoming[f"{OWN}/{key}"] = None if kept else sorted(statuses(old.folder).keys() - _own_files(old))
         return nullcontext(incoming)
 
 
 def _booted(cache: Cache, bundle: Bundle) -> Cache | None:
-    """Return a cache that has been filled, or else its like that came inside the folder."""
+    """Return this cache if it is filled, else a filled one of the same key inside the bundle, if any."""
     both = (cache, Cache(bundle.root / OWN / cache.folder.name))
     return next((each for each in both if each.record()["booted"]), None)

@@ -19,7 +19,7 @@ _WHEEL = "tenstorrent==1.2.1"
 _SHA256 = "ca5616642db7414f845c60648c96bd50525c40683887f8620511866db493d3c0"
 _ROWS = "release_model_spec.json"
 _SUPPORT = "model_support.json"
-"""It says which row serves each model on each machine, with Tenstorrent's broken marks and fallbacks."""
+"""The file that says which row serves each model on each machine, and marks broken rows and fallbacks."""
 _ENGINE = "vLLM"
 _USUAL_CARD = {BLACKHOLE: "p150", WORMHOLE: "n150"}
 
@@ -62,12 +62,12 @@ class Row(NamedTuple):
 
     @property
     def broken(self) -> str:
-        """Why Tenstorrent says that it does not work, or nothing."""
+        """Tenstorrent's reason for marking this row broken, or ""."""
         return "" if self.support["supported"] else str(self.support["unsupported"]["details"])
 
     @property
     def fallback(self) -> str:
-        """The machine whose row stands in for this one's, or nothing."""
+        """The machine whose row is used in place of this machine's, or ""."""
         return next((m.name for m in MACHINES if m.device.lower() == self.support.get("serve_as")), "")
 
     @property
@@ -112,7 +112,7 @@ def supported_rows(environ: Mapping[str, str]) -> Iterator[Row]:
 
 
 def published_speeds(launch: Launch, mesh: str | None) -> dict[Load, Speed]:
-    """Return the targets in the row for this model, or for the one that it is named after, on this mesh."""
+    """Return Tenstorrent's speed targets on this mesh, for the row of the model's repo or `model_name`."""
     weights = launch.bundle.plan.weights
     names = {(weights.hub.repo if weights.hub else "").lower(), weights.model_name.lower()}
     try:
@@ -141,5 +141,5 @@ def host_chips(environ: Mapping[str, str]) -> dict[str, int]:
 
 
 def fits(machine: Machine, counts: Mapping[str, int]) -> bool:
-    """Whether a host with these chips can be that machine."""
+    """Whether a host with these chips has enough of the right kind for that machine."""
     return any(counts.get(card, 0) >= machine.chips for card in machine.cards)

@@ -1,9 +1,9 @@
 """The cache of converted weights.
 
-A model finds its cached tensors by name alone, and takes whatever is there. So each cache is a folder named
-by all that shapes it (see cache_key.py), and contains only tensors that are as its record says. The record
-lists what was written during a boot. Anything else may be the user's, and is moved out of the model's way.
-Since the user can write during a boot too, only files with ttnn's own names are ever deleted.
+A model finds its cached tensors by name alone, and loads whatever is there. So each cache's folder is named
+by a digest of all its inputs (see cache_key.py), and contains only tensors that match its record. The record
+lists what was written during a boot. Anything else may be the user's, and is moved to `.saved/`.
+Since the user can write during a boot too, only files that are named like ttnn's tensors are ever deleted.
 """
 
 import re
@@ -35,7 +35,7 @@ _CONVERTED = r".*_dtype_\w+_layout_\w+\.tensorbin(\.\d+\.[0-9a-f]{32}\.tmp)?"
 _FINISHED_SECONDS = 60
 
 _Stamps = dict[str, tuple[int, str, int, int]]
-"""Each tensor's size, sha256, mtime and ctime. The sha256 is empty if it has not been read."""
+"""Each tensor's size, sha256, mtime and ctime. The sha256 is empty if the file has not been hashed."""
 
 
 def card_of(chosen: Sequence[Device]) -> str:
@@ -44,7 +44,7 @@ def card_of(chosen: Sequence[Device]) -> str:
 
 
 def is_warm(cache: Cache, card: str) -> bool:
-    """Whether a boot on this kind of card has answered with this cache."""
+    """Whether a server on this kind of card has finished a boot with this cache."""
     return card in cache.record().get("cards", ())
 
 
@@ -54,7 +54,7 @@ class InUse(NamedTuple):
     cache: Cache
     card: str
     booting: IO[str]
-    """The lock that makes this server the only writer. It is closed at the first answer."""
+    """The lock that makes this server the only writer. It is released when the server first answers."""
 
     def booted(self) -> None:
         """Record the tensors, now that the server has answered with them."""
@@ -65,15 +65,15 @@ class InUse(NamedTuple):
             self.booting.close()
 
     def recover(self) -> None:
-        """Clear up after an engine that failed, so that the next one meets no half-written tensor."""
-        if self.booting.closed:  # A first boot is not tried again.
+        """Clean up after a failed engine, so that the next engine does not load a half-written tensor."""
+        if self.booting.closed:  # An engine is restarted only after the first boot has succeeded.
             with locked(self.cache.lock_path("boot")):
                 _keep_only_intact(self.cache)
 
 
 @contextmanager
 def use(launch: Launch, key: str, card: str, waiting: Callable[[str], None]) -> Iterator[InUse]:
-    """Lock a cache for a server's life, once any other boot with it has answered."""
+    """Lock a cache for a server's life. If another server is booting with it, wait for that boot to end."""
     cache = Cache(base_of(launch) / key)
     with cache.open_lock("use") as using, cache.open_lock("boot") as booting:
         try_lock(using.fileno(), shared=True, wait=True)
@@ -98,9 +98,9 @@ def use(launch: Launch, key: str, card: str, waiting: Callable[[str], None]) -> 
 
 @contextmanager
 def use_for_command(launch: Launch, key: str, card: str) -> Iterator[InUse]:
-    """Lock a cache for one command of `--exec`, in place of the servers' own, which no command may touch.
+    """Lock a separate cache for one `--exec` command, since a command must not touch the servers' cache.
 
-    It starts empty, as nobody knows what the last command wrote there, unless --keep-tensors is given.
+    The cache starts empty unless --keep-tensors is given, as the last command may have written anything.
     """
     kept = launch.settings.keep_tensors
     for number in count():
@@ -117,7 +117,7 @@ def use_for_command(launch: Launch, key: str, card: str) -> Iterator[InUse]:
 
 
 def shortage(cache: Cache, launch: Launch) -> Failure | None:
-    """Guess whether a cold boot would fill the disk. At 8 bits, the tensors take half of the weights."""
+    """Return a Failure if a cold boot may fill the disk. 8-bit tensors take half the size of the weights."""
     needed = sum(shard.stat().st_size for shard in launch.weights.model_dir.glob("*.safetensors")) // 2
     if (free := free_space(cache.folder)) >= needed:
         return None
@@ -128,7 +128,7 @@ def shortage(cache: Cache, launch: Launch) -> Failure | None:
 
 
 def intact(cache: Cache, *, quick: bool = True) -> _Stamps:
-    """Find the tensors that are as recorded. If `quick`, only those touched or moved since then are read."""
+    """Return the tensors that match the record. If `quick`, hash only those whose mtime or ctime changed."""
     record, found = cache.record(), _look(cache)
     stamps, sizes = record.get("stamps", {}), record["tensors"]
     whole = {name: stamp for name, stamp in found.items() if sizes.get(name) == stamp[0]}
@@ -149,7 +149,7 @@ def own_tensors(cache: Cache) -> Collection[str]:
 
 
 def move_aside(cache: Cache, names: Collection[str]) -> None:
-    """Move files from among the tensors to the cache's `.saved/`, so that no model loads them."""
+    """Move these files out of the tensors' folder to the cache's `.saved/`, so that no model loads them."""
     save_aside(cache.tensors, sorted(names), cache.folder)
     remove_files(cache.tensors, names)
 
@@ -159,7 +159,7 @@ def _converted(names: Iterable[str]) -> list[str]:
 
 
 def _written_in_boot(cache: Cache) -> _Stamps:
-    """Stamp the files that were written since a boot began, if it has neither answered nor cleared up."""
+    """Return the stamps of the files written since an unfinished boot began, if the record shows one."""
     began = cache.record().get("booting")
     return {name: stamp for name, stamp in _look(cache).items() if stamp[2] >= began} if began else {}
 
@@ -170,7 +170,7 @@ def _added_in_boot(cache: Cache) -> _Stamps:
 
 
 def _look(cache: Cache) -> _Stamps:
-    """Stamp the files that are there, each with its recorded sha256 if it is untouched."""
+    """Return the stamps of the files on disk. A file gets its recorded sha256 only if it is untouched."""
     recorded, found = cache.record().get("stamps", {}), {}
     for name, status in statuses(cache.tensors).items():
         sha256, *times = recorded.get(name, [""])
@@ -204,9 +204,9 @@ def _keep_only_intact(cache: Cache) -> None:
 
 
 def _keep_finished(cache: Cache) -> None:
-    """After a boot that failed or was stopped, keep the tensors that it had long since left behind.
+    """After a failed or stopped boot, keep the tensors written over a minute before its last one.
 
-    A stop has no time to hash them, so they count only while they stay untouched.
+    A stop has no time to hash them, so they stay valid only while their mtime and ctime are unchanged.
     """
     converted = _converted(new := _added_in_boot(cache))
     long_ago = max((new[name][2] for name in converted), default=0) - _FINISHED_SECONDS * 10**9
@@ -216,7 +216,7 @@ def _keep_finished(cache: Cache) -> None:
 
 
 def _keep_private(cache: Cache, launch: Launch) -> None:
-    """Close the tensors to whoever cannot read the weights, as they are the weights in another form."""
+    """Deny the tensors to users who cannot read the weights, as they are the weights in another form."""
     modes = [shard.stat().st_mode for shard in launch.weights.model_dir.glob("*.safetensors")]
     closed = sum(bits for bits in (0o070, 0o007) if not all(mode & bits for mode in modes))
     if not closed:
@@ -228,7 +228,7 @@ def _keep_private(cache: Cache, launch: Launch) -> None:
 
 
 def _copy_shipped(cache: Cache, shipped: Cache, card: str) -> None:
-    """Copy the tensors that came inside the folder. They are recorded first, so that a kill loses none."""
+    """Copy in the warm tensors shipped inside the bundle. They are recorded first, so a kill loses none."""
     if is_warm(cache, card) or not is_warm(shipped, card):
         return
     say(f"Copying the warm tensors from {shipped.folder}")
