@@ -11,8 +11,8 @@ from ttbundle.runtime.base.errors import BadUsage, exit_code_of
 
 
 def _run() -> int | None:
-    # click is slow to import, and has no option to parse in these forms of the everyday commands.
-    # Each case must make the calls that its command in run.py makes when it is given no option.
+    # A fast path: click is slow to import, and these forms of the everyday commands have no option to parse.
+    # Each case must do what its command in run.py does when it is given no option.
     match sys.argv[1:]:
         case ["ps"]:
             from ttbundle.operate.ps import show_servers
@@ -52,10 +52,10 @@ def _parse_and_run() -> int | None:
 
 def main() -> None:
     """Run the command line, and exit with the command's code."""
-    # Importing makes many objects and next to no garbage.
+    # Collect garbage less often: imports create many objects and almost no garbage.
     gc.set_threshold(100_000)
     # pydantic would search every installed package for plugins, and let them see each spec.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     code = exit_code_of(_run)
-    gc.freeze()  # Collecting it all at exit takes a tenth of a build's time.
+    gc.freeze()  # Skip the garbage collection at exit, which takes a tenth of a build's time.
     sys.exit(code)

@@ -127,14 +127,14 @@ def build(
 
 class _Smoke(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Parse as click does. A mistyped option fails the run too, so the last run's marker must go."""
+        """Parse as click does, but on a usage error also remove the last run's results, now stale."""
         try:
             return super().parse_args(ctx, list(args))
         except (click.UsageError, Failure):
             from ttbundle.smoke.journal import forget_results
 
             lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
-            super().parse_args(lenient, [*args, "-"])  # The last option may lack its value.
+            super().parse_args(lenient, [*args, "-"])  # "-" stands in for a last option's missing value.
             bundle, output = lenient.params["bundle"], lenient.params["output"]
             if bundle or output:
                 forget_results(bundle, output, os.environ)

@@ -83,7 +83,7 @@ def complete_spec(context: click.Context, parameter: click.Parameter, typed: str
 
 
 def note_spec(context: click.Context, parameter: click.Parameter, typed: str) -> str:
-    """Have hints name the spec as it was typed."""
+    """Record the SPEC argument as it was typed, for use in error hints."""
     point_hints_at(spec=typed)
     return typed
 

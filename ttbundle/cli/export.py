@@ -33,7 +33,7 @@ def _write(made: Export, output: str, bundle: Bundle) -> None:
 
     data, path = made.text.encode(), Path(output).resolve()
     if output not in ("-", "/dev/stdout") and path.is_file() and path.read_bytes() not in (b"", data):
-        # People edit their units and Containerfiles.
+        # Save the old file before replacing it, since people edit their units and Containerfiles.
         save_aside(path.parent, [path.name], bundle.root, was=bundle.root)
         write_atomic(path, data, path.stat().st_mode & 0o777)
     else:

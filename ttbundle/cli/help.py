@@ -76,7 +76,7 @@ class Command(click.Command):
         _verbose_option(self)
 
     def get_help(self, ctx: click.Context) -> str:
-        """Return the help, less the ranges of numbers. They are clutter here, and an error has them."""
+        """Return the help without click's numeric ranges, which are clutter. An error still shows them."""
         return re.sub(r"\s+\[[\d<=>]*x[\d<=>]+\]", "", super().get_help(ctx))
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -94,14 +94,14 @@ class Group(Command, click.Group):
     command_class, group_class = Command, type
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Run a command. Left to click, a closed pipe would give the exit code of a failure."""
+        """Run a command, and handle a broken pipe, which click would turn into a failure's exit code."""
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             return after_closed_pipe()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        """Return a command. Those in `run` must be quick, so they are found without the other modules."""
+        """Return a command. Look in run.py first, so that its commands need not import the other modules."""
         import_module("ttbundle.cli.run")
         if cmd_name not in self.commands:
             self.list_commands(ctx)

@@ -34,7 +34,7 @@ _COUNT = click.IntRange(1, 10**7)
 
 
 class _WithRunOptions(Command):
-    """A command whose help goes on with run.sh's options. They are imported only for that."""
+    """A command whose help also lists run.sh's options. They are imported only to print the help."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from ttbundle.runtime.launch.options import help_text
@@ -52,7 +52,7 @@ class _WithRunOptions(Command):
 
 @cli.command(cls=_WithRunOptions, context_settings={"ignore_unknown_options": True})
 @_source
-# No -o: click would find it inside vLLM's -cc.mode.
+# There is no -o, since click would match the "o" in vLLM's short flags, such as -cc.mode.
 @click.option("--output", type=click.Path(path_type=Path), help="The bundle's folder. [default: ./<name>]")
 @wheel_option
 @target_option
@@ -70,7 +70,7 @@ def serve(reload: bool, args: Sequence[str], **source: Any) -> int:
     return serve(ToServe(**source), args, os.environ, reload=reload)
 
 
-# All after BUNDLE is run.sh's to read, with its `--`.
+# Everything after BUNDLE, including `--`, is left for run.sh's parser.
 @cli.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("word", metavar="BUNDLE")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[RUN.SH OPTIONS] [-- COMMAND]")

@@ -19,7 +19,7 @@ from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import Load, Speed
 
 _TOKENS = 128
-"""Tenstorrent publishes most targets for this many in, and as many out."""
+"""The default prompt and answer length, for which Tenstorrent publishes most of its performance targets."""
 _USERS = 8
 _ROWS = {
     "first_token_ms": "time to first token, ms",
@@ -37,7 +37,7 @@ def bench(
     output_tokens: int | None,
     requests: int | None,
 ) -> list[Table]:
-    """Measure a server at each number of users: by default one, a full batch, and any that has a target."""
+    """Benchmark a server at each concurrency in `users`: by default 1, a full batch, and published loads."""
     bundle, status, client = connect(word, port, environ)
     launch = launch_of(bundle, environ, Options(profile=status.profile))
     if not bundle.installed:
@@ -57,7 +57,7 @@ def bench(
     loads = [Load(each, given, made) for each in users]
     arguments = partial(benchmark.arguments, client, launch.weights.model_dir, launch.vllm_args)
     commands = [arguments(load, requests or max(8, 4 * load.users)) for load in loads]
-    for note in status.notes:  # A mock's figures must not pass for a card's.
+    for note in status.notes:  # One note says if the mesh is a mock, whose figures are not a card's.
         say(note)
     with TemporaryDirectory() as scratch:
         env = base_env(launch, Path(scratch), ()) | benchmark.variables(client)

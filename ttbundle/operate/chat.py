@@ -16,7 +16,7 @@ from ttbundle.runtime.engine.client import Client, Refused
 from ttbundle.runtime.engine.tasks import CHAT, COMPLETION, RERANKING, TRANSCRIPTION
 
 _COMPLETION_TOKENS = 128
-"""A model with no chat template seldom stops by itself."""
+"""The default max_tokens for a model with no chat template, which seldom stops by itself."""
 _INVITATIONS = {
     CHAT.name: "/clear starts afresh, and Ctrl-C ends an answer.",
     COMPLETION.name: "This model does not converse. Type the start of a text for it to continue.",
@@ -24,7 +24,7 @@ _INVITATIONS = {
     TRANSCRIPTION.name: "Type the path of an audio file.",
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""A terminal would obey these, and a model can be made to write anything."""
+"""Control characters, which are stripped from a model's output because a terminal would obey them."""
 _WORD = re.compile(r"\n|[^\S\n]*(?:[^\s\u2e80-\ua4cf]+|\S)|[^\S\n]+")
 """A word with the space before it. Chinese and Japanese have no spaces, and may break at any character."""
 
@@ -62,7 +62,7 @@ class Conversation:
         print()
 
     def answer(self, prompt: str) -> None:
-        """Print the model's answer, as it comes if it is text that the model generates."""
+        """Print the model's answer. Generated text is streamed, with any reasoning on stderr."""
         task, fields = self._task, self._fields | self._input(prompt)
         if not task.generates:
             answer = self._client.ask(task.route, fields, task.read)
@@ -105,7 +105,7 @@ class Conversation:
 
 
 def _print(pieces: Iterable[str], stream: TextIO) -> str:
-    """Print a text as it comes, and return it. On a terminal, its lines end between words."""
+    """Print streamed text, and return all of it. On a terminal, lines are wrapped between words."""
     text, width, column = "", columns(stream), 0
     try:
         for word in _words(pieces) if width else pieces:

@@ -26,7 +26,7 @@ _STATE_BYTES = 10**8
 
 def examine_host(environ: Mapping[str, str]) -> list[Finding]:
     """Check that this host could serve a bundle of the catalog on the devices that it has."""
-    # On a host with no devices at all, each target may say what it misses.
+    # If no target is present, check them all, so that each says what is missing.
     targets = [target for target in TARGETS.values() if target.is_present(environ)] or [*TARGETS.values()]
     locks = map(read_lock, CATALOG.glob("*.lock"))
     return [
@@ -54,7 +54,7 @@ def examine_bundle(bundle: Bundle, environ: Mapping[str, str], options: Options)
     ]
     if bundle.installed and not any(finding.failure for finding in findings):
         plan = preview(launch, options)
-        # The links and files are enough, and a check must leave no empty caches behind.
+        # Create only the plan's links and files, so that `doctor` leaves no empty cache folders behind.
         lay_out(plan._replace(directories=()))
         findings += target.diagnose(launch, plan.env)
     return findings
@@ -81,7 +81,7 @@ def _disk(folder: Path, needed: int) -> str:
 
 
 def caches_of(bundle: Bundle, environ: Mapping[str, str], *, prune: bool) -> Sequence[StoredCache]:
-    """List the caches of a bundle, and with `prune` remove those that nothing uses, and earlier versions."""
+    """List a bundle's caches. `prune` removes the unused ones, and the versions kept for a rollback."""
     if prune and not bundle.installed:
         raise Failure(
             "which caches the profiles use depends on the installed code, and the install is not current",

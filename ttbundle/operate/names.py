@@ -46,7 +46,7 @@ class RunningServer(NamedTuple):
     port: int
     pid: int
     status: Status | None
-    """None if its record was deleted under it."""
+    """None if its status record was deleted while it ran."""
 
 
 def running_servers(name: str | None = None) -> list[RunningServer]:
@@ -56,7 +56,7 @@ def running_servers(name: str | None = None) -> list[RunningServer]:
     for pid in all_pids():
         with suppress(OSError, Failure):  # It has just ended, is in a container, or is of a newer version.
             is_mine = os.stat(f"/proc/{pid}").st_uid == os.getuid()  # noqa: PTH116 - thousands of times
-            # A folder that has been moved since the start tells no name.
+            # If the folder was moved after the start, its name reads as "", so the process stays a candidate.
             if (
                 is_mine
                 and (folder := launched_from(command_line(pid)))
@@ -86,16 +86,16 @@ def _place(root: Path, state: Path) -> NamedBundle:
 
 
 def remember(root: Path, environ: Mapping[str, str], state: Path | None = None) -> None:
-    """Note a bundle, so that its name works while it is stopped, and the `state` that it was served with."""
+    """Record a bundle and its `state` folder in the store, so that its name works while it is stopped."""
     root = root.resolve()
     note = _notes(environ) / f"{_tag(_place(root, root).name)}-{_tag(str(root))}.json"
-    with suppress(OSError, UnicodeError):  # No command fails for want of a note.
+    with suppress(OSError, UnicodeError):  # A note that cannot be written must not fail the command.
         if state or not note.exists():
             write_record(note, _FORMAT, bundle=str(root), state=str(state or root))
 
 
 def known_bundles(environ: Mapping[str, str], name: str | None = None) -> list[NamedBundle]:
-    """List the noted bundles that are still there, or those with this `name`, and forget the others."""
+    """List the remembered bundles, or those with this `name`. Notes of bundles that are gone are deleted."""
     found = {}
     for note in _notes(environ).glob(f"{_tag(name)}-*.json" if name else "*.json"):
         with suppress(OSError, Failure):
@@ -118,12 +118,12 @@ def _notes(environ: Mapping[str, str]) -> Path:
 def find_bundle(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[str, str]]:
     """Return the folder that a BUNDLE argument means, and the environment with which to open it.
 
-    A path that exists is itself. A name means the bundle that is running, or else the one that is noted.
+    An existing path is used as it is. A name means the running bundle of that name, or else a remembered one.
     """
     if "/" in word or os.path.lexists(word):
         return Path(word), environ
     running = running_servers(word)
-    # A state that the caller names picks among the servers, and replaces the one in a note.
+    # TTBUNDLE_STATE_DIR, if set, chooses among the running servers, and overrides a note's state folder.
     running = [each for each in running if state_of(each.place.state, environ) == each.place.state] or running
     noted = known_bundles(environ, word)
     usable = {server.place for server in running if server.status and is_bundle(server.place.root)}
@@ -151,7 +151,7 @@ def find_bundle(word: str, environ: Mapping[str, str]) -> tuple[Path, Mapping[st
 
 
 def use_bundle(word: str) -> Path:
-    """Make a BUNDLE argument the bundle of this process, with its state, and return its folder."""
+    """Resolve a BUNDLE argument to its folder, and point os.environ and the error hints at that bundle."""
     folder, environ = find_bundle(word, os.environ)
     if folder.is_file():
         point_hints_at(spec=word)

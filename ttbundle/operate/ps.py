@@ -16,7 +16,7 @@ from ttbundle.runtime.supervise.display import news_of, print_servers
 from ttbundle.runtime.supervise.status import STOPPED, all_statuses
 
 DELETED = "deleted"
-"""The state of a server that runs on with no record."""
+"""The state of a server that is still running after its status record was deleted."""
 
 
 class ServerRow(NamedTuple):

@@ -1,4 +1,4 @@
-"""`serve --reload`: a server that follows its author's edits."""
+"""`serve --reload`: rebuilding and restarting a server whenever its sources are edited."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -58,7 +58,7 @@ class _Reloader:
         while True:
             adapter = self._loaded.spec.adapter
             env = control.with_own_python(self._environ) | {ADAPTER_SOURCE: (adapter and adapter.code) or ""}
-            # In a session of its own it gets each Ctrl-C once, from here.
+            # In its own session the server gets no Ctrl-C from the terminal, only the one that we forward.
             command = ["bash", str(self._root / "run.sh"), *args]
             with programs.start(command, env=env, start_new_session=True) as self._server:
                 again = self._follow(self._server)
@@ -96,12 +96,13 @@ class _Reloader:
         return next((each for each in found if each.pid == server.pid), None)
 
     def _edited(self) -> bool:
-        """Wait a moment, and return whether files have changed and then stayed as they are."""
+        """Poll once, and return whether any file has changed. After a change, wait until the edits stop."""
         before = self._seen
         while True:
             began = time.monotonic()
             stamps = _stamps(self._loaded)
-            time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - began)))  # A large tree takes no core.
+            # Sleep ten times as long as the scan took, so that polling a large tree uses little CPU.
+            time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - began)))
             if stamps == self._seen or self._stopped:
                 return stamps != before
             self._seen = stamps
@@ -112,7 +113,7 @@ class _Reloader:
             self._loaded = load_spec(str(self._loaded.lineage[0]))
             self._seen = _stamps(self._loaded)
             build(self._loaded, self._root, open_store(self._environ))
-            # Another command may have built this edit already, so what this build wrote says nothing.
+            # Compare versions, not what this build wrote: another command may have built the edit already.
             before, self._version = self._version, version_in(self._root)
         except (Failure, OSError) as error:
             say(f"Not reloaded: {as_failure(error)}")

@@ -39,7 +39,7 @@ class ToServe(NamedTuple):
 
 
 def serve(source: ToServe, args: Sequence[str], environ: Mapping[str, str], *, reload: bool) -> int:
-    """Draft and build as needed, and become the bundle's run.sh with `args`, or with `reload` run it."""
+    """Draft and build as needed, then exec the bundle's run.sh. With `reload`, run it as a child instead."""
     options = parse_options(args, environ)
     if "-o" in options.vllm_args:
         raise BadUsage("serve gives short flags to vLLM, which has no -o", "Name the folder with --output.")
@@ -62,14 +62,14 @@ def serve(source: ToServe, args: Sequence[str], environ: Mapping[str, str], *, r
 
 
 def exec_command(word: str, args: Sequence[str]) -> None:
-    """Rebuild as for a start, and become the command that ends `args`. Return only if they ask for help."""
+    """Rebuild if needed, then exec the command at the end of `args`. Return only if `args` ask for help."""
     options = parse_options(["--exec", *args], os.environ)
     if options.verbose:
         os.environ[VERBOSE] = "1"
     if options.action != "help":
         if is_bundle(folder := use_bundle(word)):
             _bundle_from(ToServe(word), folder, os.environ)
-        # This process plans the launch itself, which is quicker, and works for a launcher with no --exec.
+        # Planning the launch here is quicker than run.sh, and works for old launchers that lack --exec.
         execute(open_bundle(folder, os.environ), control.with_own_python(os.environ), options)
 
 
@@ -95,12 +95,12 @@ def connect(word: str, port: int | None, environ: Mapping[str, str]) -> tuple[Bu
     status = watch_start(bundle, control.find(bundle, port).port)
     client = Client(status.url, key if status.needs_key else "", model=status.model, log=status.log)
     task = TASKS.get(status.task or "") or client.find_task(None)
-    # The start may have installed the bundle, and pinned its lock.
+    # Reopen the bundle, since the start may have installed it and updated bundle.lock.
     return open_bundle(folder, environ), status, replace(client, task=task)
 
 
 def _bundle_from(source: ToServe, folder: Path, environ: Mapping[str, str], *, serves: bool = True) -> Path:
-    """Return the source's bundle, drafted and built as needed. `folder` is where its word leads."""
+    """Return the source's bundle, drafted and built as needed. `folder` is what its word resolved to."""
     word = source.word
     if not is_bundle(folder):
         return _build(source, environ, serves)
@@ -115,7 +115,7 @@ def _bundle_from(source: ToServe, folder: Path, environ: Mapping[str, str], *, s
     refuse_edited_spec(root)
     origin = origin_of(open_store(environ), root)
     if origin and origin.changed:
-        if word == origin.spec.stem:  # The word names the spec as much as the bundle.
+        if word == origin.spec.stem:  # The word also names the spec, so rebuild from that.
             return _build(ToServe(str(origin.spec), folder), environ, serves)
         run_sh = quote(str(root / "run.sh"))
         raise BadUsage(origin.warning.message, f"{origin.warning.hint} {run_sh} serves the last build.")
@@ -131,7 +131,7 @@ def _build(source: ToServe, environ: Mapping[str, str], serves: bool) -> Path:
     from ttbundle.spec.resolve import hub_refs, profile_settings, to_profile
 
     loaded = spec_to_serve(source.word, Choice(source.target, source.mesh), environ)
-    # A start fetches the weights only after the install, which takes minutes.
+    # Check the host and Hub access before a first build, or they would fail only after minutes of installing.
     is_first = serves and not loaded.in_catalog and not is_bundle(source.output or Path(loaded.spec.name))
     if is_first:
         profiles = [to_profile(loaded.spec, *each) for each in profile_settings(loaded.spec)]

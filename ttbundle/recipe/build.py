@@ -44,7 +44,7 @@ def build(
     upgrade: bool = False,
     online: bool = False,
 ) -> Built:
-    """Build a bundle. By default its own spec is built in place, and any other in ./<name>.
+    """Build a bundle. By default a bundle's own spec is built in place, and any other in ./<name>.
 
     `online` says that an install or a download follows, so the build too may use the network.
     """
@@ -53,7 +53,7 @@ def build(
     _require_writable(folder)
     loaded = with_needed_task(loaded, folder, ask_hub=online)
     with writer.opened(folder), ExitStack() as staging:
-        # A bundle's own spec may say anything. Another may rename it only if it changes nothing else.
+        # `other` guards against overwriting a different bundle. The folder's own spec needs no such check.
         other = None if loaded.bundle and loaded.bundle.samefile(folder) else writer.plan_in(folder)
         lock, files = locking.lock_for_build(loaded, folder, store, wheels, upgrade=upgrade)
         spec = pinned(loaded.spec, lock.revisions)
@@ -61,7 +61,7 @@ def build(
             _require_same_bundle(
                 folder, other, to_plan(spec, other.weights.files if spec.weights.path else {})
             )
-        # Before the copy, so that a checkpoint which is written during it counts as a change.
+        # Record the sources before copying, so that a checkpoint written during the copy counts as a change.
         watched = Watched.of(spec.adapter.code if spec.adapter else None, spec.weights.path)
         weights = _stage_weights(spec, folder / LOCAL_WEIGHTS, staging)
         plan = to_plan(spec, weights.digests)
@@ -93,7 +93,7 @@ def _require_same_bundle(folder: Path, old: Plan, new: Plan) -> None:
 
 
 def _require_same_shards(bundle: Path, spec: Spec, digests: Mapping[str, str]) -> None:
-    """Refuse to take a changed shard of a bundle's own weights for the model, as it may be damage."""
+    """Refuse to rebuild from the bundle's own weights if a shard has changed, since it may be corrupt."""
     own, plan = bundle / LOCAL_WEIGHTS, writer.plan_in(bundle)
     if not (plan and spec.weights.path and Path(spec.weights.path).resolve() == own.resolve()):
         return
@@ -107,7 +107,7 @@ def _require_same_shards(bundle: Path, spec: Spec, digests: Mapping[str, str]) -
 
 
 def _stage_weights(spec: Spec, target: Path, staging: ExitStack) -> Staged:
-    """Copy the spec's local weights, if it has any, to beside `target`."""
+    """Stage a copy of the spec's local weights, if it has any, beside `target`."""
     if not spec.weights.path:
         if (target / MARKER).exists():  # It may be the only copy, so it stays.
             say(f"{target} contains the weights of an earlier build, no longer served; you can delete it")

@@ -20,7 +20,7 @@ def licence_notice(plan: Plan) -> str | None:
 
 
 def model_card(plan: Plan, lock: Lock) -> str:
-    """Return the card. Every text in it has passed the spec's patterns, so none can be read as markup."""
+    """Return the model card. The spec's patterns restrict its values, so none needs Markdown escaping."""
     weights = plan.weights
     # tt-model finds bundles by these tags, and can pull only those with an adapter.
     tags = ["ttbundle", "vllm", *(["tt-model-cache", "thin"] if plan.adapter else [])]

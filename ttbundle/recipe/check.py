@@ -38,7 +38,7 @@ def summary(ref: str) -> dict[str, Any]:
 
 
 def _source_problems(loaded: LoadedSpec) -> Iterator[Problem]:
-    """Look into the local weights and the sources of wheels, which loading a spec leaves to the build."""
+    """Yield the problems inside the local weights and wheel sources, which `load_spec` does not open."""
     for key, text in local_paths(loaded.spec.written(), Path("/")):
         try:
             if key[0] == "weights":
@@ -55,7 +55,7 @@ def catalog_summaries() -> list[dict[str, Any]]:
 
 
 def supported_models(environ: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Return the models that each target's makers support."""
+    """Return the models that each target's vendor supports."""
     return [model._asdict() for target in TARGETS.values() for model in target.list_supported(environ)]
 
 

@@ -32,7 +32,7 @@ class WheelFinder:
     store: Store
     request: Request
     pins: Sequence[Package]
-    """The wheels of earlier locks. They know the commit of each branch, and what each wheel came from."""
+    """The wheels in earlier lock files, which record each git ref's commit and each wheel's source."""
 
     def given(self, options: Iterable[str]) -> Wheels:
         """Return the wheels of `--wheel [NAME=]SOURCE` options."""
@@ -48,7 +48,7 @@ class WheelFinder:
         return wheels
 
     def named(self, sources: Mapping[str, str], skip: Collection[str]) -> Wheels:
-        """Return the wheels of a [packages.wheels] table, but for those in `skip` and those on the Hub."""
+        """Return the wheels of a [packages.wheels] table, except those in `skip` and those on the Hub."""
         return dict(
             self._find(name, source)
             for name, source in sources.items()
@@ -58,7 +58,7 @@ class WheelFinder:
     def _find(self, name: str | None, source: str) -> tuple[Package, Path]:
         package, path = self._from_git(name, source) if is_remote(source) else self._from_path(name, source)
         _require_name(name, package, source)
-        # A bundle's own spec names only the wheel, so its lock has to remember the source.
+        # bundle.toml names only the built wheel, so carry its source over from the earlier lock file.
         known = next((each for each in self.pins if each.sha256 == package.sha256), None)
         if known and not package.source_sha256:
             package = replace(
@@ -97,7 +97,7 @@ class WheelFinder:
 
 
 def check_source(name: str, path: Path, request: Request) -> None:
-    """Refuse a local source as a build would, as far as that shows with no network and nothing written."""
+    """Run the build's checks on a local source, as far as they need no network and write nothing."""
     from ttbundle.recipe import from_source
 
     if wheel := _ready_wheel(name, path, request):
@@ -107,7 +107,7 @@ def check_source(name: str, path: Path, request: Request) -> None:
 
 
 def _ready_wheel(name: str | None, path: Path, request: Request) -> Path | None:
-    """Return the wheel that a path is, or that it contains under this name, or None if it needs building."""
+    """Return `path` if it is a wheel, or the wheel of `name` in that folder, or None if it needs building."""
     if path.is_file():
         return None if path.name.endswith(_SDISTS) else path
     names = {str(file): name_in_wheel(file.name) for file in path.glob("*.whl")}
@@ -127,7 +127,7 @@ def distributions(packages: Iterable[Package]) -> set[str]:
 
 
 def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
-    """Add to a spec the sources in the host's config.toml for what it needs and `wheels` do not contain."""
+    """Add to a spec the sources from config.toml for the packages that it needs and does not yet have."""
     path = config_path(os.environ)
     sources = host_wheels(path, set(_missing(spec, wheels)))
     for name, source in sources.items():
@@ -137,7 +137,7 @@ def with_host_sources(spec: Spec, wheels: Wheels) -> Spec:
 
 
 def require_model_code(spec: Spec, wheels: Wheels) -> None:
-    """Refuse a spec whose model has no code, and say which name that code will go by."""
+    """Refuse a spec with no source for its model's code, and say which model name that code will see."""
     missing = _missing(spec, wheels)
     # What a wheel on the Hub contains is not known before it is fetched.
     unknown = any(source.startswith("hf://") for source in spec.packages.wheels.values())
@@ -154,7 +154,7 @@ def require_model_code(spec: Spec, wheels: Wheels) -> None:
 
 
 def _missing(spec: Spec, wheels: Wheels) -> dict[str, str]:
-    """Return the target's `needed_wheels` that no source supplies, under that name or another."""
+    """Return the target's `needed_wheels` that no source supplies, by package name or by module."""
     supplied = {*distributions(wheels), *spec.packages.wheels}
     needed = target_for(spec.target.kind).needed_wheels(_adapter_imports(spec))
     return {
@@ -171,7 +171,7 @@ def _has_module(wheel: Path, module: str) -> bool:
 
 
 def _adapter_imports(spec: Spec) -> set[str] | None:
-    """Return the other packages that the adapter cannot be imported without, or None with no adapter."""
+    """Return the external modules that the adapter imports at top level, or None if there is no adapter."""
     if not spec.adapter:
         return None
     imports = {re.split(r"[.:]", spec.adapter.main_class)[0]}

@@ -1,7 +1,7 @@
-"""Pinning a spec: the lock beside it, for `ttbundle lock`, and a bundle's own, for `ttbundle build`.
+"""Writing lock files: the one beside a spec for `ttbundle lock`, and bundle.lock for `ttbundle build`.
 
-A build keeps as many pins as it can. It takes them from the spec's lock first, and then from the last
-build's, which also has what `--wheel` and the install have added.
+A build keeps as many pins as it can. It takes them from the spec's lock first, and then from the previous
+build's, which also has the pins that `--wheel` and the install added.
 """
 
 import os
@@ -69,7 +69,7 @@ def own_lock(loaded: LoadedSpec) -> Lock | None:
 
 
 def starting_lock(loaded: LoadedSpec, request: Request) -> Lock | None:
-    """Return the spec's lock, or else the nearest of its parent's and the catalog's, which have worked."""
+    """Return the lock to resolve from: the spec's own, or else the closest inherited or catalog lock."""
 
     def alike(lock: Lock | None) -> bool:
         return lock is not None and lock.request.target == request.target
@@ -118,7 +118,7 @@ def lock_spec(loaded: LoadedSpec, store: Store, *, upgrade: bool) -> Locked:
 
 
 def _hub_wheels(store: Store, request: Request, own: Lock | None, *, upgrade: bool) -> list[Package]:
-    """Pin each `hf://` source. One that is out of reach stays unpinned, unless that would lose a pin."""
+    """Pin each `hf://` source. An unreachable one stays unpinned, but is an error if `own` had pinned it."""
     kept = pin.hub_pins([own] if own and not upgrade else [], request)
     if not (names := [name for name in request.hub_wheels if name not in kept]):
         return list(kept.values())
@@ -130,7 +130,7 @@ def _copy_out(loaded: LoadedSpec) -> LoadedSpec:
     original = loaded.lineage[0]
     copy, text = Path.cwd() / original.name, original.read_text(encoding="utf-8")
     code = loaded.spec.adapter and loaded.spec.adapter.code
-    if code:  # It is named relative to the catalog.
+    if code:  # The spec gives this path relative to the catalog, so point it at the copy.
         text = text.replace(f'"{os.path.relpath(code, original.parent)}"', f'"{loaded.spec.name}-adapter"')
     if copy.exists() and copy.read_text(encoding="utf-8") != text:
         raise BadUsage(f"{copy} exists and is not the catalog's", f"To lock yours: ttbundle lock {copy.name}")
@@ -141,7 +141,7 @@ def _copy_out(loaded: LoadedSpec) -> LoadedSpec:
 
 
 def say_unpinned(lock: Lock) -> None:
-    """Name the Hub sources that nothing has reached yet."""
+    """Tell the user which Hub wheel sources are not pinned yet."""
     for source in sorted(set(lock.unpinned.values())):
         names = ", ".join(name for name, each in lock.unpinned.items() if each == source)
         say(f"Not pinned yet: {names}, from {source}. The first install or `lock` to reach it pins them.")
@@ -188,13 +188,13 @@ def lock_for_build(
     revisions, locked_revisions = pin_revisions(spec, earlier), own.revisions if own else {}
     if not base or _asks_for_more(base, request, files, extra) or revisions.keys() - locked_revisions.keys():
         say("This build pinned what the spec's lock does not; `ttbundle lock` pins it for every build")
-    if loaded.bundle:  # bundle.toml names commits, and only its lock knows their branches.
+    if loaded.bundle:  # bundle.toml has only commits, so keep its lock's record of their branches.
         revisions = {**locked_revisions, **revisions}
     return replace(lock, revisions=revisions), {package.file: path for package, path in files.items()}
 
 
 def _with_named_wheels(spec: Spec, finder: WheelFinder, files: Wheels) -> tuple[Spec, Wheels]:
-    """Add to `files` the wheels that the spec names, and then those that it leaves to the host."""
+    """Add to `files` the wheels that the spec names, and then those from the host's config.toml."""
     files = files | finder.named(spec.packages.wheels, distributions(files))
     spec = with_host_sources(spec, files)
     return spec, files | finder.named(spec.packages.wheels, distributions(files))
@@ -203,7 +203,7 @@ def _with_named_wheels(spec: Spec, finder: WheelFinder, files: Wheels) -> tuple[
 def _pin_packages(
     store: Store, request: Request, wheels: Sequence[Package], base: Lock | None, last: Lock | None
 ) -> Lock:
-    """Start from `base`, unless it would need resolving and the last build has already done that to it."""
+    """Pin the packages, starting from `base`, or from `last` if that has already re-resolved `base`."""
     start = base
     if base and last and last.lineage == base.lineage and not pin.needs_no_resolving(base, request, wheels):
         start = last
@@ -212,7 +212,7 @@ def _pin_packages(
 
 
 def _last_lock(folder: Path) -> Lock | None:
-    """Read the last build's lock. A rebuild replaces a damaged one, unless that could lose a wheel."""
+    """Read the previous bundle.lock. A missing or damaged one is ignored, unless the folder has wheels."""
     try:
         return read_lock(folder / LOCK)
     except (FileNotFoundError, Failure):

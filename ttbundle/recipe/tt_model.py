@@ -15,7 +15,7 @@ MANIFEST = "tt_kernel_manifest.json"
 SCHEMA = "6"
 RESOURCES = ("max_model_len", "max_num_seqs", "block_size")
 CAPABILITIES = {"tool_parser": "tool_call_parser", "reasoning_parser": "reasoning_parser"}
-"""Each of these keys of the manifest stands for a key under [serve]."""
+"""RESOURCES and CAPABILITIES are the manifest's keys that correspond to keys under [serve]."""
 
 
 def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
@@ -34,7 +34,7 @@ def tt_model_files(plan: Plan, lock: Lock) -> dict[str, bytes]:
         "tt_metal_version": ttnn.version if ttnn else "unknown",
         "arch": profile.arch,
         "device_count": chips,
-        # A build gives the same bytes at any time, and tt-model requires this field without reading it.
+        # tt-model requires created_at but never reads it. A fixed date keeps builds reproducible.
         "producer": {"tt_kernel_version": f"ttbundle {__version__}", "created_at": "1970-01-01T00:00:00Z"},
         "weights": plan.weights.hub and _pointer(plan.weights.hub),
         "auxiliary_weights": [_pointer(profile.drafter.weights)] if profile.drafter else [],

@@ -1,4 +1,4 @@
-"""The one place that writes a recipe. A kill at any moment leaves the old version or the new one."""
+"""Writing a recipe into a folder atomically: a kill at any moment leaves the old version or the new one."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ from ttbundle.runtime.weights.local import modes_allowed_in
 
 Files = Mapping[str, bytes | Path]
 ADOPTED = ".ttbundle/adopted.json"
-"""Names the user's edits that a build took into the recipe. They are listed, but still not ours."""
+"""Lists the user's edits that a build adopted into the recipe, so that they are saved before replacement."""
 _ADOPTED_FORMAT = 1
 _OURS = ".ttbundle/"
 _LORA = f"{LOCAL_LORA}/"
@@ -52,7 +52,7 @@ class Updated:
 
 @contextmanager
 def opened(folder: Path) -> Iterator[Path]:
-    """Make or take a bundle's folder for one writer at a time, and yield an empty staging folder in it."""
+    """Create or lock a bundle's folder for one writer, and yield an empty staging folder inside it."""
     new, staging = not folder.exists(), folder / STAGING
     refusal = BadUsage(
         f"{folder} exists and is not a bundle", "Move it away, or name another folder with --output."
@@ -74,7 +74,7 @@ def opened(folder: Path) -> Iterator[Path]:
             elif staging.exists():
                 _empty(staging)
             if new:
-                with suppress(OSError):  # It stays if it contains anything.
+                with suppress(OSError):  # rmdir removes the folder only if it is still empty.
                     folder.rmdir()
 
 
@@ -100,7 +100,7 @@ def require_name(folder: Path, name: str, source: str) -> None:
 
 
 def recorded_in(folder: Path) -> dict[str, str]:
-    """Return the list of a folder's recipe files, or nothing if that is missing or damaged."""
+    """Return the recorded sha256 of each recipe file, or {} if that record is missing or damaged."""
     try:
         return read_recipe_files(folder)
     except (FileNotFoundError, Failure):
@@ -108,7 +108,7 @@ def recorded_in(folder: Path) -> dict[str, str]:
 
 
 def update(files: Files, folder: Path, swaps: Swaps = NO_SWAPS, *, save_wheels: bool = False) -> Updated:
-    """Make these files the whole recipe of a folder that is `opened`, and list them."""
+    """Replace the whole recipe of an `opened` folder with these files, and record their hashes."""
     digests = {name: sha256_of(content) for name, content in files.items() if name != RECIPE_FILES}
     listed = {**files, RECIPE_FILES: recipe_files_bytes(digests)}
     return change(listed, recorded_in(folder), folder, swaps, save_wheels=save_wheels)
@@ -122,9 +122,10 @@ def change(
     *,
     save_wheels: bool = False,
 ) -> Updated:
-    """Write those of `files` that differ and remove the other `unwanted`, in a folder that is `opened`.
+    """Write the `files` that differ, and remove the `unwanted` that are not among them.
 
-    What is not ours is saved first. With `save_wheels` no wheel is ours, as the new recipe is from elsewhere.
+    The folder must be `opened`. The user's files are saved aside first. `save_wheels` treats every wheel as
+    the user's, for a recipe that comes from elsewhere.
     """
     names = [*dict.fromkeys((*files, *unwanted))]
     present = {name: sha256_file(folder / name) for name in names if (folder / name).is_file()}
@@ -135,7 +136,8 @@ def change(
 
     adopted, gone = _adopted_in(folder), {*written, *removed}
     only_copies = adopted | _irreplaceable_wheels(folder, save_wheels)
-    only_copies |= {name for name in names if name.startswith(_LORA)}  # Training overwrites their source.
+    # A local LoRA adapter may be the only copy too, since further training overwrites its source.
+    only_copies |= {name for name in names if name.startswith(_LORA)}
     ours = {name: sha256 for name, sha256 in recorded_in(folder).items() if name not in only_copies}
     theirs = [name for name in not_ours(folder, names, ours, known=present) if name != RECIPE_FILES]
 
@@ -158,7 +160,7 @@ def change(
 
 
 def _require_places(names: Collection[str], folder: Path) -> None:
-    """Refuse, before anything changes, whatever would stop an update of these files after its commit."""
+    """Refuse an update early if a file is where it needs a folder, or a folder is where it needs a file."""
     one_in_each_folder = {stays_inside(name) and name.rpartition("/")[0]: name for name in names}
     for name in one_in_each_folder.values():
         nearest = next(each for each in inside(folder, name).parents if os.path.lexists(each))
@@ -170,7 +172,7 @@ def _require_places(names: Collection[str], folder: Path) -> None:
 
 
 def require_movable(root: Path, names: Iterable[str]) -> None:
-    """Refuse what would stop a rename after the commit, and a mount that would be emptied with its folder."""
+    """Refuse to replace folders that are read-only, or that are, contain or are inside a nested mount."""
     replaced = [root / name for name in names]
     for path in (*replaced, *(each.parent for each in replaced)):
         if path.is_dir() and not os.access(path, os.W_OK):
@@ -191,7 +193,7 @@ def _adopted_in(folder: Path) -> set[str]:
     except FileNotFoundError:
         return set()
     except Failure:
-        return set(recorded_in(folder))  # Any of them may be an edit.
+        return set(recorded_in(folder))  # With the record damaged, any recipe file may be an edit.
 
 
 def _irreplaceable_wheels(folder: Path, every: bool) -> set[str]:
@@ -205,7 +207,7 @@ def _irreplaceable_wheels(folder: Path, every: bool) -> set[str]:
 def _stage(
     changed: Files, removed: list[str], present: Mapping[str, str], swaps: Swaps, folder: Path
 ) -> None:
-    """Lay out the next `.ttbundle/`, with the changes to all else pending in it."""
+    """Stage the next `.ttbundle/`, with the changes to all other files in its `pending/` folder."""
     staging, gone = folder / STAGING, {*changed, *removed}
     old = (name for name, _ in walk(folder / _OURS, _OURS) if name not in gone)
     link_files(folder, staging, [name for name in old if not (is_bytecode(name) and source_of(name) in gone)])

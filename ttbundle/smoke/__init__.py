@@ -1,1 +1,1 @@
-"""`ttbundle smoke`: does this bundle answer, and with the right weights? `run.smoke` is the way in."""
+"""`ttbundle smoke`: does this bundle answer, and with the right weights? The entry point is `run.smoke`."""

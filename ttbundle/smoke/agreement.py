@@ -1,8 +1,8 @@
 """`--against`: how often two servers choose the same next token after the same tokens.
 
-Comparing two finished texts would not do: once a near-tie falls the other way, all the rest differs. So the
-reference writes its continuations first, and the model under test is put back on them after each miss. That
-also means that the two never have to run at once.
+Comparing two finished texts would not work: once a near-tie goes the other way, all the rest differs. So the
+reference generates its continuations first, and after each mismatch the model under test resumes from the
+reference's tokens (teacher forcing). That also means that the two servers never have to run at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ class Continuation(NamedTuple):
 
 Prompts = Sequence[str] | Sequence[Sequence[int]]
 Generate = Callable[[Prompts, int], Sequence[Continuation]]
-"""Continues each prompt, given as text or as tokens, by at most so many tokens."""
+"""A function that continues each prompt, given as text or as tokens, by up to the given number of tokens."""
 
 
 def continue_on(server: Server, prompts: Prompts, count: int) -> list[Continuation]:
@@ -96,7 +96,7 @@ def matches(reference: Sequence[Continuation], generate: Generate) -> list[list[
 
 
 def compare(reference: Sequence[Continuation], generate: Generate, least: float, other: str) -> Result:
-    """Pass if `generate` chooses at least this fraction of the tokens of the reference named `other`."""
+    """Pass if `generate` picks at least the fraction `least` of the tokens of the reference `other`."""
     compared = sum(len(each.tokens) for each in reference)
     if compared < _FEWEST_TOKENS:
         return verdict(f"{other} wrote only {compared} tokens, which is too few to compare")

@@ -1,4 +1,4 @@
-"""The tests: a spec's [[smoke]] entries, those that a spec with none gets, and the measure of speed."""
+"""The tests: a spec's [[smoke]] entries, the defaults for a spec with none, and the speed measurement."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _MAX_TOKENS = 2048
 _KEPT_BYTES = 256 << 10
 _GRACE_SECONDS = 2
 _SECONDS = 300
-"""This leaves room for a model that reasons before it answers."""
+"""The timeout of a default test. It leaves room for a model that reasons before it answers."""
 _SPEED_TOKENS = 64
 _SPEED_SECONDS = 600
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
@@ -53,7 +53,7 @@ _FOR_COMPLETION: Mapping[str, Table] = {
 
 
 def entries_of(plan: Plan) -> list[Smoke]:
-    """Return the spec's entries of every tier, or refuse with all that is wrong with them."""
+    """Return the spec's [[smoke]] entries of every tier, or raise one error that lists all their problems."""
     names = Counter(str(entry.get("name")) for entry in plan.smoke)
     problems = [f"{count} tests are named {name}" for name, count in names.items() if count > 1]
     try:
@@ -106,7 +106,7 @@ def run_prompt(entry: Smoke, server: Server) -> Result:
         route, fields["prompt"] = COMPLETION.route, entry.prompt
     with time_limit(entry.timeout):
         text, calls, reasoning, cut_short = server.ask(route, fields, _read_answer)
-        problems = list(_judge(entry, text, calls))  # Its reasoning may name wrong guesses.
+        problems = list(_judge(entry, text, calls))  # Not the reasoning, which may contain wrong guesses.
     if problems and cut_short:
         problems.append("the answer was cut off at max_tokens")
     shown = [reasoning, text, *(f"{name}({arguments})" for name, arguments in calls)]
@@ -114,7 +114,7 @@ def run_prompt(entry: Smoke, server: Server) -> Result:
 
 
 def _read_answer(answer: Any) -> tuple[str, list[tuple[str, str]], str, bool]:
-    """Return its text, each function called with its arguments, its reasoning, and whether it was cut off."""
+    """Return an answer's text, its tool calls (name, arguments), its reasoning, and if it was cut off."""
     choice = answer["choices"][0]
     message = choice.get("message") or {"content": choice["text"]}
     functions = (call["function"] for call in message.get("tool_calls") or ())
@@ -161,7 +161,7 @@ def run_command(entry: Smoke, server: Server, root: Path, environ: Mapping[str, 
     env = {
         **environ,
         "OPENAI_BASE_URL": f"{server.url}/v1",
-        # Clients insist on one, and the user's own key for OpenAI is not this server's to see.
+        # Clients require a key, and the user's real OpenAI key must not be sent to this server.
         "OPENAI_API_KEY": server.key or "none",
         "TTBUNDLE_SMOKE_MODEL": server.model,
         "TTBUNDLE_SMOKE_BUNDLE": str(root),
@@ -178,13 +178,13 @@ def run_command(entry: Smoke, server: Server, root: Path, environ: Mapping[str, 
         except TimeoutExpired:
             problem = f"it timed out after {entry.timeout:g} s"
         finally:
-            _end_group(process)  # Even after a clean exit, what it left running would meet the next test.
-        reader.join(_GRACE_SECONDS)  # What it started in a session of its own may keep the pipe for ever.
+            _end_group(process)  # Even after a clean exit, leftover children could disturb the next test.
+        reader.join(_GRACE_SECONDS)  # A child in its own session may keep the pipe open for ever.
     return verdict(problem, output.decode(errors="replace"))
 
 
 def _keep_tail(process: Popen[bytes], output: bytearray) -> None:
-    with suppress(ValueError):  # The pipe was closed, with a writer left.
+    with suppress(ValueError):  # The pipe was closed while a leftover child still had its other end.
         while process.stdout and (chunk := process.stdout.read(_KEPT_BYTES)):
             output += chunk
             del output[:-_KEPT_BYTES]
@@ -233,7 +233,7 @@ def measure_speed(server: Server) -> Result:
         return int((event.get("usage") or {}).get("completion_tokens", 0))
 
     fields = GREEDY | {"prompt": "Once upon a time", "max_tokens": server.room_for(_SPEED_TOKENS)}
-    # A chunk is not a token: a drafter sends several at once.
+    # Count tokens by the usage figures, not by chunks: with a drafter, a chunk has several tokens.
     fields |= {"ignore_eos": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     arrivals: dict[int, float] = {}
     started = time.monotonic()

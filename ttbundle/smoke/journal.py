@@ -1,4 +1,4 @@
-"""A run as it goes, on the screen and in its folder. The marker there is deleted first and written last."""
+"""Showing and storing a run. Its PASSED or FAILED file is deleted first and written last."""
 
 import os
 import time
@@ -27,7 +27,7 @@ _MARKERS = {PASSED: "PASSED", FAILED: "FAILED"}
 _REPORT, _JUNIT, _SUMMARY, _ENTRIES = "run.json", "junit.xml", "SUMMARY.md", "entries"
 _FILES = (*_MARKERS.values(), _REPORT, _JUNIT, _SUMMARY)
 _LOCK = ".ttbundle-smoke"
-"""It also shows that the files beside it are ours to replace."""
+"""The results folder's lock file. Its presence also shows that the files beside it are ours to replace."""
 _LOG_LINES = 60
 _LONGEST_DETAIL = 2000
 _SHOWN = 600
@@ -60,7 +60,7 @@ def emptied(folder: Path) -> Iterator[None]:
 
 
 def forget_results(bundle: Path, output: Path | None, environ: Mapping[str, str]) -> None:
-    """Remove the last run's results, so that they are not taken for those of a run that could not begin."""
+    """Remove the last run's results, so that a run which failed to start leaves no stale verdict."""
     with suppress(Failure, OSError):
         if ((folder := folder_for(bundle, output, environ)) / _LOCK).exists():
             with emptied(folder):
@@ -68,7 +68,7 @@ def forget_results(bundle: Path, output: Path | None, environ: Mapping[str, str]
 
 
 class Journal:
-    """Records a run, and cleans all its text. Other threads read `run`, so it is only ever replaced whole."""
+    """Records a run, with secrets masked. Other threads read `run`, so it is replaced and never mutated."""
 
     def __init__(self, folder: Path, name: str, tier: str, keys: Sequence[str]) -> None:
         self.folder, self._keys = folder, keys
@@ -78,11 +78,11 @@ class Journal:
         self.log: Path | None = None
 
     def clean(self, text: str) -> str:
-        """Return the text with no key and no control character."""
+        """Return the text with secrets masked and control characters removed."""
         return results.clean(text, self._keys)
 
     def say(self, text: str) -> None:
-        """Show a line. The terminal may be gone, and the run must still be cleared up."""
+        """Print a line, and ignore a closed terminal, since the run must still clean up."""
         with suppress(OSError):
             say(self.clean(text))
 
@@ -111,13 +111,13 @@ class Journal:
             thread.join()
 
     def new_log(self) -> IO[bytes]:
-        """Open a file for a server's output, which lasts until the next one or the end of this process."""
+        """Open a temporary file for a server's output. It lasts until the next call, or until exit."""
         self._output = TemporaryFile()  # noqa: SIM115
         self.log = Path(f"/proc/self/fd/{self._output.fileno()}")
         return self._output
 
     def note(self, text: str) -> None:
-        """Say something that the results must also have."""
+        """Print a note, and add it to the run's results."""
         self.update(notes=(*self.run.notes, self.clean(text)))
         self.say(text)
 
@@ -153,7 +153,7 @@ class Journal:
         return replace(self.run, seconds=round(time.time() - self.run.started_at, 3), log=lines)
 
     def finish(self, error: str) -> None:
-        """Write the reports, and then the marker."""
+        """Write the reports, and then the PASSED or FAILED file."""
         passed = not error and all(result.state != FAILED for result in self.run.results)
         run = replace(self.now(), state=PASSED if passed else FAILED, error=self.clean(error))
         write_atomic(self.folder / _REPORT, json_bytes(results.as_json(run)))

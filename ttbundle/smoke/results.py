@@ -13,7 +13,7 @@ from ttbundle.runtime.supervise.logs import plain
 
 FORMAT = 1
 RUNNING, PASSED, FAILED, SKIPPED = "running", "passed", "failed", "skipped"
-# No entry's name can begin with an underscore.
+# The built-in tests' names cannot clash with a spec's, which never begin with an underscore.
 SPEED, AGAINST = "_speed", "_against"
 
 _FIGURES = {
@@ -22,7 +22,7 @@ _FIGURES = {
     "tokens_per_second": "{:.1f} tokens/s",
     "agreement": "{:.1%} agreement",
 }
-# What `plain` leaves that XML forbids, a terminal obeys, or that turns the text around it.
+# Unsafe characters that `plain` leaves: C1 controls, bidirectional overrides, and two that XML forbids.
 _UNSAFE = "[\x80-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]"
 _LONGEST = 16_000
 
@@ -67,7 +67,7 @@ def verdict(problem: str, output: str = "") -> Result:
 
 
 def clean(text: str, keys: Iterable[str], longest: int = _LONGEST) -> str:
-    """Return text from a model, a program or a log with no key, only characters that show, and cut short."""
+    """Sanitise untrusted text: replace unsafe characters, mask `keys`, and cut out the middle if too long."""
     text = re.sub(_UNSAFE, "\ufffd", plain(text.encode(errors="replace")))
     spellings = {spelling for key in keys if key for spelling in (key, json.dumps(key)[1:-1])}
     for spelling in sorted(spellings, key=len, reverse=True):
@@ -95,7 +95,7 @@ def figures_line(run: Run) -> str:
 
 def junit(run: Run) -> bytes:
     """Return junit.xml."""
-    # Without a case of its own, a server that never started would read as a clean run.
+    # Report a run's error as a test case, or a server that never started would look like a clean run.
     whole = [Result("_run", "error", detail=run.error, output="\n".join(run.log))] if run.error else []
     cases, root = [*run.results, *whole], ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=run.bundle, tests=str(len(cases)))
@@ -125,7 +125,7 @@ def _block(text: str) -> str:
 
 
 def summary(run: Run) -> str:
-    """Return SUMMARY.md. Text that is not ours stands only in fenced blocks, where no markup takes effect."""
+    """Return SUMMARY.md. Untrusted text goes only in fenced blocks, where markup has no effect."""
     rows = [f"| `{result.name}` | {result.state} | {result.seconds:.1f} |" for result in run.results]
     about = [f"{name}: {value}" for name, value in run.server.items()]
     parts = [

@@ -1,4 +1,4 @@
-"""One run, from the first check to the marker."""
+"""One smoke run, from checking its options to writing its results."""
 
 import re
 import signal
@@ -49,7 +49,7 @@ class SmokeOptions(NamedTuple):
 
 
 class _Interrupted(BaseException):
-    """Its argument is the signal's number."""
+    """Raised on a stop signal, with the signal's number as its argument."""
 
 
 def smoke(request: SmokeOptions, environ: Mapping[str, str]) -> tuple[Journal, int]:
@@ -87,7 +87,7 @@ def _interruptible() -> Iterator[None]:
 
 
 def _secrets(environ: Mapping[str, str]) -> list[str]:
-    """List the values to mask, since a command may print its environment. A switch is no secret."""
+    """List the secrets to mask, as a command may print its environment. Values like 1 or "on" are skipped."""
     return [
         value.strip()
         for name, value in environ.items()
@@ -149,7 +149,7 @@ def _check_usage(request: SmokeOptions, bundle: Bundle, environ: Mapping[str, st
         options = parse_options(request.serve_args, environ)
         if options.action != "serve":
             raise BadUsage("after --, smoke takes only run.sh's options for serving", "See ./run.sh --help.")
-        prepare_launch(bundle, environ, options)  # A mistake is found before the reference boots.
+        prepare_launch(bundle, environ, options)  # Find bad options before the reference server boots.
     elif request.against and find_bundle(request.against, environ)[0].resolve() == bundle.root:
         raise _ITSELF
 
@@ -157,7 +157,7 @@ def _check_usage(request: SmokeOptions, bundle: Bundle, environ: Mapping[str, st
 def _subject(
     request: SmokeOptions, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> AbstractContextManager[Server]:
-    """Return the server under test. A URL is checked at once, and a bundle starts when this is entered."""
+    """Return a context for the server under test. A URL is checked now, and a bundle starts on entry."""
     if request.url is None:
         return servers.bundle_server(bundle, request.port, request.serve_args, environ, journal)
     server = Server(base_url("--url", request.url), key_in(environ), model=request.model or "")
@@ -167,7 +167,10 @@ def _subject(
 def _comparison(
     name: str, request: SmokeOptions, bundle: Bundle, environ: Mapping[str, str], journal: Journal
 ) -> Callable[[Server], Result]:
-    """Return the test against a reference, whose server is stopped by then, as it may need the same chips."""
+    """Collect the reference's tokens, and return the test that compares a server with them.
+
+    A reference that is started here is also stopped here, since the server under test may need its chips.
+    """
     try:
         with servers.reference_server(name, bundle, request.serve_args, environ, journal) as other:
             name = name if other.status else f"{other.model} at {other.url}"

@@ -34,11 +34,11 @@ from ttbundle.runtime.weights.folders import REVISION
 from ttbundle.smoke.journal import Journal
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}
-"""The model's own config could otherwise add a penalty."""
+"""Greedy sampling. The penalty is explicit, since the model's own config could otherwise add one."""
 OTHER_KEY = "TTBUNDLE_AGAINST_KEY"
 _LIST_SECONDS = 30
 _TASK_SECONDS = 600
-# These were set for the bundle under test, and would make the reference wrong in the same way.
+# The reference does not inherit these overrides, which could make it wrong in the same way as the bundle.
 _NOT_FOR_THE_OTHER = (
     PROFILE,
     REVISION,
@@ -51,13 +51,13 @@ class Server(Client):
     """A server under test, or its reference."""
 
     status: Status | None = None
-    """Its record, if it was found on this host."""
+    """Its status record, if it is a bundle's server on this host."""
     started_here: bool = False
     context: int | None = None
     chips: int = 0
 
     def addresses(self) -> set[object]:
-        """Return where it listens. Two spellings of one server's URL have one of these in common."""
+        """Return its resolved addresses, to tell whether two different URLs name the same server."""
         parts = urlsplit(self.url)
         try:
             found = socket.getaddrinfo(parts.hostname, parts.port or parts.scheme)
@@ -66,12 +66,12 @@ class Server(Client):
         return {(each[4], parts.path) for each in found}
 
     def room_for(self, tokens: int) -> int:
-        """Return how many of these tokens an answer may have: at most half of the context."""
+        """Return `tokens`, capped at half of the model's context."""
         return min(tokens, self.context // 2) if self.context else tokens
 
 
 def base_url(flag: str, text: str) -> str:
-    """Return a server's address as people paste it, less /v1 and what follows. Errors never repeat it."""
+    """Normalise a pasted URL to the part before /v1. Errors omit the URL, which may contain a secret."""
     try:
         parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         usable = parts.scheme in ("http", "https") and parts.port != 0
@@ -87,7 +87,7 @@ def base_url(flag: str, text: str) -> str:
 
 @contextmanager
 def time_limit(seconds: float, what: str = "it") -> Iterator[None]:
-    """Fail the block by an alarm, since a socket's timeout ends no trickle and no backtracking pattern."""
+    """Time the block out by SIGALRM, since a socket timeout stops neither a slow stream nor a slow regex."""
 
     def expire(*_: object) -> None:
         raise Failure(f"{what} timed out after {seconds:g} s")
@@ -110,7 +110,7 @@ def _names_of(bundle: Bundle) -> list[str]:
 def identify(
     bundle: Bundle, server: Server, profile: str, environ: Mapping[str, str], journal: Journal
 ) -> Server:
-    """Fill in what a server says of the bundle's model, and refuse one that has another model."""
+    """Fill in a server's model id, context, chips and task. Refuse one that serves another model."""
     with time_limit(_LIST_SECONDS, server.url):
         contexts, weights, mesh = server.served_models()
     settings = bundle.plan.profile(profile)
@@ -163,7 +163,7 @@ def bundle_server(
                 f"the server on port {status.port} was rolled back from what {bundle.root} contains",
                 "Restart it, or stop it and give no --port, to test what the folder contains.",
             )
-        # That start may have installed the bundle, and pinned its lock.
+        # Reopen the bundle, since the server's start may have installed it and updated bundle.lock.
         if not started_here and _is_outdated(status, open_bundle(bundle.root, environ)):
             raise Failure(
                 f"{bundle.root} has changed since the server on port {status.port} started",
@@ -184,7 +184,7 @@ def _started(
     journal.enter(f"starting {bundle.plan.name}")
     command = ["bash", str(bundle.root / "run.sh"), *args]
     env = control.with_own_python(environ) | {"TT_MODEL_PRINT": "", "NOTIFY_SOCKET": ""}
-    log = journal.new_log()  # Unlike the server's own, this one also gets what an install says.
+    log = journal.new_log()  # Unlike the server's own log, this also captures the install's output.
     streams = {"stdin": DEVNULL, "stdout": log, "stderr": log}
     with programs.start(command, signal.SIGTERM, env=env, start_new_session=True, **streams) as launcher:
         try:
@@ -208,10 +208,10 @@ def _is_outdated(status: Status, bundle: Bundle) -> bool:
     """Tell whether a server runs other code, settings or packages than its bundle now has."""
     if status.version:
         return status.version != version_in(bundle.root)
-    # Its launcher is too old to say.
+    # An older launcher records no version, so fall back to comparing file times with its start.
     files = (name for name in read_recipe_files(bundle.root) if name.startswith((PLAN, f"{ADAPTERS}/")))
     times = ((bundle.root / name).stat() for name in files)
-    # An archive can bring an mtime from the future, and a new link moves the ctime.
+    # Take the earlier time: an archive can bring a future mtime, and a new hard link updates the ctime.
     edited = any(min(each.st_mtime, each.st_ctime) > status.started_at for each in times)
     return edited or (bundle.python.exists() and not bundle.installed)
 
@@ -234,10 +234,10 @@ def reference_server(
         env[KEY] = key
     reference = open_bundle(folder, env)
     if reference.root != bundle.root and reference.state == bundle.state:
-        # In one state, the two would take turns to replace each other's weights.
+        # With a shared state folder, the two bundles would keep replacing each other's weights.
         env[STATE_DIR] = str(bundle.state / RUN / f"against-{digest_of(str(reference.root))[:12]}")
         reference = open_bundle(reference.root, env)
-    # A target's own options, such as --mock-mesh, say what hardware there is. That is the same for both.
+    # Pass on the target's options, such as --mock-mesh, since both servers have the same hardware.
     given, takes = parse_options(args, environ).target, target_for(reference.plan.kind).options
     same = [word for each in takes if each.flag in given for word in (each.flag, given[each.flag]) if word]
     return bundle_server(reference, None, same, env, journal)

@@ -1,4 +1,4 @@
-"""`--watch-port`: a page, and the run as JSON for it to show. No request names a file."""
+"""`--watch-port`: serves one web page, and the run as JSON. No request can choose a file to read."""
 
 import base64
 import hashlib
@@ -19,7 +19,7 @@ from ttbundle.smoke.journal import Journal
 from ttbundle.smoke.results import RUNNING, as_json, figures_line, tally
 
 _LINGER_SECONDS = 2
-"""How long the end waits for an open page, which asks every second, to learn the verdict."""
+"""How long to keep serving after the run, so that an open page, which polls each second, gets the verdict."""
 
 
 class _Server(ThreadingHTTPServer):
@@ -32,7 +32,7 @@ class _Server(ThreadingHTTPServer):
 
 
 def _policy(page: bytes) -> str:
-    """Return a policy under which only the page's own script and style run, whatever text gets into it."""
+    """Return a Content-Security-Policy that allows only the page's own script and style."""
     own = [
         f"{tag.decode()}-src 'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'"
         for tag, text in re.findall(rb"<(script|style)>(.*?)</\1>", page, re.DOTALL)
@@ -43,7 +43,7 @@ def _policy(page: bytes) -> str:
 
 
 def _as_bearer(authorization: str) -> str:
-    """Turn a login into a bearer's key, since a browser can send a key only as a password."""
+    """Turn a Basic auth password into a bearer token, since a browser can send a key only as a password."""
     scheme, _, login = authorization.partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):
@@ -96,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
 def watch_page(
     host: str, port: int, no_auth: bool, environ: Mapping[str, str], journal: Journal
 ) -> Iterator[None]:
-    """Serve the page while the block runs, under the same rules of exposure as a model's server."""
+    """Serve the page while the block runs, under the same rules for hosts and keys as a model's server."""
     try:
         exposure = with_key(Exposure(host_address("--watch-host", host), port, ""), environ, no_auth=no_auth)
         listener = claim_port(exposure.host, exposure.port, "--watch-")

@@ -12,9 +12,9 @@ from ttbundle.spec.problems import Problem
 from ttbundle.spec.schema import Spec
 
 MAX_PARSED = 500_000
-"""A larger file is left to the install, since parsing takes hundreds of times its size in memory."""
+"""A larger file is not parsed, since an AST takes hundreds of times the file's size in memory."""
 _NEW_IN_312 = r"""\b(r?f|fr)["']|^\s*type \w|\b(def|class) \w+\["""
-"""The bundle's Python may take such a line though an older one does not, so the install must judge it."""
+"""Matches syntax that may be valid only from Python 3.12, which the bundle may have though we do not."""
 
 
 def syntax_problems(spec: Spec) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CATALOG = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"
-"""Inside the package in a wheel, and beside it in a checkout."""
+"""The catalog's folder: inside the package when installed from a wheel, and beside it in a checkout."""
 
 
 def catalog() -> dict[str, Path]:

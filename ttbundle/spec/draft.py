@@ -1,4 +1,4 @@
-"""Drafting a spec from a model's name: each target is asked in turn, and the first that can serve it does."""
+"""Drafting a spec for a model. The targets are tried in order, and the first that can serve it is used."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def init_spec(
 
 
 def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> LoadedSpec:
-    """Load what `serve` is given. For a model, that is the spec drafted before, or else a new draft."""
+    """Load the spec for `serve`'s argument. For a model, reuse its earlier draft, or write a new one."""
     if not names_a_model(source):
         loaded = load_spec(source)
         if any(choice):
@@ -116,7 +116,7 @@ def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
     data = merged({"name": name, "weights": weights, "target": {"kind": target.kind}}, drafted.tables)
     if problems := checked(data)[1]:
         raise InvalidSpec(problems)
-    # A folder's name is among these lines, and a TOML comment cannot contain every character.
+    # These lines may include a folder's name, and a TOML comment cannot contain control characters.
     lines = ("".join(filter(str.isprintable, line)) for line in drafted.about.split("\n"))
     return "".join(f"# {line}\n" for line in lines) + dump_toml(data) + drafted.comments
 
@@ -124,7 +124,7 @@ def spec_text(name: str, weights: Table, target: Target, drafted: Draft) -> str:
 def _write(path: Path, name: str, model: Model, weights: Table, target: Target, drafted: Draft) -> None:
     if os.path.lexists(path):
         raise BadUsage(f"{path} already exists", "Choose another file with -o.")
-    if not target.takes("adapter"):  # A model with code of its own has the task and limits of that code.
+    if not target.takes("adapter"):  # An adapter's code sets the model's task and limits itself.
         drafted = with_drafted_task(drafted, model, weights)
     if "path" in weights:
         weights = weights | {"path": os.path.relpath(weights["path"], path.resolve().parent)}
@@ -137,5 +137,5 @@ def _is_same_folder(one: str, other: str) -> bool:
 
 
 def safe_name(text: str) -> str:
-    """Return the nearest text that can name a spec."""
+    """Turn any text into a valid name for a spec."""
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-._")[:64].rstrip("-._") or "model"

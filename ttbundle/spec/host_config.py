@@ -1,4 +1,4 @@
-"""The host's config.toml, which names once the sources of the packages that are on no index."""
+"""The user's config.toml, which gives every spec the sources of the packages that are on no index."""
 
 import os
 from collections.abc import Mapping

@@ -83,21 +83,21 @@ def load_spec(ref: str) -> LoadedSpec:
     problems += [replace(fault, file=_shown(_origin(fault.key, data, layers))) for fault in faults]
     if problems or not spec:
         raise InvalidSpec(problems)
-    # TOML writes a table's values before its tables. Taking that order now makes a bundle's own
-    # bundle.toml build the same bytes again.
+    # Round-trip through TOML, which puts a table's values before its subtables. With the keys in that
+    # order from the start, a rebuild from the bundle's own bundle.toml gives the same bytes.
     spec = Spec.model_validate(tomli.loads(dump_toml(spec.written())))
     return LoadedSpec(spec, tuple(layers), first.parent == CATALOG)
 
 
 def _inherited(parent: Table, child: Table) -> Table:
-    """Lay `child` over `parent`, less what it unsets and what describes something that it replaces."""
+    """Merge `child` over `parent`, without the keys that it unsets or that suit other weights or hardware."""
     dropped = [*child.get("unset", ())]
     if any(_differs(at(parent, key), at(child, key)) for key in (("weights", "repo"), ("weights", "path"))):
         dropped += _OF_THE_WEIGHTS
     if _differs(at(parent, ("target", "kind")) or DEFAULT_KIND, at(child, ("target", "kind"))):
         dropped += _OF_THE_TARGET
     kept = without(parent, map(split, dropped))
-    # Code that is known to run with no name for its weights stays so with other weights.
+    # The parent's code is known to work with the generic model name, so keep that name with other weights.
     if at(parent, ("weights", "model_name")) == UNNAMED and "weights.model_name" not in dropped:
         kept = merged(kept, {"weights": {"model_name": UNNAMED}})
     return merged(kept, without(child, [("extends",), ("unset",)]))
@@ -108,7 +108,7 @@ def _differs(old: object, new: object) -> bool:
 
 
 def _find(ref: str, folder: Path) -> Path:
-    # The catalog comes before a folder: `build qwen36` leaves one of that very name.
+    # A catalog name wins over a folder, because `build qwen36` creates a folder named qwen36.
     path = folder / os.path.expanduser(ref)
     if os.path.isfile(path):
         return path.resolve()
@@ -173,13 +173,13 @@ def _read(path: Path) -> Table:
 
 
 def _lookalike(error: ValueError) -> str:
-    """Name the character at an error if it is not ASCII, as pasted curly quotes and spaces are not."""
+    """Return a hint if the character at a TOML error is not ASCII, such as a pasted curly quote."""
     found = error.doc[error.pos : error.pos + 1] if isinstance(error, tomli.TOMLDecodeError) else ""
     return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
 
 
 def _normalise(layer: Table, folder: Path) -> None:
-    """Put names and paths in one form, so that one file can be laid over another."""
+    """Normalise a file's names and make its paths absolute, in place, so that files can be merged."""
     if layer.get("format") == 1 and isinstance(layer.get("weights"), dict):
         layer["weights"].setdefault("model_name", UNNAMED)
     if isinstance(wheels := at(layer, ("packages", "wheels")), dict):
@@ -193,7 +193,7 @@ def _normalise(layer: Table, folder: Path) -> None:
     for key, text in local_paths(layer, folder):
         at(layer, key[:-1])[key[-1]] = absolute_source(text, folder)
     if isinstance(text := at(layer, ("weights", "repo")), str) and not has_secret(text):
-        # What is not a repo stays as it is, for the schema to report.
+        # A value that does not parse as a repo is left unchanged, for the schema to report.
         with suppress(ValueError):
             repo, revision, inside = split_hub(text)
             if not inside and (not revision or layer["weights"].setdefault("revision", revision) == revision):

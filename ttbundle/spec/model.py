@@ -1,4 +1,4 @@
-"""Reading what a draft needs to know of a model, from the Hub or a folder, and refusing what is no model."""
+"""Reading what a draft needs to know about a model, from the Hub or a folder."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def read_model(source: str) -> tuple[Model, Table]:
 
 
 def require_access(ref: HubRef) -> None:
-    """Refuse a repo that this login may not read. The fetch reports any other trouble, if it lasts."""
+    """Fail early if this Hub login may not read a repo. Network errors are left for the download."""
     from huggingface_hub import try_to_load_from_cache
 
     if not isinstance(try_to_load_from_cache(ref.repo, CONFIG, revision=ref.revision), str):
@@ -67,7 +67,7 @@ def named_repo(source: str) -> HubRef:
 
 
 def hub_licence(info: dict[str, Any]) -> str | None:
-    """Return the licence in what the Hub says of a repo, if it is one word."""
+    """Return the licence from a repo's Hub metadata, if it is a single word."""
     tags = [str(tag).removeprefix("license:") for tag in info.get("tags") or () if "license:" in str(tag)]
     stated = [at(info, ("cardData", "license")), at(info, ("cardData", "license", 0)), *tags]
     return next(
@@ -82,7 +82,7 @@ def _from_folder(folder: Path) -> tuple[Model, Table]:
     require_within_limits(folder)
     config = read_model_json(folder / CONFIG, folder)
     info = {"cardData": _card_data(folder / "README.md")}
-    # transformers records there what a model was loaded from.
+    # transformers records in `_name_or_path` the repo that a model was loaded from.
     parent = _parent(info) or _parent({"cardData": {"base_model": config.get("_name_or_path")}})
     bases, resembles = partial(_bases, parent, lambda: config), partial(_same_shape, lambda: config)
     model = Model(folder_name(folder), lambda: config, bases, files, resembles)
@@ -128,7 +128,7 @@ def _card_data(card: Path) -> object:
     with card.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_CARD_HEAD)
     with suppress(yaml.YAMLError, RecursionError):
-        # This loader makes only text, lists and tables.
+        # BaseLoader builds only strings, lists and dicts, so it is safe on untrusted YAML.
         return text.startswith("---") and yaml.load(text.partition("\n---")[0], yaml.BaseLoader)
     return None
 

@@ -1,4 +1,4 @@
-"""The author's own files in a spec: those that a build takes in, and those that a move would lose."""
+"""The local files that a spec names: those that a build copies, and those that a bundle cannot carry."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -17,18 +17,18 @@ from ttbundle.spec.values import is_lora_path, is_remote
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113 - Path raises for an unknown user and for a name that is too long
 
 MAX_TEMPLATE = 100_000
-"""It becomes one argument, and Linux allows 128 KiB."""
+"""A chat template is passed as one command-line argument, which Linux limits to 128 KiB."""
 _RELATIVE = ("./", "../", "~/")
 _LOST = "which a bundle cannot carry; ship it in a wheel or with the weights, or give it to run.sh"
 
 
 def absolute_source(text: str, folder: Path) -> str:
-    """Return a path as it is meant by a file in `folder`. An address stays as it is."""
+    """Resolve a path that is written in a file in `folder`. A URL is returned unchanged."""
     return text if is_remote(text) else str(folder / os.path.expanduser(text))
 
 
 def local_paths(data: Table, folder: Path) -> Iterator[tuple[Key, str]]:
-    """Yield each key that names a local file or folder for the build to take in, with its text."""
+    """Yield the key and value of each setting that names a local file or folder for the build to copy."""
     for key, text in list(nested_items(data)):
         if not (isinstance(text, str) and text):
             continue
@@ -39,7 +39,7 @@ def local_paths(data: Table, folder: Path) -> Iterator[tuple[Key, str]]:
 
 
 def path_problems(data: Table, reported: set[Key]) -> Iterator[Problem]:
-    """Yield a problem for each local path that is missing, or contains what no build would take."""
+    """Yield a problem for each local path that is missing or unusable, except for keys already `reported`."""
     for key, text in local_paths(data, Path("/")):
         if {key, key[:-1]} & reported:
             continue
@@ -66,7 +66,7 @@ def require_shippable(files: Mapping[str, Path], shown: str) -> None:
 
 
 def inline_files(data: Table, folder_of: Callable[[Key], Path]) -> Iterator[Problem]:
-    """Put each chat template's text in place of its path, and yield a problem for any other path."""
+    """Replace each chat template's path by its text. Yield a problem for other paths in args or env."""
     for key, value in list(nested_items(data)):
         place = key[2:] if key[:1] == ("profiles",) else key
         is_switch = place[:-1] == ("env",) and not owned_variable(str(key[-1]))
@@ -80,7 +80,7 @@ def inline_files(data: Table, folder_of: Callable[[Key], Path]) -> Iterator[Prob
 
 
 def _inline_template(args: list[object], folder: Path) -> None:
-    # What is not text stays in its place, for the schema to judge.
+    # Edit `args` in place, so that items which are not strings remain for the schema to check.
     end, lost = 0, []
     for option in split_options(map(str, args)):
         end += len(option.words)
@@ -94,7 +94,7 @@ def _inline_template(args: list[object], folder: Path) -> None:
 
 
 def _template(value: str, folder: Path) -> str:
-    """Return a template's text. vLLM tells that from a path by a brace or a line's end."""
+    """Return a chat template's text. As in vLLM, a value with a brace or a newline is text, not a path."""
     if set(value) & set("{}\n"):
         return value
     path = folder / os.path.expanduser(value)
@@ -108,7 +108,7 @@ def _template(value: str, folder: Path) -> str:
         raise ValueError(f"names {path}, which is not UTF-8 text; save it as UTF-8") from None
     if "{" not in text:
         raise ValueError(f"names {path}, which is not a Jinja template")
-    # An empty comment, so that no parser takes the text for a flag.
+    # Prefix an empty Jinja comment, so that a leading "-" is not parsed as a flag.
     return f"{{##}}{text}" if text.startswith("-") else text
 
 
@@ -124,6 +124,6 @@ def _paths_in(option: Option, folder: Path) -> list[str]:
 
 
 def _is_authors(value: str, folder: Path) -> bool:
-    """Return whether a value is a path of the author's, and not one that every host may have."""
+    """Return whether a value is a relative path, or is under the author's home or the spec's folder."""
     roots = (os.path.expanduser("~").rstrip("/"), str(folder).rstrip("/"))
     return value.startswith(_RELATIVE) or any(root and f"{value}/".startswith(f"{root}/") for root in roots)

@@ -25,7 +25,7 @@ class Problem:
 
     @classmethod
     def of(cls, key: Key, error: Failure | OSError, file: str = "") -> Problem:
-        """Reword a failure to use what a key names."""
+        """Turn an error about the file or folder that a key names into a problem with that key."""
         failure = as_failure(error)
         return cls(key, f"is wrong: {failure.message}. {failure.hint}".strip(), file)
 
@@ -81,7 +81,7 @@ def from_validation(error: ValidationError, root: type[Section] = SpecFile) -> l
     for each in error.errors():
         key, kind = each["loc"], each["type"]
         if key[-1] == "[key]" and kind == "value_error":
-            # pydantic's mark for a fault in a table's key, and not in its value.
+            # pydantic appends "[key]" when a table's key is invalid, rather than its value.
             key = key[:-1]
         if kind == "extra_forbidden":
             message = _unknown(key, root)

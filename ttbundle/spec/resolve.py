@@ -28,7 +28,7 @@ def hub_refs(spec: Spec) -> list[HubRef]:
 
 
 def pinned(spec: Spec, commits: Mapping[str, str]) -> Spec:
-    """Return the spec with commits in place of the revisions that `commits` names, by `repo@revision`."""
+    """Return the spec with its Hub revisions replaced by `commits`, which is keyed by `repo@revision`."""
     data = spec.written()
     for key, ref in _hub_places(spec).items():
         revision = commits.get(str(ref), ref.revision)
@@ -91,7 +91,7 @@ def to_toml(spec: Spec, wheels: Mapping[str, str]) -> bytes:
     data = without(spec.written(), [("packages", "wheels")])
     if spec.weights.path:
         data["weights"] |= {"path": LOCAL_WEIGHTS, "model_name": model_name(spec)}
-        data = Spec.model_validate(data).written()  # This puts the keys in the order of the next build.
+        data = Spec.model_validate(data).written()  # Order the keys as a rebuild from this file will.
     if spec.adapter and spec.adapter.code:
         data["adapter"]["code"] = f"{ADAPTERS}/{spec.name}"
     for name, source in spec.lora.items():
@@ -108,7 +108,7 @@ def dump_toml(data: Table) -> str:
 
 
 def profile_settings(spec: Spec) -> Iterator[tuple[str, Override]]:
-    """Return each profile's settings in full: the spec's own, with the profile's laid over them."""
+    """Yield each profile's name and full settings: the spec's own, with the profile's merged over them."""
     base = spec.model_dump(exclude_unset=True, include=set(Override.model_fields))
     base = without(base, [("target", key) for key in SHARED_TARGET_KEYS])
     for name, override in ({DEFAULT_PROFILE: Override()} | spec.profiles).items():
@@ -117,7 +117,7 @@ def profile_settings(spec: Spec) -> Iterator[tuple[str, Override]]:
 
 
 def target_keys(spec: Spec, settings: Override) -> Table:
-    """Return the keys under [target] that a profile has or inherits, but for the kind."""
+    """Return the [target] keys that a profile sets or inherits, except `kind`."""
     keys: Table = spec.target.model_dump(include=SHARED_TARGET_KEYS - {"kind"}, exclude_defaults=True)
     keys.update(settings.target.model_dump(exclude_defaults=True))
     return keys
@@ -139,7 +139,7 @@ def to_profile(spec: Spec, name: str, settings: Override) -> Profile:
         drafter=plan.Drafter(weights=hub_ref(drafter.weights), **drafter.model_dump(exclude={"weights"}))
         if drafter and drafter.weights
         else None,
-        # There is one kind of drafter, so `false` needs no parent to say which it turns off.
+        # There is only one kind of drafter, so `drafter = false` always turns off the default kind.
         drafter_off=Drafter().kind if drafter is False and target.takes("drafter") else None,
     )
     return target.with_defaults(profile)

@@ -26,7 +26,7 @@ _STAND_INS = {"name": "x", "weights": {"repo": "x/x"}}
 
 
 def checked(data: Table) -> tuple[Spec | None, list[Problem]]:
-    """Return the spec, or every problem at once."""
+    """Return the spec and no problems, or None and every problem."""
     problems = list(value_problems(data))
     spec, invalid = _validated(data)
     problems += _unreported(invalid, problems)
@@ -63,7 +63,7 @@ def _validated(data: Table) -> tuple[Spec | None, list[Problem]]:
 
 
 def _unreported(new: list[Problem], old: list[Problem]) -> list[Problem]:
-    """One mistake gets one line: skip what concerns a key at fault, or the table that contains it."""
+    """Return the `new` problems, except those on a key that `old` reports or on that key's table."""
     faulty = {each.key for each in old} | {each.key[:-1] for each in old if isinstance(each.key[-1], str)}
     if any(each.key in (("target",), ("target", "kind")) for each in old):
         new = [each for each in new if not each.message.startswith(_OTHER_TARGET)]
@@ -129,7 +129,7 @@ def _lora_problems(spec: Spec, profiles: Collection[Override]) -> Iterator[Probl
 
 
 def _profiles_problems(spec: Spec, profiles: Mapping[str, Override]) -> Iterator[Problem]:
-    """Yield each profile's problems. One that it merely inherits comes once, for the spec's own key."""
+    """Yield each profile's problems. An inherited problem is reported once, at the top-level key."""
     inherited: set[Problem] = set()
     for name, settings in profiles.items():
         for problem in _settings_problems(spec, name, settings):

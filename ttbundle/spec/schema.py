@@ -22,7 +22,7 @@ from ttbundle.runtime.targets import DEFAULT_KIND, TARGETS
 from ttbundle.spec import values as v
 
 FORMAT = 2
-"""Format 1 had no weights.model_name, and served every model as model-dir."""
+"""The spec format's version. Format 1 had no weights.model_name, and called every model "model-dir"."""
 MAX_PROFILES = 100
 
 
@@ -32,7 +32,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
     def written(self) -> Table:
-        """Return only the keys that were given, so that the result can be laid over another table."""
+        """Return only the keys that were given, so that the result can be merged over another table."""
         return self.model_dump(exclude_unset=True)
 
 
@@ -137,7 +137,7 @@ class Drafter(Section):
 
 
 def _drafter(value: Any) -> Any:
-    # Left to the union, one mistake would be reported once for each of its members.
+    # Validate by hand: pydantic would report one mistake once for each member of the union.
     if isinstance(value, dict):
         return Drafter.model_validate(value)
     if value is not False:

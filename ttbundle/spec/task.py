@@ -1,4 +1,4 @@
-"""Telling a model's task from its files, before there is a server to ask."""
+"""Detecting a model's task from its files, before there is a server to ask."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -21,11 +21,11 @@ from ttbundle.spec.schema import Spec
 
 _TOKENIZER = "tokenizer_config.json"
 _TEMPLATES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
-"""With the last one, Mistral's own library formats a conversation."""
+"""Files that give a model a chat template. With tekken.json, Mistral's own library formats the chat."""
 
 
 def with_drafted_task(drafted: Draft, model: Model, weights: Table) -> Draft:
-    """Name the task in a draft. The context of a model that generates nothing is left to vLLM."""
+    """Add the model's task to a draft, and drop max_model_len if that task generates no text."""
 
     def has_template() -> bool:
         if _TEMPLATES & model.files.keys():
@@ -38,20 +38,20 @@ def with_drafted_task(drafted: Draft, model: Model, weights: Table) -> Draft:
         return bool(read_hub_json(ref, _TOKENIZER).get("chat_template"))
 
     task = task_of(model.config(), model.files, has_template)
-    # vLLM also reads the limits of the tokenizer, of sentence-transformers and of a decoder.
+    # vLLM finds such a model's limit better: it also reads the tokenizer's and sentence-transformers'.
     tables = without(drafted.tables, [] if task.generates else [("serve", "max_model_len")])
     return drafted._replace(tables={"task": task.name, **tables})
 
 
 def with_needed_task(loaded: LoadedSpec, bundle: Path, *, ask_hub: bool) -> LoadedSpec:
-    """Name a spec's task if it has none, and its model's needs packages of its own.
+    """Fill in a spec's missing task, if the model's task needs extra packages.
 
-    Weights that name a commit must build with no network, so the Hub is asked of them only with `ask_hub`.
-    Otherwise the repo's name decides. A wrong guess costs only packages, as the server tells its own task.
+    A spec that pins a commit must build offline, so its config is fetched only with `ask_hub`. With no
+    config, the task is guessed from the repo's name. A wrong guess affects only which packages are installed.
     """
     spec = loaded.spec
     if not (spec.task or loaded.in_catalog or target_for(spec.target.kind).takes("adapter")):
-        with suppress(Failure):  # The start then finds the task, and says what to put in the spec.
+        with suppress(Failure):  # On failure, the server detects the task and says what to add to the spec.
             task = task_of(_config_of(spec, bundle, ask_hub), (), lambda: False)
             if task.requirements:
                 return replace(loaded, spec=Spec.model_validate(spec.written() | {"task": task.name}))
@@ -66,6 +66,6 @@ def _config_of(spec: Spec, bundle: Path, ask_hub: bool) -> Config:
     if fetched and fetched.repo == ref.repo:
         return dict(read_model_json(bundle / MODEL_DIR / CONFIG, bundle))
     if ask_hub or not is_commit(ref.revision):
-        repo_info(ref, retry=False)  # With no network, the download would be slow to give up.
+        repo_info(ref, retry=False)  # Fails fast when offline, where the download would be slow to give up.
         return dict(read_hub_json(ref, CONFIG))
     return {"architectures": [ref.repo]}

@@ -1,4 +1,4 @@
-"""The kinds of value in a spec: what people may type for each, and the one form that it is kept in."""
+"""The types of a spec's values: what each accepts, and how it is normalised."""
 
 import re
 from pathlib import PurePath
@@ -27,20 +27,20 @@ class GitSource(NamedTuple):
 
 
 class WrittenFloat(float):
-    """A TOML float that remembers its spelling, for where text is meant: 3.10 is not 3.1."""
+    """A TOML float that keeps its source text, so that `python = 3.10` is read as "3.10" and not "3.1"."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
 def hub_ref(text: str) -> HubRef:
-    """Return the repo and revision of a value that the schema has already put in its one form."""
+    """Parse `org/name[@revision]`, the form to which the schema normalises a Hub repo."""
     repo, _, revision = text.partition("@")
     return HubRef(repo, revision or "main")
 
 
 def folder_name(folder: PurePath) -> str:
-    """Return the name of the model in a folder, which in the Hub's cache is itself named after a commit."""
+    """Return the folder's name, or the repo's name if the folder is a snapshot in the Hub's cache."""
     cached = re.search(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$", str(folder))
     return cached[1] if cached else folder.name
 
@@ -51,7 +51,7 @@ def is_remote(source: str) -> bool:
 
 
 def parse_git(source: str) -> GitSource:
-    """Split `git+URL[@REF][#subdirectory=DIR]`, or raise a ValueError that continues a sentence."""
+    """Parse `git+URL[@REF][#subdirectory=DIR]`. A ValueError's text is worded to follow the key's name."""
     if not (match := _GIT.fullmatch(source.strip())):
         raise ValueError("must be git+URL@REF[#subdirectory=DIR], with an https, ssh or file URL")
     folder = (match["folder"] or "").removeprefix("./").strip("/")
@@ -83,7 +83,7 @@ def _hub_model(text: str) -> str:
 
 
 def is_lora_path(text: str) -> bool:
-    """Return whether an entry of [lora] is written as a path. Loading a spec makes any folder's so."""
+    """Return whether a [lora] entry is a path, not a repo. In a loaded spec, every folder is absolute."""
     return text.startswith(("/", ".", "~")) or "/" not in text
 
 
@@ -92,7 +92,7 @@ def _lora_source(text: str) -> str:
 
 
 def _wheel_source(text: str) -> str:
-    """Check a package's source, and put a Hub address in its one form."""
+    """Validate a package's source, and normalise a Hub URL to hf://org/repo[@revision][/path]."""
     if not is_remote(text):
         return text
     if text.startswith("git+"):
@@ -116,7 +116,7 @@ def requirement(text: str) -> str:
     """Check one entry of packages.requirements."""
     if re.search(r"[@/]|\.(whl|zip|tar\.gz)$", text):
         raise ValueError("is a URL or a path, which cannot be pinned; put the wheel under [packages.wheels]")
-    # Most are plain pins, and importing the full parser takes a twentieth of a build's time.
+    # Skip the full parser for a plain pin, since importing it takes 5% of a build's time.
     if not re.fullmatch(rf"{NAME}(==[0-9]+(\.[0-9]+)*)?", text):
         from packaging.requirements import InvalidRequirement, Requirement
 

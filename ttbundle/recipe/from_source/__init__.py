@@ -1,4 +1,4 @@
-"""Building a wheel from an sdist, a project, a plain package folder or git. The store keeps each one."""
+"""Building a wheel from an sdist, a project, a plain package folder or git. The store caches each wheel."""
 
 import re
 import shutil
@@ -28,7 +28,7 @@ from ttbundle.spec.paths import require_shippable
 from ttbundle.spec.values import GitSource
 
 _FORMAT = 1
-"""Part of each stored wheel's key. Raise it when the same source would give another wheel."""
+"""Part of each cached wheel's key. Increase it when the same source would give a different wheel."""
 _SOURCE_HASH = "source.sha256"
 
 Built = tuple[Package, Path]
@@ -49,7 +49,7 @@ def from_sdist(sdist: Path, store: Store, request: Request) -> Built:
 def from_folder(name: str | None, folder: Path, store: Store, request: Request) -> Built:
     """Return the wheel of a project or a plain package, as its files are now."""
     tree = read_tree(folder.resolve(), str(folder))
-    # A plain package takes its names from outside its files.
+    # A plain package's wheel also depends on the given name and the folder's name, so both are in the key.
     names = [] if is_project(tree.files) else [name, tree.folder.name]
     package, wheel = _stored([tree.sha256, *names], partial(_build, name, tree, store), store, request)
     return replace(package, commit=git.commit_of_checkout(tree.folder)), wheel
@@ -58,7 +58,7 @@ def from_folder(name: str | None, folder: Path, store: Store, request: Request) 
 def from_git(
     name: str | None, source: GitSource, store: Store, request: Request, pins: Iterable[Package]
 ) -> Built:
-    """Return the wheel of a folder in git. A ref keeps its commit from the first of `pins` to know it."""
+    """Return the wheel of a folder in git. If one of `pins` has a commit for this source, it is reused."""
     address = digest_of([re.sub(r"//[^/]*@", "//", source.url), source.ref, source.folder])[:16]
     commit = next((each.commit for each in pins if each.git_source == address), "")
     commit = commit or git.resolve(source, store)
@@ -72,7 +72,7 @@ def from_git(
 
 
 def check(name: str, path: Path) -> None:
-    """Refuse a folder or an sdist for all that shows without running its build."""
+    """Run the checks on a folder or an sdist that do not need it to be built."""
     if path.is_file():
         require_small(str(path), 1, path.stat().st_size)
     elif is_project((tree := read_tree(path.resolve(), str(path))).files):
@@ -86,7 +86,7 @@ def _build(name: str | None, tree: SourceTree, store: Store, scratch: Path, outp
         plain_package.build(name, tree, scratch, output)
         return tree.sha256
     _require_name(name, tree)
-    # In a copy, the build neither litters the source nor sees its hidden files.
+    # Build in a copy, so that the build neither writes into the source nor sees its hidden files.
     make_parents(copy := scratch / "project", list(tree.files))
     for file, path in tree.files.items():
         shutil.copy(path, copy / file)
@@ -95,7 +95,7 @@ def _build(name: str | None, tree: SourceTree, store: Store, scratch: Path, outp
 
 
 def _require_name(name: str | None, tree: SourceTree) -> None:
-    """Compare the name in pyproject.toml, which spares a long build of the wrong thing."""
+    """Refuse a project whose pyproject.toml declares another name, before a long build is wasted on it."""
     with suppress(KeyError, ValueError, TypeError, AttributeError):
         declared = name_of(tomli.loads(tree.files["pyproject.toml"].read_text("utf-8"))["project"]["name"])
         if name not in (None, declared):
@@ -129,9 +129,9 @@ def _build_with_uv(source: Path, shown: str, store: Store, scratch: Path, output
 def _stored(
     key: list[str | None], build: Callable[[Path, Path], str], store: Store, request: Request
 ) -> Built:
-    """Return the store's wheel for this key.
+    """Return the wheel that the store has cached under `key`.
 
-    If there is none, `build` gets a scratch folder and the wheel's folder, and returns the source's hash.
+    On a cache miss, `build(scratch, output)` writes the wheel into `output` and returns the source's hash.
     """
 
     def fill(scratch: Path, output: Path) -> None:

@@ -1,4 +1,4 @@
-"""Which of a source's files count, and writing files into a wheel whose bytes depend on nothing else."""
+"""Choosing which of a source's files go into its wheel, and writing that wheel reproducibly."""
 
 import base64
 import csv
@@ -25,7 +25,7 @@ MEDIA = (
     *("avi", "flac", "mov", "mp3", "mp4", "ogg", "wav", "ipynb", "pdf"),
     *("ckpt", "gguf", "onnx", "pt", "pth", "refpt", "safetensors", "tensorbin"),
 )
-"""The endings of pictures, sound, film, documents and weights, which a plain package leaves out."""
+"""The extensions of images, audio, video, documents and weights, which a plain package leaves out."""
 _LITTER = ("__pycache__", ".pyc", ".egg-info", "~")
 
 
@@ -40,7 +40,7 @@ class SourceTree(NamedTuple):
 
 
 def is_project(names: Collection[str]) -> bool:
-    """Return whether a folder with these files says how to build it."""
+    """Return whether these file names include a pyproject.toml or a setup.py."""
     return any(name in names for name in BUILD_FILES)
 
 

@@ -17,16 +17,16 @@ from ttbundle.spec.values import GitSource
 _SETTINGS = (
     # The same commit must give the same files, whatever this user's settings are.
     *("core.autocrlf=false", "core.eol=lf", "core.hooksPath=/dev/null", "core.fsmonitor=false"),
-    # A transfer that has stopped moving ends after a minute.
+    # Abort a transfer that has stalled for a minute.
     *("http.lowSpeedLimit=1", "http.lowSpeedTime=60", "gc.auto=0", "maintenance.auto=false"),
 )
 _OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
-"""Set inside a git hook, where they would turn these commands on the user's own repository."""
+"""A git hook sets these variables, which would point our commands at the user's own repository."""
 _LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
 
 
 def resolve(source: GitSource, store: Store) -> str:
-    """Return the commit that a branch, a tag or a commit's first letters stand for."""
+    """Resolve a branch, a tag or an abbreviated hash to a full commit hash."""
     if re.fullmatch(r"[0-9a-f]{40}", source.ref):
         return source.ref
     with store.in_use() as scratch:
@@ -38,7 +38,7 @@ def resolve(source: GitSource, store: Store) -> str:
             if name in commits:
                 return commits[name]
         if re.fullmatch(r"[0-9a-f]{7,39}", ref):
-            # No server finds a commit by its first letters, so this fetches the history without its files.
+            # A server cannot resolve an abbreviated hash, so fetch the history, without its files.
             _ask(source, repository, "fetch", "--quiet", "--filter=tree:0", "--tags", "origin")
             with suppress(ProgramFailed):
                 return _git(repository, "rev-parse", "--verify", f"{ref}^{{commit}}")
@@ -46,13 +46,13 @@ def resolve(source: GitSource, store: Store) -> str:
 
 
 def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
-    """Fetch the source's folder at `commit`, and return where it lies."""
+    """Check out the source's folder at `commit`, and return its path."""
     say(f"Fetching {source.folder or 'the files'} of {redact(source.url)}@{commit[:12]}")
     repository = _repository(source, scratch)
     try:
         _ask(source, repository, "fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", commit)
     except NeedsNetwork:
-        _ask(source, repository, "ls-remote", "origin", "HEAD")  # If this works, the commit is at fault.
+        _ask(source, repository, "ls-remote", "origin", "HEAD")  # If this works, the commit is missing.
         raise _no_such(source, f"commit {commit}") from None
     try:
         names = _git(repository, "ls-tree", "-r", "--name-only", f"{commit}:{source.folder}").splitlines()
@@ -68,7 +68,7 @@ def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
 
 
 def commit_of_checkout(folder: Path) -> str:
-    """Return the commit of the checkout that a folder is in, if the folder is exactly as it was committed."""
+    """Return HEAD of the git checkout that tracks a folder, or "" if there is none or the folder is dirty."""
     with suppress(Failure):
         commit, _ = _git(folder, "rev-parse", "HEAD", "HEAD:./").split()
         if not _git(folder, "status", "--porcelain", "--", "."):
@@ -77,7 +77,7 @@ def commit_of_checkout(folder: Path) -> str:
 
 
 def _repository(source: GitSource, scratch: Path) -> Path:
-    """Make an empty repository under the source's name: a plain package is imported by its folder's name."""
+    """Create an empty repository named after the URL, since a plain package is named after its folder."""
     name = re.sub(
         r"\W", "_", source.url.removesuffix("/.git").rstrip("/").rpartition("/")[2].removesuffix(".git")
     )
@@ -91,7 +91,7 @@ def _repository(source: GitSource, scratch: Path) -> Path:
 
 
 def _ask(source: GitSource, repository: Path, *arguments: str) -> str:
-    """Run a command that reaches the server."""
+    """Run a git command that contacts the remote, and raise NeedsNetwork if it fails."""
     try:
         return _git(repository, *arguments)
     except ProgramFailed as failure:

@@ -29,7 +29,7 @@ _DISTRIBUTIONS = {module: name_of(module) for module in _SAME_NAME.split()} | {
     "sklearn": "scikit-learn",
     "yaml": "pyyaml",
 }
-"""The package that provides each module. No other is guessed, since anyone could publish under its name."""
+"""The index package for each known module. Others are not guessed, since anyone could squat their names."""
 
 
 def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[str]]:
@@ -50,7 +50,7 @@ def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[
         for file, path in files.items()
         if file in imported or not _TEST.search(file.partition("/")[2])
     }
-    # A collection of models imports far more than serving needs, so its classes for vLLM decide.
+    # A collection of models imports far more than serving needs, so start from its vllm*.py files, if any.
     served = _reached([file for file in code if _ENTRY_POINT.search(file)] or code, files, imports)
     modules = {module.partition(".")[0] for file in served for module in imports(file)}
     modules -= {package, *sys.stdlib_module_names, *_IN_EVERY_BUNDLE}

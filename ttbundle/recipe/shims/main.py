@@ -1,10 +1,10 @@
-"""Where this bundle's scripts enter the launcher and the installer beside it."""
+"""The entry point through which this bundle's scripts run the launcher and the installer."""
 
 import gc
 import os
 import sys
 
-# ruff: noqa: PTH118, PTH120 - this much runs on the host's Python, which may be any
+# ruff: noqa: PTH118, PTH120 - this block runs on the host's Python, which may be of any version
 if sys.version_info < (3, 10):  # noqa: UP036
     bundle = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     for venv in (os.path.join(bundle, "venv"), os.environ.get("VENV", bundle)):
@@ -26,7 +26,7 @@ COMMANDS = {
 }
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # Imports make no garbage, and looking for it slows a start.
+    gc.set_threshold(100_000)  # Imports make no garbage, and collecting during them slows a start.
     here = Path(__file__).resolve().parent
     sys.path.insert(0, str(here))
     from ttbundle.runtime.base.errors import exit_code_of

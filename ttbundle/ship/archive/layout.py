@@ -1,8 +1,8 @@
-"""The format of an archive: a GNU tar whose first member, the manifest, declares all that follows.
+"""The format of an archive: a GNU tar whose first member, the manifest, declares all the other members.
 
-The manifest is JSON, a line for each member, so a reader can refuse it at the first bad line. It decides
-every header. So the reader parses none: it compares each with the one that it expects, and cannot be shown
-one thing while `tar` is shown another. `tarfile` takes ten times as long for a header.
+The manifest has one JSON line for each member, so a reader can refuse it at the first bad line. It determines
+every tar header, so the reader compares each header with the expected bytes instead of parsing it. An archive
+therefore cannot look different to us and to `tar`. `tarfile` would also take ten times as long per header.
 """
 
 import json
@@ -26,12 +26,12 @@ MAX_LINE = 16_384
 MAX_PATH = 1024
 MAX_DEPTH = 64
 MAX_NAME = 100 - len(f"/{MANIFEST}")
-"""With a longer name, the first member would need two headers."""
+"""The longest bundle name. With a longer one, the manifest would need a second, long-name header."""
 BLOCK = 512
 END = bytes(2 * BLOCK)
 CHUNK = 1 << 20
 SIZE = slice(124, 135)
-"""Where a small member's header has its size, in octal."""
+"""The position of the octal size field in a tar header."""
 
 FOLDER, FILE, PROGRAM, PRIVATE, LINK, SHARED = "folder", "file", "program", "private", "link", "shared"
 WITH_CONTENT = (FILE, PROGRAM, PRIVATE)
@@ -40,17 +40,17 @@ MODES = {FOLDER: 0o755, FILE: 0o644, PROGRAM: 0o755, PRIVATE: 0o600, LINK: 0o777
 _FIELD = 100
 _OWNER = b"0000000\0" * 2
 _TIME = b"%011o\0" % 1_577_836_800
-"""2020-01-01, so that one folder gives one archive. tar warns of a time of zero."""
+"""Every member's mtime is 2020-01-01, so that archives are reproducible. tar warns of an mtime of zero."""
 _TAIL = b"ustar  \0".ljust(BLOCK - 257, b"\0")
 _UNVARYING = sum(b" " * 8 + _TAIL)
 
 _PART = r"(?!\.\.?(?:/|\Z))[^/\0]{1,255}"
 _PATH = re.compile(rf"{_PART}(?:/{_PART}){{0,{MAX_DEPTH - 1}}}")
-# Going up after going down could pass through another link, and end up anywhere.
+# A symlink's target may have ".." only at its start: after another symlink, ".." could lead anywhere.
 _TARGET = re.compile(rf"((?:\.\.(?:/|\Z))*)(?:(?:\.|{_PART})(?:/|\Z))*")
 _NAME = re.compile(rf"\w[\w.+-]{{0,{MAX_NAME - 1}}}", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-# Whoever opens a bundle carries out what PENDING lists.
+# An archive may not contain these. For one, the next process to open the bundle would apply PENDING.
 _RESERVED = (MANIFEST, PENDING, STAGING, SAVED, RUN)
 _WEIGHTS = ("weights/", "model-dir/", "model-dir-")
 
@@ -95,7 +95,7 @@ class Manifest:
         return any(member.kind == PRIVATE for member in self.members)
 
     def to_bytes(self) -> bytes:
-        """Write the start of the archive: this manifest, and the top folder."""
+        """Return the start of the archive: this manifest as a tar member, and the top folder's header."""
         version = FORMAT if self.is_private else 1
         head = {"format": version, "name": self.name, "digest": self.digest, "entries": len(self.members)}
         text = "\n".join(map(json.dumps, (head, *self.members))).encode() + b"\n"
@@ -104,7 +104,7 @@ class Manifest:
 
 
 class BadArchive(Failure):
-    """An archive is damaged, or contains what none may."""
+    """An archive is damaged, or contains something unsafe."""
 
     def __init__(self, cause: str, hint: str = "Copy the archive again, or have it packed again.") -> None:
         super().__init__(cause, hint)
@@ -137,7 +137,7 @@ def _require_few(count: int) -> None:
 
 
 def safe_members(entries: Iterable[Member]) -> Iterator[Member]:
-    """Yield each member, or refuse an unsafe one. Its folder must come first, so none is behind a link."""
+    """Yield each member, or refuse an unsafe one. Its parent must be an earlier folder, never a symlink."""
     kinds = {"": FOLDER}
     for member in entries:
         _require_few(len(kinds))
@@ -181,12 +181,12 @@ def is_shared_shard(path: str) -> bool:
 
 
 def encoded(path: str) -> bytes:
-    """Give a path's bytes, whatever the locale."""
+    """Encode a path as UTF-8, whatever the locale."""
     return path.encode("utf-8", "surrogateescape")
 
 
 class Piece(NamedTuple):
-    """At most a CHUNK of a member's content, from `offset` on. It lies from `start` to `end` in its batch."""
+    """Up to a CHUNK of a member's content, from `offset` on. `start` and `end` locate it in its batch."""
 
     member: Member
     offset: int
@@ -197,7 +197,7 @@ class Piece(NamedTuple):
 
 
 def member_batches(manifest: Manifest) -> Iterator[tuple[list[Piece], int]]:
-    """Lay out all the members, and yield them in batches of about a CHUNK, each with its length."""
+    """Split the members' tar stream into batches of about a CHUNK, and yield each with its length."""
     pieces, length = [], 0
     for member in manifest.members:
         for offset in range(0, member.size or 1, CHUNK):
@@ -211,7 +211,7 @@ def member_batches(manifest: Manifest) -> Iterator[tuple[list[Piece], int]]:
 
 
 def header(top: str, member: Member) -> bytes:
-    """Write all that comes before a member's content."""
+    """Return a member's tar header, preceded by any long-name headers that it needs."""
     kind, path, size, value = member
     name = encoded(f"{top}/{path}/" if kind == FOLDER and path else f"{top}/{path}")
     link = encoded(value if kind == LINK else f"{top}/{value}") if kind in (LINK, SHARED) else b""
@@ -219,7 +219,7 @@ def header(top: str, member: Member) -> bytes:
 
 
 def padding(size: int) -> bytes:
-    """Write the zeros that fill the last block of a content of this size."""
+    """Return the zeros that pad content of this size to a whole block."""
     return bytes(-size % BLOCK)
 
 

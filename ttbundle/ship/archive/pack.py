@@ -27,10 +27,10 @@ from ttbundle.verify.check import Findings, bundle_root, check
 
 _NAMED = 20
 _LEVEL = 1
-"""Weights hardly compress at any level, and this one goes through them at the speed of a disk."""
+"""The zstd level. Weights hardly compress at any level, and level 1 keeps up with a disk."""
 _MOST_THREADS = 8
 _CLOCK_SLACK = 2 * 10**9
-"""A disk's times can be this much coarser than the clock's, in nanoseconds."""
+"""How far a file's timestamps may lag behind the clock, in nanoseconds, on a coarse filesystem."""
 
 
 class Packed(NamedTuple):
@@ -73,7 +73,7 @@ def pack(
         written, sha256 = write_archive(manifest, chosen.sources, checked_at, target)
     if not is_standard_output(output) and output.is_file() and not manifest.is_private:
         os.umask(umask := os.umask(0o077))
-        # It is as open as a new file, unless the bundle's own folder keeps others out.
+        # Give the archive a new file's usual mode, unless other users cannot enter the bundle's folder.
         output.chmod(0o666 & ~umask if root.stat().st_mode & stat.S_IXOTH else 0o600)
     edits = [each.shown(root) for each in chosen.edits]
     return Packed(output, sha256, digest, len(manifest.members), manifest.size, written, edits)
@@ -85,7 +85,7 @@ def is_standard_output(output: Path | None) -> bool:
 
 
 def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
-    # A damaged cache refuses nothing: only its whole files are packed.
+    # A damaged cache does not stop a pack, since only its intact files are packed.
     problems = [each for each in findings.problems if each.part not in findings.caches]
     bundle = findings.bundle
     usable = bundle and bundle.installed and findings.reports["packages"].checked
@@ -104,7 +104,7 @@ def _accepted(findings: Findings, keep_edits: bool) -> Bundle:
 
 @contextmanager
 def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
-    """Open the pipe, or a private file that appears under its name only once it is whole."""
+    """Open the output: a pipe or device as it is, or a private temporary file that is renamed at the end."""
     piped = is_standard_output(output)
     if piped or (output.exists() and not output.is_file()):
         with os.fdopen(os.dup(sys.stdout.fileno()), "wb") if piped else output.open("wb") as stream:
@@ -119,7 +119,7 @@ def _opened(output: Path, root: Path) -> Iterator[BinaryIO]:
         raise BadUsage(f"{output} would become a part of the bundle", "Name a file outside it with -o.")
     if output.exists() and output.stat().st_size and not _is_archive(output):
         raise BadUsage(f"{output} exists, and `pack` did not write it", "Move it away, or name another file.")
-    # It has one name, so that the next run takes over what a killed one left.
+    # The temporary name is fixed, so that the next run reuses the file that a killed run left.
     partial = output.with_name(f".{SCRATCH}{output.name}")
     if partial.is_symlink():
         partial.unlink()
@@ -145,7 +145,7 @@ def _is_archive(path: Path) -> bool:
 def write_archive(
     manifest: Manifest, sources: Mapping[str, str], checked_at: int, target: BinaryIO
 ) -> tuple[int, str]:
-    """Write an archive, and return its size and sha256. The manifest's hashes are from after `checked_at`."""
+    """Write an archive, and return its size and sha256. Files changed since `checked_at` are hashed again."""
     # zstd's own threads compress while the next files are read.
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     frame = zstandard.ZstdCompressor(_LEVEL, write_checksum=True, threads=threads).compressobj()
@@ -155,7 +155,7 @@ def write_archive(
             digest.update(packed := frame.compress(piece))
             written += target.write(packed)
             progress.count("Packing", done := done + len(piece), manifest.size, BYTES)
-    # After a failure the frame stays open, so that whoever reads it sees it cut short.
+    # A failure above skips this flush, so that a reader sees a truncated zstd frame.
     digest.update(packed := frame.flush())
     return written + target.write(packed), digest.hexdigest()
 
@@ -171,7 +171,7 @@ def _pieces(manifest: Manifest, sources: Mapping[str, str], checked_at: int) -> 
 
 
 def _content(member: Member, source: str, checked_at: int) -> Iterator[bytes]:
-    """Yield a file's content, and hash it a second time only if something has touched it since the first."""
+    """Yield a file's content, and fail if it has changed. It is hashed only if touched since `checked_at`."""
     file = os.open(source, os.O_RDONLY)
     try:
         before, left = os.fstat(file), member.size

@@ -1,4 +1,4 @@
-"""Reading an archive as it streams by. Nothing is written but what its manifest declares."""
+"""Reading an archive as a stream. Only what its manifest declares is written to disk."""
 
 import hashlib
 import io
@@ -22,12 +22,12 @@ from ttbundle.runtime.base.workers import workers
 from ttbundle.ship.archive import layout
 from ttbundle.ship.archive.layout import FILE, FOLDER, LINK, SHARED, BadArchive, Manifest, Member, encoded
 
-# Bytes and `os` throughout: this runs for each of 70,000 files.
+# This module uses bytes and `os` instead of pathlib, for speed: an archive has some 70,000 files.
 # ruff: noqa: PTH102, PTH211
 
 _SLOTS, _SLOT_BYTES = 24, 3 * layout.CHUNK
 _SHARED_MEMORY = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
-"""A slot for each batch that waits for the writer, which inherits it. A pipe would be slow."""
+"""Passes batches to the forked writer process, one in each slot. A pipe would be slow."""
 _LARGE = 100_000_000
 _BROKEN = "the archive is cut short or damaged"
 _FOREIGN = ("this is not an archive that `ttbundle pack` wrote", "Name the .tar.zst file as it was packed.")
@@ -35,9 +35,9 @@ _SEAL = os.urandom(16)
 
 
 class _Sealed:
-    """Reads the source, and then a frame of our own.
+    """Reads the source, followed by a sentinel zstd frame that contains _SEAL.
 
-    zstandard is silent about a frame that is cut short, but what follows such a frame does not decode.
+    zstandard reports no error for a truncated frame, but the sentinel does not decode after one.
     """
 
     def __init__(self, source: BinaryIO) -> None:
@@ -97,9 +97,9 @@ def _lines(stream: BinaryIO, length: int) -> Iterator[bytes]:
 
 
 def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
-    """Fill the empty `folder`. If this raises, what is in it is to be thrown away.
+    """Extract into the empty `folder`. If this raises, the caller must discard the folder's contents.
 
-    This process decompresses and checks, while another writes. Threads would only take turns.
+    This process decompresses and verifies while a second one writes. Threads would contend for the GIL.
     """
     root, tasks, done = bytes(folder) + b"/", deque[Future[None]](), 0
     digests: dict[str, Any] = {}
@@ -121,7 +121,7 @@ def extract(stream: BinaryIO, manifest: Manifest, folder: Path) -> None:
             task.result()
     if stream.read(len(layout.END + _SEAL) + 1) != layout.END + _SEAL:
         raise BadArchive("the archive does not end where it declared: it is cut short, or contains more")
-    # Links are last, so that nothing passes through one even on a disk that takes two spellings for one name.
+    # Create symlinks last, so that no write goes through one, even on a case-insensitive filesystem.
     for member in manifest.members:
         if member.kind == LINK:
             os.symlink(encoded(member.value), root + encoded(member.path))
@@ -148,7 +148,7 @@ def _write(parts: list[tuple[str, str, int, str, int, int, int]], root: bytes) -
         path = root + encoded(name)
         if kind == FOLDER:
             os.mkdir(path)
-        elif kind == SHARED:  # It becomes a copy, or an edit to one shard would reach the other.
+        elif kind == SHARED:  # Copy, since an edit to a hard-linked shard would change both.
             copy_hashed(os.fsdecode(root + encoded(value)), os.fsdecode(path), layout.MODES[kind])
         elif kind != LINK:
             flags = os.O_APPEND if offset else os.O_CREAT | os.O_EXCL

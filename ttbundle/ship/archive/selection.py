@@ -1,4 +1,4 @@
-"""What goes into an archive. It is a list of what belongs, never a folder less what does not."""
+"""Choosing what goes into an archive. Files are included from their records, never by excluding others."""
 
 import stat
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,7 @@ class Selection:
 
     members: dict[str, Member] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
-    """Where each file lies now."""
+    """The path on disk of each file, by its path in the archive."""
     edits: list[Mismatch] = field(default_factory=list)
 
     def add(self, listing: Listing) -> None:
@@ -40,7 +40,7 @@ class Selection:
             self.members[prefix + name] = Member(LINK, prefix + name, 0, target)
 
     def keep_edit(self, listing: Listing, problem: Mismatch) -> None:
-        """Take a file as it is in place of the recorded one, unless it is an added secret or log."""
+        """Pack a file as it was edited. Skip an added secret or log, and refuse any other secret."""
         file, path = problem.file, str(Path(listing.path, problem.file.name))
         self.members.pop(path, None)
         is_plain = file.path.is_file() and not file.path.is_symlink()
@@ -63,7 +63,7 @@ class Selection:
         unhashed = [path for path, member in self.members.items() if not member.value]
         hashes = dict(zip(unhashed, sha256_files([self.sources[path] for path in unhashed]), strict=True))
         folders, shards = set[str](), dict[tuple[str, str, int], str]()
-        # run.sh is last, so that what plain tar leaves of half an archive cannot be started.
+        # run.sh is last, so that a partial extraction by plain tar cannot be started.
         for path in sorted(self.members, key=lambda path: path == "run.sh"):
             member = self.members[path]
             if path in hashes:
@@ -73,7 +73,7 @@ class Selection:
                     folders.add(folder)
                     yield Member(FOLDER, folder)
             if member.kind == FILE and is_shared_shard(path):
-                # Plain tar makes a hard link of this, so it is only for shards that are linked already.
+                # Plain tar extracts SHARED as a hard link, so use it only for shards that share an inode.
                 inode = Path(self.sources[path]).stat().st_ino
                 first = shards.setdefault((path.partition("/")[2], member.value, inode), path)
                 member = member if first == path else Member(SHARED, path, 0, first)
@@ -81,7 +81,7 @@ class Selection:
 
 
 def _is_private(listing: Listing, name: str) -> bool:
-    """Tell whether a file is of weights that other users cannot read, by its own mode or by its folder's."""
+    """Tell whether a file is a weights file that other users cannot read, by its mode or its folder's."""
     if listing.weights is None or not name.startswith(listing.weights):
         return False
     file, folder = listing.folder / name, listing.folder / listing.weights
@@ -91,7 +91,7 @@ def _is_private(listing: Listing, name: str) -> bool:
 def select(
     findings: Findings, bundle: Bundle, environ: Mapping[str, str], options: Collection[str]
 ) -> Selection:
-    """Gather the recipe's files, and those of each part that `pack`'s options let in."""
+    """Select the recipe's files, and those of each part that `pack`'s options include."""
     recipe = Listing.of("", bundle.root, {RECIPE_FILES: "", **findings.recipe}, f"{LOCAL_LORA}/")
     files = {name: file._replace(executable=name in PROGRAMS) for name, file in recipe.tree.files.items()}
     listings = {RECIPE: [recipe._replace(tree=Tree(files))]}

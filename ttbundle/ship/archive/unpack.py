@@ -30,7 +30,7 @@ from ttbundle.verify.check import COMMON_PARTS
 from ttbundle.verify.recipe import strays
 
 _SLACK_PER_FILE = 2048
-"""A file wastes half a block, on average."""
+"""The disk space that a file wastes on average: half of a 4 KiB block."""
 
 
 class Unpacked(NamedTuple):
@@ -56,7 +56,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
             root = (output or Path(manifest.name)).resolve()
             point_hints_at(bundle=root)
             with writer.opened(root) as staging, ExitStack() as cleanup:
-                # As after an install, the bundle's own folder decides who gets in.
+                # As after an install, only the mode of the bundle's own folder restricts access.
                 cleanup.callback(os.umask, os.umask(0o022))
                 writer.require_name(root, manifest.name, "the archive")
                 updated, unpacked = (root / RECIPE_FILES).exists(), staging / "unpacked"
@@ -78,7 +78,7 @@ def _update(
                 incoming.update(locks.enter_context(part.receiving(root, environ, digests)))
             writer.require_movable(root, [name for name, theirs in incoming.items() if theirs is not None])
 
-        claim(COMMON_PARTS)  # Whatever they refuse is refused now, and not after gigabytes.
+        claim(COMMON_PARTS)  # Claim these before extracting, so that a refusal does not wait for gigabytes.
         busy = [name for name, theirs in incoming.items() if theirs is not None and is_in_use(root / name)]
         needed = manifest.size + len(manifest.members) * _SLACK_PER_FILE
         require_space(
@@ -103,7 +103,7 @@ def _update(
 
 
 def _make_way(root: Path, unpacked: Path, incoming: dict[str, Sequence[str] | None], busy: list[str]) -> None:
-    """Send the folders whose places a server uses to places beside those, for a restart to take up."""
+    """Redirect each folder that a running server uses to a sibling path, for the next restart to use."""
     for name in busy:
         other = next(filter(None, (part.beside(root, unpacked / name) for part in COMMON_PARTS)), None)
         if not other:
@@ -124,14 +124,14 @@ def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str
             say(f"Keeping your link on the way to {root / name}, and leaving out what the archive has for it")
         elif theirs is not None and os.path.lexists(unpacked / name):
             swaps[name] = (unpacked / name).rename(unpacked.with_name(f"part-{number}"))
-            # What lies behind a link stays where it is.
+            # If the folder is a symlink, save only the link and leave its target's files alone.
             edits += [name] if (root / name).is_symlink() else [f"{name}/{each}" for each in theirs]
         remove_tree(unpacked / name)
     return swaps, save_aside(root, not_ours(root, edits), root)
 
 
 def _give_to_owner(root: Path, manifest: Manifest, began: int) -> None:
-    """Give the new files to the folder's owner, since root may be unpacking for a service's user."""
+    """When running as root, chown the new files to the folder's owner, such as a service's user."""
     owner = root.stat()
     if os.geteuid() or not owner.st_uid:
         return

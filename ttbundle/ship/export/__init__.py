@@ -1,1 +1,1 @@
-"""Files for the engines that people already run: systemd, container builders, Kubernetes, SBOM scanners."""
+"""Files for tools that people already run: systemd, container builders, Kubernetes, SBOM scanners."""

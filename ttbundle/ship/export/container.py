@@ -20,10 +20,10 @@ WEIGHTS = f"{ROOT}/{LOCAL_WEIGHTS}"
 STATE = "/state"
 UID = 10001
 IS_READY = (RUN_SH, "--status")
-"""Succeeds once the model has answered, and until its engine dies."""
+"""The health check. It succeeds once the model has answered, and until its engine dies."""
 _RECIPE = (*PROGRAMS, SPEC, LOCK)
 _TAKE_OUT = "No image builds until the spec names it, or `ttbundle verify --repair` takes it out."
-# `build` puts none of these into a recipe, so they were left there by hand.
+# A `find` test for hidden files, secrets and logs. `build` puts none in a recipe, so any was added by hand.
 _PRIVATE = rf"\( -name '.*' -o -type f -regextype egrep -iregex '.*/({SECRET_FILE_NAME}|.*\.log)' \)"
 
 
@@ -92,7 +92,7 @@ def containerfile(bundle: Bundle, args: Sequence[str], base: str) -> Export:
 
 
 def _only_locked_packages(bundle: Bundle) -> str:
-    """Return shell that looks for additions when the image is built, which may be long after the export."""
+    """Return a shell command that fails if packages were added by hand. It runs when the image is built."""
     files = " ".join(f"{bundle.lock.site_packages}/{sign}" for sign in SIGNS)
     listed = f'test ! -e "$file" || grep -qF "\\"$file\\"" {CONTENTS}'
     refuse = f'echo "$file was added by hand." {quote(_TAKE_OUT)} >&2; exit 1'

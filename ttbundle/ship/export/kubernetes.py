@@ -39,7 +39,7 @@ def manifests(bundle: Bundle, args: Sequence[str], pods: Pods) -> Export:
     labels = {"app.kubernetes.io/name": "ttbundle", "app.kubernetes.io/instance": name}
     storage = {"requests": {"storage": _size("--storage", pods.storage)}}
     state = {"accessModes": ["ReadWriteOnce"], "resources": storage}
-    # In a StatefulSet each replica has a volume of its own. Locks do not work on every kind of shared one.
+    # A StatefulSet gives each replica its own volume. File locks do not work on some shared volumes.
     replicas = {
         "serviceName": name,
         "replicas": pods.replicas,
@@ -86,7 +86,7 @@ def _pod(service: Service, pods: Pods) -> Object:
         "securityContext": {
             "runAsNonRoot": True,
             **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), container.UID),
-            # Touching every file at each start would have the launcher hash the weights again.
+            # The default policy chowns every file at each start, so the launcher would rehash the weights.
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -103,7 +103,7 @@ def _server(service: Service, pods: Pods) -> Object:
     return {
         "name": "server",
         "image": container.checked_image(pods.image),
-        # It is the whole command, so that no argument of the image's own counts. $(NAME) would be a variable.
+        # This replaces the image's whole ENTRYPOINT. "$" is doubled, since Kubernetes expands $(NAME).
         "command": [container.RUN_SH, *(word.replace("$", "$$") for word in service.options.words)],
         "env": [
             {"name": key, "valueFrom": {"secretKeyRef": {"name": service.name, "key": key, "optional": may}}}
@@ -126,7 +126,7 @@ def _server(service: Service, pods: Pods) -> Object:
 
 
 def _liveness(service: Service, health: Object) -> Object:
-    """Make the liveness probe. It acts only if the launcher has not ended a dead or hung engine itself."""
+    """Make the liveness probe, a fallback for when the launcher fails to end a dead or hung engine."""
     options = service.options
     if options.restart_on_failure or not options.hang_seconds():
         return {}
@@ -143,7 +143,7 @@ def _resources(service: Service, pods: Pods) -> Object:
     if needs := service.needs:
         limits: Object = dict(needs.limits)
         if pods.hugepages and needs.hugepages:
-            # The DRA driver mounts them. Without this limit, the pod could use none.
+            # The DRA driver mounts the huge pages, but without this limit the pod could use none.
             limits["hugepages-1Gi"] = f"{needs.hugepages}Gi"
         if needs.claim:
             resources["claims"] = [{"name": _CLAIM}]
@@ -175,7 +175,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        """Quote all but a plain word, since Kubernetes takes more for a number or a boolean: 1e3, y."""
+        """Quote all but plain words. Kubernetes reads more strings as numbers or booleans, such as 1e3."""
         is_plain = re.fullmatch(r"[A-Za-z/][\w./-]+", text, re.ASCII)
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
 

@@ -17,7 +17,7 @@ _ADDRESS = "127.0.0.1"
 _ITS_OWN = ("--host", "--port", "--ssl-certfile")
 _RENAME = "Give the spec another serve.served_model_name, or the adapter another name under [lora]."
 _REQUESTS_AT_ONCE = 1024
-"""llama-swap turns away all but ten by default, and vLLM has a queue of its own."""
+"""llama-swap rejects requests beyond ten at once by default, but vLLM can queue them itself."""
 
 
 def configuration(bundles: Sequence[Bundle], args: Sequence[str]) -> Export:

@@ -116,7 +116,7 @@ def _model(ref: HubRef, roles: list[str], licence: str | None, unconfirmed: bool
 
 
 def _differing(bundle: Bundle, place: Place) -> Iterator[Component]:
-    """Yield the files that are served from a folder and that its source does not vouch for, if any."""
+    """Yield a component for the served weight files that differ from their source or are unconfirmed."""
     source, folder, marker = place
     if marker:
         vouched = {} if marker.from_cache_alone else marker.digests
@@ -127,7 +127,7 @@ def _differing(bundle: Bundle, place: Place) -> Iterator[Component]:
 
 
 def _local(bundle: Bundle) -> Iterator[Component]:
-    """Yield the weights, LoRA adapters and code that lie in the bundle, each with its files."""
+    """Yield the weights, LoRA adapters and code that are stored in the bundle, each with its files."""
     plan, weights = bundle.plan, bundle.plan.weights
     if files := _files(LOCAL_WEIGHTS, weights.files):
         yield _component(
@@ -137,7 +137,7 @@ def _local(bundle: Bundle) -> Iterator[Component]:
         if files := _files(f"{LOCAL_LORA}/{name}", adapter.files):
             yield _component(_MODEL, f"lora:{name}", name, {"role": "lora"}, components=files)
     if plan.adapter:
-        # An adapter may have been fixed in place, and then that is what runs.
+        # Hash the adapter's files now, since they may have been edited after the build.
         code = {name: sha256_file(path) for name, path in code_in(bundle.root / ADAPTERS).items()}
         yield _component(
             "library",
@@ -167,7 +167,7 @@ def _package(package: Package) -> Component:
 
 
 def _purl(package: Package) -> str:
-    """Make a package's URL, such that no scanner takes an author's wheel for the index's package."""
+    """Return a package's purl. Only an index package gets pkg:pypi, so that scanners confuse no other."""
     release = f"{quote(package.name)}@{quote(package.version)}"
     if package.origin == "index":
         return f"pkg:pypi/{release}"

@@ -23,9 +23,9 @@ from ttbundle.runtime.targets import target_for
 from ttbundle.runtime.targets.interface import DeployRequirements, TargetPlan
 
 START_TIMEOUT = 2 * BOOT_SECONDS
-"""A first start fetches the weights before its cold boot."""
+"""Twice the time for a boot, since a first start fetches the weights and then boots cold."""
 _LONGEST_NAME = 52
-"""A StatefulSet's name may be this long, which leaves room for its pods' labels."""
+"""The longest name for a StatefulSet that leaves room for the suffix in its pods' labels."""
 
 
 class Export(NamedTuple):
@@ -42,14 +42,14 @@ class Service:
 
     bundle: Bundle
     name: str
-    """It suits a unit, an image and a Kubernetes object."""
+    """A name that is valid for a systemd unit, an image and a Kubernetes object."""
     model: str
-    """The id that requests name."""
+    """The model's id in the API."""
     options: Options
     exposure: Exposure
     needs_key: bool
     stop_timeout: int
-    """It is longer than the launcher's own, which ends by clearing up after the engine."""
+    """Seconds to wait for a stop: longer than the launcher's timeout, so that it can clean up."""
     needs: DeployRequirements | None
 
     @property
@@ -77,7 +77,7 @@ def service_of(bundle: Bundle, args: Sequence[str]) -> Service:
         )
     launch = launch_of(bundle, {}, options)
     exposure = exposure_in(launch.vllm_args)
-    # This refuses the arguments that the launcher would. The target's part depends on the service's host.
+    # Plan a launch only to validate the arguments. The target's part is empty, as it depends on the host.
     plan_launch(launch, options, exposure, TargetPlan())
     if exposure.port == 0:
         raise BadUsage("with --port 0, no client could find the service", "Give it a port of its own.")

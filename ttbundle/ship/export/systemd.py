@@ -1,4 +1,4 @@
-"""A systemd unit that serves a bundle where it lies."""
+"""A systemd unit that serves a bundle from its current folder."""
 
 import os
 import pwd
@@ -24,7 +24,7 @@ ProtectHostname=yes
 ProtectKernelLogs=yes
 ProtectKernelModules=yes
 ProtectKernelTunables=yes"""
-"""Only root's systemd can set these up."""
+"""These settings work only in a system unit, not under `systemctl --user`."""
 _FILTERS = """\
 NoNewPrivileges=yes
 LockPersonality=yes
@@ -47,7 +47,7 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
     if not re.fullmatch(r"\w[\w.@-]*", user, re.ASCII):
         raise BadUsage(f"{user!r} is not a user's name", "Give --user a name or a number.")
     ordering = ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
-    # A private /tmp would hide whatever it needs from the host's.
+    # PrivateTmp would hide any of these paths that is under /tmp or /var/tmp.
     paths = filter(None, [bundle.root, state, *service.paths])
     needs_tmp = any(path.is_relative_to(top) for path in paths for top in ("/tmp", "/var/tmp"))
     settings = [
@@ -58,7 +58,7 @@ def unit(bundle: Bundle, args: Sequence[str], user: str | None = None, state: Pa
         "ReadWritePaths=/tmp" if needs_tmp else "PrivateTmp=yes",
     ]
     if needs := service.needs:
-        # DeviceAllow knows a driver's devices only if it is loaded by then.
+        # DeviceAllow can resolve a device class only if its driver is loaded before the unit starts.
         modules = [f"modprobe@{module}.service" for module in needs.modules]
         ordering += [f"Wants={' '.join(modules)}", f"After={' '.join([*modules, *needs.after])}"]
         settings += [
@@ -96,7 +96,7 @@ def _export(
     folder = f"{config}/systemd/{'user' if rootless else 'system'}"
     if service.needs_key:
         notes = [*notes, f"Put {KEY}=... into {config}/ttbundle/{service.name}.env, with mode 600."]
-    # Through bash, as systemd refuses many characters in a program's own path. ":" leaves each $ alone.
+    # Run through bash, as systemd refuses many characters in a program's path. ":" turns off $ expansion.
     command = " ".join(map(_word, [str(service.bundle.root / "run.sh"), *service.options.words]))
     lines = [
         f"# Made by `ttbundle export systemd`. Save it as {folder}/{service.name}.service.",
@@ -154,7 +154,7 @@ def _state(folder: Path | None) -> list[str]:
         ]
     if not str(folder).isprintable():
         raise BadUsage(f"systemd cannot name the folder {str(folder)!r}", "Give --state a plainer path.")
-    # A list of paths knows quotes and backslashes, and no \x.
+    # ReadWritePaths understands quotes and backslashes, but not the \x escapes that `_word` writes.
     path = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("%", "%%")
     return [f'ReadWritePaths="{path}"', _state_variable(folder)]
 
@@ -164,7 +164,7 @@ def _state_variable(folder: Path) -> str:
 
 
 def _default_user(root: Path) -> str:
-    """Choose the unit's user: the folder's owner can read it, and has the Hub login that made it."""
+    """Choose the unit's user: the folder's owner, who can read it, or _OWN_USER if root owns it."""
     if uid := root.stat().st_uid:
         return next((each.pw_name for each in pwd.getpwall() if each.pw_uid == uid), str(uid))
     for folder in (root, *root.parents):

@@ -29,13 +29,13 @@ def _tags(front: dict[str, Any]) -> list[Any]:
 
 
 def _authors_part(card: str, generated: str, where: str) -> tuple[dict[str, Any], str, str]:
-    """Return the metadata that is a card's author's, and their text before and after the generated part."""
+    """Return the author's own metadata in a card, and their text before and after the generated part."""
     (front, text), (ours, our_text) = _split(card, where), _split(generated, where)
     if block := _BLOCK.search(text):
-        # The first mark records the metadata of the last push, so that it can be told from the author's.
+        # The begin mark records the metadata that the last push generated. Any other is the author's.
         ours = _split(f"---\n{block[1]}\n---", where)[0]
         before, after = text[: block.start()], text[block.end() :]
-    else:  # A bundle's own card has no marks. The paragraphs that its author left untouched are ours.
+    else:  # A bundle's own card has no marks, so paragraphs equal to the generated ones count as ours.
         before, _, after = text.partition(our_text)
         before = "\n\n".join(each for each in before.split("\n\n") if each not in our_text.split("\n\n"))
     own = {key: value for key, value in front.items() if key not in ours or value != ours[key]}

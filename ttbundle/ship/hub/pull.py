@@ -1,4 +1,4 @@
-"""Reading the recipe in a repo, and fetching one commit of it. All is checked before the folder changes."""
+"""Fetching the recipe at one commit of a Hub repo. Everything is checked before the folder changes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from ttbundle.runtime.bundle.recipe_files import PENDING, REBUILD, RECIPE_FILES,
 from ttbundle.runtime.packages.install import compile_launcher
 from ttbundle.runtime.packages.store import open_store
 
-# Nothing else travels, so no list can reach the state, the environment or a file of the user's.
+# The only paths that a recipe may list, so that a pull cannot overwrite the state, venv/ or the user's files.
 _RECIPE = re.compile(
     r"(\.ttbundle|vllm_models|wheels)/.+|run\.sh|install\.sh|prepare_model_dir\.py"
     r"|bundle\.(toml|lock)|tt_kernel_manifest\.json|README\.md"
@@ -68,7 +68,7 @@ def _gather(ref: HubRef, remote: Mapping[str, HubFile], folder: Path, scratch: P
     here = {name: sha256 for name in listed if (sha256 := remote[name].check(folder / name))}
     fetched = fetch_all({scratch / name: (ref, remote[name]) for name in listed if name not in here})
     for name, expected in listed.items():
-        # The Hub's own editor and `tt-model publish` rewrite the card, and nothing runs it.
+        # The card may differ: the Hub's editor and `tt-model publish` rewrite it, and it is never run.
         if (here.get(name) or fetched[scratch / name]) != expected and name != CARD:
             raise Failure(f"{name} in {ref} is not the file that was pushed", _REMEDY)
     return {name: (folder if name in here else scratch) / name for name in listed}

@@ -57,7 +57,7 @@ def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
         say(f"Not pushing what you added to venv/ by hand: {', '.join(added)}")
 
     with TemporaryDirectory() as temporary, hub_errors(ref):
-        get_session().timeout = _SILENT_SECONDS  # The library would wait for ever on an upload.
+        get_session().timeout = _SILENT_SECONDS  # By default, a stalled upload never times out.
         scratch, info = Path(temporary), _open_repo(ref)
         head, remote = files_at(HubRef(ref.repo, str(info["sha"])))
         was_private = bool(info.get("private"))
@@ -65,7 +65,7 @@ def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
         if CARD in remote:
             fetch(head, remote[CARD], scratch / CARD)
         on_hub, local = _card_in(scratch), _card_in(bundle.root)
-        # A bundle that was pulled takes its card to a new repo.
+        # Merge in the local card if it was edited, or if it came from a pull and this repo has no card.
         travels = CARD in edited or (not on_hub and has_marks(local))
         card = merged_card(model_card(bundle.plan, bundle.lock), on_hub, local if travels else "")
         write_atomic(scratch / CARD, card.encode())
@@ -78,7 +78,7 @@ def push(bundle: Bundle, repo: str, *, private: bool | None = None) -> Pushed:
         changed = {name: at for name, at in paths.items() if not (name in remote and remote[name].check(at))}
         deleted = sorted(name for name in previous if name in remote and name not in paths)
         private = was_private if private is None else private
-        # It turns private before the upload and public after it, so that a failed push shows nothing new.
+        # Make the repo private before the upload, or public after it, so that a failure exposes nothing.
         if private and not was_private:
             HfApi().update_repo_settings(ref.repo, private=True)
         commit = _commit(ref, head.revision, changed, deleted) if changed or deleted else head.revision
@@ -113,7 +113,7 @@ def _require_portable(bundle: Bundle) -> None:
 
 
 def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
-    """Hash the recipe. An adapter that was fixed in place ships; any other edit would contradict the spec."""
+    """Hash the recipe's files. Only the adapter and the card may have been edited since the build."""
     digests = {}
     for name, built in listed.items():
         path = root / name
@@ -150,7 +150,7 @@ def _open_repo(ref: HubRef) -> dict[str, object]:
 def _previous_files(
     head: HubRef, remote: Mapping[str, HubFile], listed: Mapping[str, str], scratch: Path
 ) -> Mapping[str, str]:
-    """List what the last push left. All else in the repo is its author's, and stays."""
+    """List the files of the previous push. Any other file in the repo is its author's, and is kept."""
     if RECIPE_FILES in remote:
         return remote_listing(head, remote, scratch)
     if taken := [
@@ -166,7 +166,7 @@ def _previous_files(
 def _commit(ref: HubRef, parent: str, changed: Mapping[str, Path], deleted: Sequence[str]) -> str:
     api, additions = HfApi(), [CommitOperationAdd(name, path) for name, path in changed.items()]
     try:
-        # Left to itself, the Hub silently drops whatever the repo's .gitignore matches.
+        # Pass an empty .gitignore, or the Hub silently drops whatever the repo's own matches.
         api.preupload_lfs_files(
             ref.repo, additions, revision=ref.revision, gitignore_content="#\n", free_memory=False
         )

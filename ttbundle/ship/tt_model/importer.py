@@ -37,13 +37,13 @@ _CODE = "adapter"
 _PREPARE = "prepare_model_dir.py"
 _GENERATED = (MANIFEST, "run.sh", "install.sh", "README.md")
 _STATE = re.compile(r"^(venv|model-dir|weights|generated)(/|$)|(^|/)(\.|__pycache__(/|$))")
-"""What a bundle's host has added to it."""
+"""Matches what installing and serving add to a tt-model bundle, and hidden files. None is imported."""
 _STOCK_OVERRIDES = re.compile(r"(numpy|opencv-python-headless)\b")
-"""The Tenstorrent target limits the versions of these two by itself."""
+"""These two overrides need no import, since the Tenstorrent target limits their versions itself."""
 
 
 class Translation(NamedTuple):
-    """A spec's tables, the bundle's files by their paths beside it, and what could not be carried over."""
+    """A spec's tables, the files to copy (destination to source), and what could not be carried over."""
 
     data: Table
     copies: Mapping[str, str]
@@ -88,9 +88,9 @@ def import_bundle(where: str, output: Path | None) -> Imported:
             return copy(name, Path(scratch, "file")).read_bytes() if name in sizes else b""
 
     draft = translate(sizes, read, ref)
-    left = [str(Problem((), line)) for line in (*draft.left, *left)]  # That makes each line printable.
+    left = [str(Problem((), line)) for line in (*draft.left, *left)]  # Problem escapes unprintable text.
     notes = "".join(f"# Not carried over: {line}\n" for line in left) + ("\n" if left else "")
-    # It is not ./<name>, which is where `build` will write.
+    # The default folder is not ./<name>, since `build` will write the bundle there.
     spec = (output or Path(f"{draft.data['name']}-spec")) / f"{draft.data['name']}.toml"
     _write(spec, notes + dump_toml(draft.data), draft.copies, copy)
     return Imported(spec, left, [str(problem) for problem in checked(draft.data)[1]])
@@ -98,7 +98,7 @@ def import_bundle(where: str, output: Path | None) -> Imported:
 
 def _sizes_in(root: Path, left: list[str]) -> dict[str, int]:
     sizes = {PLAN: 0} if (root / PLAN).exists() else {}
-    # Only a bundle is walked: a wrong folder may be a whole home.
+    # Walk the folder only if it has a manifest: a mistyped path could be a whole home directory.
     for name, _ in (
         walk(root, skip=lambda name, _: bool(_STATE.search(name))) if (root / MANIFEST).exists() else ()
     ):
@@ -115,7 +115,7 @@ def _write(spec: Path, text: str, copies: Mapping[str, str], copy: Callable[[str
     if os.path.lexists(spec.parent) and (not spec.parent.is_dir() or any(spec.parent.iterdir())):
         raise BadUsage(f"{spec.parent} already exists", "Choose another folder with -o.")
     target = spec.parent.resolve()
-    # It has one name, so that the next run clears up after a killed one.
+    # The scratch name is fixed, so that the next run cleans up after a killed one.
     scratch = target.with_name(f".{SCRATCH}{target.name}")
     with locked(scratch, Failure(f"another import is writing {target}", "Wait for it."), folder=True):
         try:
@@ -125,7 +125,7 @@ def _write(spec: Path, text: str, copies: Mapping[str, str], copy: Callable[[str
                 copy(original, staged / path)
             (staged / spec.name).write_bytes(text.encode())
             if target.is_dir():
-                # It may be the user's working directory, which a rename would replace under them.
+                # Move the contents in, since the target may be the user's working directory.
                 for child in sorted(staged.iterdir(), key=Path.is_file):
                     child.rename(target / child.name)
             else:
@@ -158,7 +158,7 @@ def translate(names: Collection[str], read: Callable[[str], bytes], ref: HubRef 
     elif code:
         left.append("its code: the manifest names no entrypoint")
     data = _filled({key: _filled(value) if isinstance(value, dict) else value for key, value in data.items()})
-    # A variable or a setting that a spec may not contain is left out. Anything else stays, to be fixed.
+    # Drop invalid [env] entries and forbidden values such as secrets. Other problems stay, to be fixed.
     refused = {problem.key: problem for problem in checked(data)[1] if problem.key[0] == "env"}
     refused |= {problem.key: problem for problem in value_problems(data)}
     return Translation(without(data, refused), copies, [*left, *map(str, refused.values())])
@@ -189,7 +189,7 @@ def _wheels(manifest: TtModelManifest, names: Collection[str], left: list[str]) 
 def _packages(
     manifest: TtModelManifest, wheels: Collection[str], text: Callable[[str], str], left: list[str]
 ) -> Table:
-    """Make [packages] from the requirements. A line may contain a password, so it goes by number."""
+    """Make [packages] from the requirements. Skipped lines may contain passwords, so `left` gets numbers."""
     packages: Table = {"python": manifest.python, "vllm": manifest.vllm, "requirements": []}
     for number, line in _lines(text(manifest.overrides)):
         if not _STOCK_OVERRIDES.match(line):
@@ -210,7 +210,7 @@ def _packages(
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     for number, raw in enumerate(text.splitlines(), 1):
-        # The lock will have hashes of its own.
+        # Strip comments, continuations and --hash options: bundle.lock will have its own hashes.
         if line := re.sub(r"(^|\s)#.*|--hash=\S+|\\$", "", raw).strip():
             yield number, line
 
@@ -218,7 +218,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 def _code(
     manifest: TtModelManifest, names: Collection[str], taken: Collection[str], left: list[str]
 ) -> dict[str, str]:
-    """Find the files on the Python path, by their paths in the adapter. Name the rest, unless `taken`."""
+    """Map each code file's path in the adapter to its source. Other files not `taken` are noted in `left`."""
     folder = normpath(manifest.model_dir.strip("/"))
     prefix = "" if folder == "." else f"{folder}/"
     read = {*_GENERATED, normpath(manifest.requirements), normpath(manifest.overrides)}

@@ -15,7 +15,7 @@ _READ = [
     *("name", "arch", "schema_version", "tt_metal_version", "producer"),
     *("weights.repo_type", "deps.vllm.target_device"),
 ]
-"""The keys that lose nothing in an import. `_at` adds those that it reads."""
+"""The manifest's keys that are not reported as left out of an import. `_at` adds each key that it reads."""
 
 
 def _at(default: object, *keys: str) -> Any:

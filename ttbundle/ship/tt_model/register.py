@@ -1,7 +1,7 @@
-"""Entering a bundle in tt-model's index of installed models.
+"""Registering a bundle in tt-model's index of installed models.
 
 `tt-model rm` deletes an entry's folder without asking, so the entry names a disposable shim. The shim
-contains the bundle's path as text, and no link that a delete could follow.
+contains the bundle's path as text, and no symlink that a delete could follow.
 """
 
 import json
@@ -43,7 +43,7 @@ class Registration(NamedTuple):
 
 
 def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Registration:
-    """Enter a bundle in tt-model's index as local/NAME, by default under its own name."""
+    """Add a bundle to tt-model's index as local/NAME, by default under its own name."""
     name = bundle.plan.name if name is None else name
     if not re.fullmatch(r"\w[\w.-]{0,95}", name, re.ASCII):
         raise BadUsage(f"{name!r} cannot be a tt-model name", "Use letters, digits, and . _ or - after them.")
@@ -62,14 +62,14 @@ def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Re
             "self_contained": True,
             "thin": True,
             "backend": "vllm",
-            # Newer versions delete the first of these, and older ones the second.
+            # `tt-model rm` deletes install_dir in newer versions, and bundle_path in older ones.
             "install_dir": str(shim),
             "bundle_path": str(shim),
             "run_script": str(shim / "run.sh"),
             "arch": profile.arch or bundle.plan.kind,
             # `tt-model curl` takes this for the model's id.
             "weights": profile.serve.get("served_model_name", bundle.plan.name),
-            # There is no revision on the Hub to check for.
+            # This stops tt-model from checking the Hub for a newer revision.
             "pinned": True,
             "ttbundle": str(bundle.root),
         }
@@ -81,7 +81,7 @@ def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Re
 
 def _data_folder(environ: Mapping[str, str]) -> Path:
     cache = cache_home(environ)
-    # tt-model keeps to its former folder only until the new one exists: making that would hide its models.
+    # tt-model uses its old folder only until the new one exists, so creating that would hide its models.
     former, current = cache / "tt-kernel", cache / "tt-model"
     return former if former.exists() and not current.exists() else current
 

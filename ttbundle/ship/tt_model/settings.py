@@ -1,6 +1,6 @@
-"""From the variables and arguments with which a tt-model bundle starts vLLM to the tables of a spec.
+"""Translating the variables and arguments with which a tt-model bundle starts vLLM into a spec's tables.
 
-tt-model serves by run.sh, which authors edit, so the script outranks the manifest. It is read, never run.
+tt-model serves by run.sh, which authors edit, so the script overrides the manifest. It is parsed, never run.
 """
 
 import json
@@ -29,15 +29,15 @@ _EXPORT = re.compile(r"^([ \t]*)export[ \t]+(\w+)=(.*)$", re.MULTILINE)
 _COMMAND = re.compile(r'^CMD=\((.*?) "\$@"\)', re.MULTILINE | re.DOTALL)
 _SERVER = "vllm.entrypoints.openai.api_server"
 _STOCK = ("TT_VLLM_BUILTIN_MODELS", "TT_METAL_VISIBLE_DEVICES")
-"""What every generated script sets to a plain value, and our launcher sets for itself."""
+"""Variables that are not imported: every generated run.sh sets them, and so does our launcher."""
 _LOADED = ("MODEL_WEIGHTS_DIR", "HF_MODEL")
-"""The chips load what the first of these names, whatever --model says."""
+"""The model's code loads the weights that the first of these variables names, whatever --model says."""
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TEMPLATE = "chat_template.jinja"
 
 
 class Invocation:
-    """A bundle's variables and arguments. Each table takes out what it understands."""
+    """A bundle's variables and vLLM arguments. The method for each table removes those that it translates."""
 
     def __init__(self, manifest: TtModelManifest, script: str, left: list[str]) -> None:
         """Read run.sh's text, or else the manifest. What cannot be carried over is added to `left`."""
@@ -75,9 +75,9 @@ class Invocation:
             self.left.append("run.sh: its lines with CMD+=, unset or source")
 
     def tables(self, names: Collection[str], *, prepares: bool) -> Table:
-        """Return a spec but for its packages and code, for a bundle with files of these `names`.
+        """Return a spec's tables, except its packages and code. `names` are the bundle's files.
 
-        A bundle that `prepares` makes its model's folder.
+        `prepares` says that the bundle has a prepare_model_dir.py, which creates its model's folder.
         """
         return {
             "weights": self._weights(prepares),
@@ -120,13 +120,13 @@ class Invocation:
                 "the model's folder, whose files only its host knows: check weights.repo, and set "
                 "weights.config_from to the repo of its config.json, or delete it if that is the same"
             )
-            # No spec is valid with an empty one, so nothing is built on a guess.
+            # An empty config_from is invalid on purpose: the user must fix it before the spec builds.
             loaded, config_from = loaded if _REPO.fullmatch(loaded) else own, ""
         elif config_from == loaded:
             config_from = None
         elif pin := revisions.get(config_from or ""):
             config_from = f"{config_from}@{pin}"
-        # Its code has run with the weights under this name.
+        # Keep the generic model name, since the bundle's code has only run with that one.
         weights = {"repo": loaded, "revision": revisions.get(loaded) or None, "model_name": UNNAMED}
         return weights | {"config_from": config_from} if loaded else {}
 
@@ -149,7 +149,7 @@ class Invocation:
         return {"kind": _TARGET.kind, "arch": manifest.arch, "mesh": mesh, **exported, "config": config}
 
     def _template(self, names: Collection[str]) -> list[str]:
-        """Carry over a chat template. If only its host has it, the spec does not build until it is named."""
+        """Return the --chat-template arguments. If the bundle lacks the file, the user must supply it."""
         if (template := self._take("--chat-template")) is None:
             return []
         path = normpath(re.sub(r"^\$(HERE|\{HERE\})/", "", template))
@@ -168,7 +168,7 @@ class Invocation:
         for key in [key for key in Serve.model_fields if key != "args"]:
             flag = "--" + key.replace("_", "-")
             given = [option for option in self.flags if option.flag in (flag, f"--no-{flag[2:]}")]
-            # A value that the key cannot contain, such as 32k, stays among the arguments.
+            # A value that the schema rejects for this key, such as 32k, stays in `args`.
             with suppress(ValidationError, IndexError):
                 values = given[-1].values
                 value = values[0] if len(values) == 1 else values or given[-1].flag == flag
