@@ -106,48 +106,31 @@ def _patch_inductor_fallback_allow_list():
 _patch_inductor_fallback_allow_list()
 print("the rest")
 """,
-    "transformers/__init__.py": "",
-    "transformers/utils/__init__.py": "",
-    "transformers/utils/import_utils.py": """
-import importlib.metadata, os
-PACKAGE_DISTRIBUTION_MAPPING = importlib.metadata.packages_distributions()
-def define_import_structure(module_path, prefix=None):
-    return {"asked": (str(module_path), prefix), "by": os.getpid()}
-""",
     "server.py": """
-import importlib.metadata, os, sys
+import gc, sys
 from ttbundle.runtime.engine import hooks
-importlib.metadata.packages_distributions = listing = lambda: {"by": os.getpid()}
 finders = list(sys.meta_path)
-with hooks.quick_imports():
-    sys.path += sys.argv[1:]
-    import vllm, transformers
-    from transformers.utils.import_utils import PACKAGE_DISTRIBUTION_MAPPING, define_import_structure
-assert importlib.metadata.packages_distributions is listing and sys.meta_path == finders
-models, other = (f"{transformers.__path__[0]}/models", "models"), ("elsewhere", None)
-found = [define_import_structure(*call) for call in (models, models, other)]
-assert [each["asked"] for each in found] == [models, models, other]
-print(*("here" if each["by"] == os.getpid() else "fork" for each in (*found, PACKAGE_DISTRIBUTION_MAPPING)))
+print(hooks.import_vllm())
+assert sys.meta_path == finders and gc.isenabled()
 """,
 }
 
 
 @pytest.mark.parametrize(
-    ("version", "compiler_off", "more_path", "said"),
+    ("version", "compiler_off", "said"),
     [
-        ("0.25.1", "1", [], "the rest; fork fork here fork"),
-        ("0.25.1", "0", [], "compiler patched; the rest; fork fork here fork"),
-        ("0.25.1", "1", ["/more"], "the rest; fork fork here here"),
-        ("0.99.0", "1", [], "compiler patched; the rest; here here here here"),
+        ("0.25.1", "1", "the rest; True"),
+        ("0.25.1", "0", "compiler patched; the rest; True"),
+        ("0.99.0", "1", "compiler patched; the rest; False"),
     ],
 )
-def test_imports_skip_only_work_that_is_done_or_cannot_matter(
-    tmp_path, version, compiler_off, more_path, said
+def test_the_compilers_patch_is_skipped_only_on_a_booted_version_that_compiles_nothing(
+    tmp_path, version, compiler_off, said
 ):
     for name, text in LIBRARIES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    done = python(tmp_path / "server.py", *more_path, VERSION=version, TORCHDYNAMO_DISABLE=compiler_off)
+    done = python(tmp_path / "server.py", VERSION=version, TORCHDYNAMO_DISABLE=compiler_off)
     assert done.stdout.splitlines() == said.split("; ")
 
 

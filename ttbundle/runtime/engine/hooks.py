@@ -7,33 +7,19 @@ import ctypes
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from importlib import import_module, metadata
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import find_spec, module_from_spec
-from pathlib import Path
 from threading import Timer
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ttbundle.runtime.base.safe_fork import gc_paused, start_in_fork
 from ttbundle.runtime.engine import BOOTED_VERSIONS, NO_COMPILER
 
-_INDEXER = "transformers.utils.import_utils"
 _HEAD_START_SECONDS = 0.2
 """How long the tokenizer's copies are delayed, so that the API server can start the engine first."""
-
-
-class _Index(NamedTuple):
-    """What transformers computes at import by scanning files. `path` is the `sys.path` that was scanned."""
-
-    path: Sequence[str]
-    structures: dict[tuple[str, str | None], Any]
-    """The results of its `define_import_structure`, by their arguments."""
-    packages: Any
-    """Python's `packages_distributions()`, if this version of transformers asks for it."""
 
 
 def is_booted_version() -> bool:
@@ -41,70 +27,32 @@ def is_booted_version() -> bool:
     return getattr(import_module("vllm"), "__version__", "").partition("+")[0] in BOOTED_VERSIONS
 
 
-def _build_index() -> _Index:
-    """Build the index with transformers' own code. Call it only in a fork, as it half imports the package."""
-    for package in ("transformers", "transformers.utils"):
-        spec = find_spec(package)
-        assert spec
-        sys.modules[package] = module_from_spec(spec)  # Running it would import torch.
-    indexer, models = import_module(_INDEXER), Path(sys.modules["transformers"].__path__[0], "models")
-    calls: list[tuple[str, str | None]] = [(str(models), "models"), (str(models / "__init__.py"), None)]
-    structures = {call: indexer.define_import_structure(*call) for call in calls}
-    return _Index(sys.path, structures, vars(indexer).get("PACKAGE_DISTRIBUTION_MAPPING"))
+class _OverridesLoader(SourceFileLoader):
+    """Loads vLLM's patches of torch, except one that imports the whole compiler just to quieten its log."""
 
-
-@contextmanager
-def quick_imports() -> Iterator[None]:
-    """Speed up the first import of vLLM, which must be in this block. Only BOOTED_VERSIONS are patched."""
-    wait_for_index = cache(start_in_fork(_build_index))
-    runners: dict[str, Callable[[ModuleType], None]] = {
-        _INDEXER: lambda module: _run_indexer(module, wait_for_index())
-    }
-    if os.environ.get(NO_COMPILER) == "1":
-        runners["vllm.env_override"] = _run_overrides
-
-    class Importer(SourceFileLoader):
-        @classmethod
-        def find_spec(cls, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
-            spec = PathFinder.find_spec(name, path) if name in runners and is_booted_version() else None
-            if spec and spec.origin:
-                spec.loader = cls(name, spec.origin)
-            return spec
-
-        def exec_module(self, module: ModuleType) -> None:
-            runners[self.name](module)
-
-    sys.meta_path.insert(0, Importer)
-    try:
-        with gc_paused():
-            yield
-    finally:
-        sys.meta_path.remove(Importer)
-        wait_for_index()
-
-
-def _run_indexer(module: ModuleType, index: _Index | None) -> None:
-    """Execute transformers' `import_utils`, patched to use the results in `index` instead of scanning."""
-    list_packages = metadata.packages_distributions
-    if index and index.packages and index.path == sys.path:
-        metadata.packages_distributions = lambda: index.packages
-    try:
-        SourceFileLoader(module.__name__, str(module.__file__)).exec_module(module)
-    finally:
-        metadata.packages_distributions = list_packages
-    if index:
-        define = module.define_import_structure
-        vars(module)["define_import_structure"] = lambda module_path, prefix=None: (
-            index.structures.get((str(module_path), prefix)) or define(module_path, prefix)
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
+        # vLLM sets its version before it imports this module.
+        spec = (
+            PathFinder.find_spec(name, path) if name == "vllm.env_override" and is_booted_version() else None
         )
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.get_data(self.path).replace(b"\n_patch_inductor_fallback_allow_list()\n", b"\n\n")
+        with gc_paused():  # This is where torch is imported.
+            exec(compile(source, self.path, "exec", dont_inherit=True), vars(module))
 
 
-def _run_overrides(module: ModuleType) -> None:
-    """Execute vLLM's patches of torch, except one that imports the whole compiler just to quieten its log."""
-    source = (
-        Path(str(module.__file__)).read_bytes().replace(b"\n_patch_inductor_fallback_allow_list()\n", b"\n\n")
-    )
-    exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+def import_vllm() -> bool:
+    """Import the package vllm, and return whether it is one of BOOTED_VERSIONS. No other is patched."""
+    with ExitStack() as stack:
+        if os.environ.get(NO_COMPILER) == "1":
+            sys.meta_path.insert(0, _OverridesLoader)
+            stack.callback(sys.meta_path.remove, _OverridesLoader)
+        return is_booted_version()
 
 
 def inspect_models_in_a_fork() -> None:

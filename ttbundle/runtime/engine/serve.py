@@ -2,37 +2,49 @@
 
 import atexit
 import os
+import signal
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 from ttbundle.runtime.base.console import say
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.processes import open_files
+from ttbundle.runtime.base.safe_fork import gc_paused
 from ttbundle.runtime.engine import BOOTED_VERSIONS, ENGINE_MODULES, LISTENER, PLAIN, hooks
 from ttbundle.runtime.engine.gate import Gate
-from ttbundle.runtime.engine.hooks import is_booted_version
 from ttbundle.runtime.engine.owned import REFUSED_ARGUMENTS
 from ttbundle.runtime.engine.prefork import prefork_engine
 
 
 def main() -> None:
     """Serve with the arguments in `sys.argv`, using the start-up hooks if vLLM is one of BOOTED_VERSIONS."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The launcher keeps some signals blocked.
     listener = None
     if descriptor := os.environ.pop(LISTENER, None):
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
-    gate = Gate()
+    gate, inherited, last_step = Gate(), open_files(), ExitStack()
+    atexit.register(last_step.close)  # Registered before any library's handler, it runs after them all.
     if os.environ.get(PLAIN):
         _serve_plain(listener, gate)
-        return
-    api_server, last_step = os.getpid(), ExitStack()
-    atexit.register(last_step.close)  # As the first to be registered, it runs last.
+    elif hooks.import_vllm():
+        with _quick_exit(last_step):
+            _serve_with_hooks(listener, gate, inherited)
+    else:
+        say(f"The start-up hooks are off: they are known to fit only vLLM {' and '.join(BOOTED_VERSIONS)}.")
+        _serve_plain(listener, gate)
+
+
+@contextmanager
+def _quick_exit(last_step: ExitStack) -> Iterator[None]:
+    """If the block ends in an orderly way, add to `last_step` an exit that skips unloading the modules."""
+    api_server = os.getpid()
     try:
-        _serve_with_hooks(listener, gate)
+        yield
     except SystemExit as ending:
         if os.getpid() != api_server and isinstance(ending.code, int):  # This is the early fork.
             last_step.callback(hooks.exit_engine, ending.code)
@@ -40,20 +52,14 @@ def main() -> None:
     last_step.callback(hooks.exit_api_server)
 
 
-def _serve_with_hooks(listener: socket.socket | None, gate: Gate) -> None:
-    inherited = open_files()
-    with hooks.quick_imports():
-        if booted := is_booted_version():
-            from vllm.entrypoints.cli import serve
-            from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+def _serve_with_hooks(listener: socket.socket | None, gate: Gate, inherited: Collection[int]) -> None:
+    with gc_paused():
+        from vllm.entrypoints.cli import serve
+        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
-            hooks.inspect_models_in_a_fork()
-            hooks.copy_tokenizer_meanwhile()
-            hooks.skip_last_collection()
-    if not booted:
-        say(f"The start-up hooks are off: they are known to fit only vLLM {' and '.join(BOOTED_VERSIONS)}.")
-        _serve_plain(listener, gate)
-        return
+        hooks.inspect_models_in_a_fork()
+        hooks.copy_tokenizer_meanwhile()
+        hooks.skip_last_collection()
     cli_env_setup()
     modules = os.environ.get(ENGINE_MODULES, "").split(",")
     gate.stand_by(modules)
