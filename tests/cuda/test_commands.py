@@ -17,8 +17,8 @@ from support.small import put
 from ttbundle.runtime.base.locks import locked
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.targets.cuda import Cuda
-from ttbundle.runtime.targets.cuda.wheels import STOCK, Code, needs_of
-from ttbundle.runtime.targets.drafting import Model, Unsuitable, Wish
+from ttbundle.runtime.targets.cuda.wheels import STOCK, Capabilities, needs_of
+from ttbundle.runtime.targets.drafting import DraftOptions, Model, Unsuitable
 
 LIBCUDA = """\
 #include <stdlib.h>
@@ -57,15 +57,15 @@ def test_other_wheels_are_read_once_they_are_installed(host, build):
     (bundle.site_packages / "vllm").mkdir()
     (bundle.site_packages / "vllm/_C.abi3.so").write_bytes(junk + fatbin((2, 75)) + usual + b"\0" + usual)
     needs = needs_of(bundle)
-    assert (needs.oldest_driver, needs.code["vllm 0.99.0"]) == (525, Code((80, 90), (90,)))
-    assert [each for each in (75, 80, 89, 90, 120) if Code((80, 90), (90,)).runs_on(each)] == [
+    assert (needs.oldest_driver, needs.code["vllm 0.99.0"]) == (525, Capabilities((80, 90), (90,)))
+    assert [each for each in (75, 80, 89, 90, 120) if Capabilities((80, 90), (90,)).runs_on(each)] == [
         80,
         89,
         90,
         120,
     ]
-    assert not Code((86, 90)).runs_on(80)
-    assert not Code((86, 90)).runs_on(100)
+    assert not Capabilities((86, 90)).runs_on(80)
+    assert not Capabilities((86, 90)).runs_on(100)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_draft_takes_the_fewest_gpus_that_hold_the_weights_and_divide_the_head
         model = Model(
             "m", lambda: {"num_attention_heads": heads}, list, {"model.safetensors": gigabytes * 10**9}
         )
-        return Cuda().draft(model, Wish(scene.env, to_serve=True)).tables
+        return Cuda().draft(model, DraftOptions(scene.env, to_serve=True)).tables
 
     assert [draft(size) for size in (16, 30, 60)] == [{}, {"target": {"gpus": 2}}, {"target": {"gpus": 4}}]
     with pytest.raises(Unsuitable, match="do not fit"):

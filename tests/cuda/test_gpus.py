@@ -106,7 +106,7 @@ def test_in_a_container_a_server_is_confirmed_by_its_memory_and_pinned_near_its_
         ([H100], {}, "usr/bin", "no nvidia-smi"),
         ([H100, H100], {"driver": "570.86.15"}, "", "CUDA 13 need 580 or later"),
         ([H100], {}, "", "lower target.gpus"),
-        ([H100, L4], {}, "", "2 of one model"),
+        ([H100, L4], {}, "", "2 GPUs of one kind"),
         ([V100, V100], {}, "", "compute capability 7.0, and torch"),
         ([H100, MIG], {}, "", "0000:1b:00.0 (NVIDIA H100 80GB HBM3) is split into MIG"),
         ([H100, H100 | {"compute_cap": "[GPU requires reset]"}], {}, "", "--gpu-reset"),

@@ -44,7 +44,10 @@ def test_killing_the_inner_supervisor_leaves_nothing_either(host):
     os.kill(seen["supervisor"], signal.SIGKILL)
     assert process.wait() == 137
     assert_nothing_is_left(host, seen)
-    assert (host.status().state, host.status().detail) == ("failed", "the supervisor was ended by signal 9")
+    assert (host.status().state, host.status().detail) == (
+        "failed",
+        "the inner launcher was ended by signal 9",
+    )
 
 
 def test_a_hangup_is_ignored_under_nohup(host):

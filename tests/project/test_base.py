@@ -71,9 +71,16 @@ def test_a_walk_follows_links_to_folders_but_never_in_a_circle(tmp_path):
     put(tmp_path / "b/two")
     (tmp_path / "a/to-b").symlink_to("../b")
     (tmp_path / "b/to-a").symlink_to("../a")
-    (tmp_path / "a/up").symlink_to("..")
     found = {name: entry.is_dir() for name, entry in walk_through_links(tmp_path / "a")}
-    assert found == {"one": False, "to-b/to-a": True, "to-b/two": False, "up": True}
+    assert found == {"one": False, "to-b/to-a": True, "to-b/two": False}
+
+
+def test_a_walk_reaches_the_files_behind_a_link_to_a_folder_above_it(tmp_path):
+    """Python can import them by that link, so the tensors' key must cover them."""
+    put(tmp_path / "util.py")
+    put(tmp_path / "models/a.py")
+    (tmp_path / "models/top").symlink_to("..")
+    assert "top/util.py" in dict(walk_through_links(tmp_path / "models"))
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', '{"format": "1", "rows": []}', "[" * 5000])

@@ -13,7 +13,7 @@ from support.bundles import clean_env, ttbundle
 from support.hub import LocalHub, tiny_model
 
 from ttbundle.runtime.base.errors import BadUsage
-from ttbundle.runtime.targets.drafting import Model, Wish
+from ttbundle.runtime.targets.drafting import DraftOptions, Model
 from ttbundle.spec.catalog import catalog
 from ttbundle.spec.draft import Choice, choose, init_spec, spec_to_serve
 from ttbundle.spec.load import load_spec
@@ -133,7 +133,7 @@ def test_init_refuses_what_is_no_model(model, source, said):
     ],
 )
 def test_a_cpu_drafts_context_fits_the_model_and_a_1_gib_cache(config, context):
-    _, draft = choose(Model("a/b", lambda: config, list, {}), Choice(), Wish(NO_CARDS))
+    _, draft = choose(Model("a/b", lambda: config, list, {}), Choice(), DraftOptions(NO_CARDS))
     assert draft.tables["serve"] == {"max_model_len": context}
     assert "because this host has no Tenstorrent card" in draft.about
 
@@ -151,7 +151,7 @@ def test_a_huge_config_is_refused_and_a_huge_card_is_not_read_whole(model):
     os.truncate(model / "README.md", 4 << 30)
     assert ttbundle("init", "tuned", preexec_fn=capped).returncode == 0
     os.truncate(model / "config.json", 4 << 30)
-    assert "has 4.3 GB, and the limit is 64 MB" in ttbundle("init", "tuned", preexec_fn=capped).stderr
+    assert "is 4.3 GB, and the limit is 64 MB" in ttbundle("init", "tuned", preexec_fn=capped).stderr
 
 
 def test_serve_refuses_a_model_that_is_larger_than_the_memory_and_writes_nothing(model):

@@ -69,7 +69,7 @@ def test_any_grant_is_refused_or_gives_exactly_the_mesh(text, mesh):
     try:
         grant = chips.parse_grant(text)
         assert chips.parse_grant(",".join(grant)) == grant
-        assert len(chips.as_written(mesh, grant)) == mesh.chips
+        assert len(chips.visible_without_cards(mesh, grant)) == mesh.chips
     except NoDevices:
         pass
 

@@ -17,7 +17,7 @@ from support.stand_in import eventually, run_sh
 
 from ttbundle.runtime.bundle import open_bundle
 from ttbundle.runtime.launch.host import lay_out
-from ttbundle.runtime.targets.tenstorrent.chips import as_written
+from ttbundle.runtime.targets.tenstorrent.chips import visible_without_cards
 from ttbundle.runtime.targets.tenstorrent.mesh import MESHES, parse_mesh
 
 pytestmark = pytest.mark.stack
@@ -170,7 +170,7 @@ def test_smollm2_tt_answers_on_a_mock_mesh_and_leaks_nothing(moved, environ, sta
 
 def test_the_plugins_own_rule_turns_what_we_emit_into_the_mesh(moved, environ, state):
     meshes = [*MESHES, parse_mesh("2x4")]
-    cases = [(mesh.name, mesh.chips, ",".join(as_written(mesh, None))) for mesh in meshes]
+    cases = [(mesh.name, mesh.chips, ",".join(visible_without_cards(mesh, None))) for mesh in meshes]
     grids = json.loads(seen(in_plan(moved, environ, PLUGINS_RULE, json.dumps(cases))))
     assert grids == [[mesh.rows, mesh.columns] for mesh in meshes]
 

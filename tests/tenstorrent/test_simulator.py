@@ -56,8 +56,11 @@ def test_a_simulated_step_may_take_an_hour_unless_the_operator_says_otherwise(ma
         assert parse_options(["--hang-timeout", "5"], {}).hang_seconds(claim.step_seconds) == 5
 
 
-def test_its_caches_are_listed_and_pruned_like_a_cards(make_bundle, environ):
-    bundle = make_bundle(launcher=True)
+@pytest.mark.parametrize(
+    "more", ["", 'profiles.wide.target.mesh = "P150x4"'], ids=["alone", "beside-a-wider"]
+)
+def test_its_caches_are_listed_and_pruned_like_a_cards(make_bundle, environ, more):
+    bundle = make_bundle(more, launcher=True)
     for extra in ((), ("--env", "OLD=1")):
         launch = prepare_launch(bundle, environ, [*SIMULATOR, *extra])[0]
         make_private(launch.private_dir)

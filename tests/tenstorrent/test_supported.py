@@ -20,7 +20,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.bundle import LOCK, PLAN, open_bundle
 from ttbundle.runtime.engine.arguments import split_options
-from ttbundle.runtime.targets.drafting import Model, Unsuitable, Wish
+from ttbundle.runtime.targets.drafting import DraftOptions, Model, Unsuitable
 from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 from ttbundle.runtime.targets.tenstorrent.supported import published
 from ttbundle.spec.draft import Choice, choose, spec_text
@@ -39,7 +39,7 @@ def drafted(environ, tmp_path):
         raise Failure("it is gated")
 
     def drafted(repo, mesh=None, target="tenstorrent", **env):
-        wish = Wish(clean_env() | environ | env, to_serve=True)
+        wish = DraftOptions(clean_env() | environ | env, to_serve=True)
         chosen = choose(Model(repo, unreadable, list, {}), Choice(target, mesh), wish)
         return put(tmp_path / "draft.toml", spec_text("draft", {"repo": f"{repo}@{'a' * 40}"}, *chosen))
 

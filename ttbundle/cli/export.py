@@ -83,7 +83,7 @@ def serving(make: Callable[..., Export]) -> Callable[..., Export]:
 )
 @click.option("--rootless", is_flag=True, help="For `systemctl --user`. The state is then the bundle itself.")
 def systemd(bundle: Bundle, args: list[str], user: str | None, state: Path | None, rootless: bool) -> Export:
-    """Write a hardened unit that serves BUNDLE where it lies."""
+    """Write a hardened unit that serves BUNDLE in place."""
     from ttbundle.ship.export.systemd import unit, user_unit
 
     if rootless and user:

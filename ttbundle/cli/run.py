@@ -182,7 +182,7 @@ def stop(bundle: Bundle, port: int | None, force: bool, as_json: bool) -> int:
 @port_option
 @json_option
 def restart(bundle: Bundle, port: int | None, as_json: bool) -> int:
-    """Have a server take up what was rebuilt, pulled or unpacked, and lose no request.
+    """Switch a server to what was rebuilt, pulled or unpacked, and lose no request.
 
     It keeps its arguments, key, port and pid. If the new version does not come up, the old one serves.
     """

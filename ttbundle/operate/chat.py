@@ -1,6 +1,7 @@
 """`ttbundle chat`: one answer, or a conversation in the terminal."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -90,7 +91,7 @@ class Conversation:
         if self._task is CHAT:
             return {"messages": [*self._messages, {"role": "user", "content": prompt}]}
         if self._task is TRANSCRIPTION:
-            if not Path(prompt).is_file():
+            if not os.path.isfile(prompt):  # noqa: PTH113 - Path raises for a name that is too long
                 raise BadUsage(f"this model transcribes, and {prompt!r} is not a file", "Name an audio file.")
             return {"file": Path(prompt)}
         if self._task is RERANKING:

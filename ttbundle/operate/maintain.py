@@ -28,9 +28,12 @@ def examine_host(environ: Mapping[str, str]) -> list[Finding]:
     """Check that this host could serve a bundle of the catalog on the devices that it has."""
     # If no target is present, check them all, so that each says what is missing.
     targets = [target for target in TARGETS.values() if target.is_present(environ)] or [*TARGETS.values()]
-    locks = map(read_lock, CATALOG.glob("*.lock"))
+    locks = [
+        lock for lock in map(read_lock, CATALOG.glob("*.lock")) if TARGETS[lock.request.target] in targets
+    ]
+    strictest = max(locks, key=lambda lock: [*map(int, lock.request.glibc.split("."))])
     return [
-        Finding.of("platform", _platform, max(locks, key=lambda lock: lock.request.glibc)),
+        Finding.of("platform", _platform, strictest),
         Finding.of("memory", _memory, host_root(environ), 0),
         Finding.of("disk", _disk, Path.cwd(), min(target.stack.installed_bytes for target in targets)),
         *(finding for target in targets for finding in target.check_host(environ)),

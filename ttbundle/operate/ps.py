@@ -12,7 +12,7 @@ from ttbundle.operate.names import NamedBundle, RunningServer, known_bundles, ru
 from ttbundle.runtime.base.console import duration, report, size
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.tree import bytes_in
-from ttbundle.runtime.supervise.display import news_of, print_servers
+from ttbundle.runtime.supervise.display import details_of, print_servers
 from ttbundle.runtime.supervise.status import STOPPED, all_statuses
 
 DELETED = "deleted"
@@ -67,7 +67,13 @@ def _running(server: RunningServer) -> ServerRow:
     if not (status := server.status):
         return ServerRow(*server.place, DELETED, server.pid)
     return ServerRow(
-        *server.place, status.state, server.pid, status.url, status.chips, status.started_at, news_of(status)
+        *server.place,
+        status.state,
+        server.pid,
+        status.url,
+        status.chips,
+        status.started_at,
+        details_of(status),
     )
 
 

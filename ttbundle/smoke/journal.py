@@ -23,9 +23,9 @@ from ttbundle.runtime.supervise.status import RUN
 from ttbundle.smoke import results
 from ttbundle.smoke.results import FAILED, PASSED, Result, Run
 
-_MARKERS = {PASSED: "PASSED", FAILED: "FAILED"}
+_VERDICT_FILES = {PASSED: "PASSED", FAILED: "FAILED"}
 _REPORT, _JUNIT, _SUMMARY, _ENTRIES = "run.json", "junit.xml", "SUMMARY.md", "entries"
-_FILES = (*_MARKERS.values(), _REPORT, _JUNIT, _SUMMARY)
+_FILES = (*_VERDICT_FILES.values(), _REPORT, _JUNIT, _SUMMARY)
 _LOCK = ".ttbundle-smoke"
 """The results folder's lock file. Its presence also shows that the files beside it are ours to replace."""
 _LOG_LINES = 60
@@ -159,5 +159,5 @@ class Journal:
         write_atomic(self.folder / _REPORT, json_bytes(results.as_json(run)))
         write_atomic(self.folder / _JUNIT, results.junit(run))
         write_atomic(self.folder / _SUMMARY, results.summary(run).encode())
-        write_atomic(self.folder / _MARKERS[run.state], f"{run.id}\n".encode())
+        write_atomic(self.folder / _VERDICT_FILES[run.state], f"{run.id}\n".encode())
         self.run, self.phase = run, "finished"

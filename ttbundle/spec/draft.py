@@ -11,7 +11,7 @@ from ttbundle.runtime.base.errors import BadUsage
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.tables import Table, merged
 from ttbundle.runtime.targets import TARGETS, kinds_taking
-from ttbundle.runtime.targets.drafting import Draft, Model, Unsuitable, Wish
+from ttbundle.runtime.targets.drafting import Draft, DraftOptions, Model, Unsuitable
 from ttbundle.runtime.targets.interface import Target
 from ttbundle.spec.load import LoadedSpec, load_spec, names_a_model
 from ttbundle.spec.model import named_repo, read_model
@@ -34,7 +34,7 @@ def init_spec(
 ) -> Path:
     """Write a draft, by default to `<name>.toml`, and return where."""
     model, weights = read_model(source)
-    target, drafted = choose(model, choice, Wish(environ))
+    target, drafted = choose(model, choice, DraftOptions(environ))
     if name is None:
         name = safe_name(model.name.rpartition("/")[2])
         if _is_same_folder(name, source):
@@ -74,21 +74,21 @@ def spec_to_serve(source: str, choice: Choice, environ: Mapping[str, str]) -> Lo
         say(f"Using {path} as it is. Delete it to draft again.")
         return loaded
     model, tables = read_model(source)
-    target, drafted = choose(model, choice, Wish(environ, to_serve=True))
+    target, drafted = choose(model, choice, DraftOptions(environ, to_serve=True))
     model.config()  # A gated model is refused here, before anything is written or installed.
     _write(path, name, model, tables, target, drafted)
     say(f"Wrote {path}. The same command serves it again, with any changes that you make there.")
     return load_spec(str(path))
 
 
-def choose(model: Model, choice: Choice, wish: Wish) -> tuple[Target, Draft]:
+def choose(model: Model, choice: Choice, options: DraftOptions) -> tuple[Target, Draft]:
     """Return the first target that can serve the model, and a draft that says why no earlier one can."""
     kinds = _kinds(choice)
-    wish = wish._replace(keys={"mesh": choice.mesh} if choice.mesh else {}, named=any(choice))
+    options = options._replace(keys={"mesh": choice.mesh} if choice.mesh else {}, named=any(choice))
     refusals: list[Unsuitable] = []
     for target in sorted((TARGETS[kind] for kind in kinds), key=lambda target: target.preference):
         try:
-            drafted = target.draft(model, wish)
+            drafted = target.draft(model, options)
         except Unsuitable as refusal:
             refusals.append(refusal)
             continue

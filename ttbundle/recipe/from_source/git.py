@@ -31,7 +31,7 @@ def resolve(source: GitSource, store: Store) -> str:
         return source.ref
     with store.in_use() as scratch:
         repository, ref = _repository(source, scratch), source.ref
-        listed = _ask(source, repository, "ls-remote", "origin", ref, f"{ref}^{{}}").splitlines()
+        listed = _git_remote(source, repository, "ls-remote", "origin", ref, f"{ref}^{{}}").splitlines()
         commits = {name: commit for commit, name in map(str.split, listed)}
         # An annotated tag is listed twice, and ^{} marks its commit.
         for name in (f"{ref}^{{}}", ref, f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
@@ -39,7 +39,7 @@ def resolve(source: GitSource, store: Store) -> str:
                 return commits[name]
         if re.fullmatch(r"[0-9a-f]{7,39}", ref):
             # A server cannot resolve an abbreviated hash, so fetch the history, without its files.
-            _ask(source, repository, "fetch", "--quiet", "--filter=tree:0", "--tags", "origin")
+            _git_remote(source, repository, "fetch", "--quiet", "--filter=tree:0", "--tags", "origin")
             with suppress(ProgramFailed):
                 return _git(repository, "rev-parse", "--verify", f"{ref}^{{commit}}")
     raise _no_such(source, f"branch, tag or commit {ref}")
@@ -50,9 +50,13 @@ def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
     say(f"Fetching {source.folder or 'the files'} of {redact(source.url)}@{commit[:12]}")
     repository = _repository(source, scratch)
     try:
-        _ask(source, repository, "fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", commit)
+        _git_remote(
+            source, repository, "fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", commit
+        )
     except NeedsNetwork:
-        _ask(source, repository, "ls-remote", "origin", "HEAD")  # If this works, the commit is missing.
+        _git_remote(
+            source, repository, "ls-remote", "origin", "HEAD"
+        )  # If this works, the commit is missing.
         raise _no_such(source, f"commit {commit}") from None
     try:
         names = _git(repository, "ls-tree", "-r", "--name-only", f"{commit}:{source.folder}").splitlines()
@@ -63,7 +67,7 @@ def check_out(source: GitSource, commit: str, scratch: Path) -> Path:
     if not is_project(names):
         patterns += [f"!*.{each}" for ending in MEDIA for each in (ending, ending.upper())]
     _git(repository, "sparse-checkout", "set", "--no-cone", *patterns)
-    _ask(source, repository, "checkout", "--quiet", "--detach", commit)
+    _git_remote(source, repository, "checkout", "--quiet", "--detach", commit)
     return repository / source.folder
 
 
@@ -90,7 +94,7 @@ def _repository(source: GitSource, scratch: Path) -> Path:
     return repository
 
 
-def _ask(source: GitSource, repository: Path, *arguments: str) -> str:
+def _git_remote(source: GitSource, repository: Path, *arguments: str) -> str:
     """Run a git command that contacts the remote, and raise NeedsNetwork if it fails."""
     try:
         return _git(repository, *arguments)

@@ -57,7 +57,8 @@ def contents(name: str | None, tree: SourceTree) -> tuple[dict[str, Path], list[
     modules -= {module for target in TARGETS.values() for module in target.stack.modules}
     if unknown := ", ".join(sorted(modules - _DISTRIBUTIONS.keys())):
         say(
-            f"Parts of it also import {unknown}. If your model uses those, add them to packages.requirements."
+            f"Parts of {package} also import {unknown}. "
+            "If your model uses those, add them to packages.requirements."
         )
     return kept, sorted(_DISTRIBUTIONS[module] for module in modules & _DISTRIBUTIONS.keys())
 

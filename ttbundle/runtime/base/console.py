@@ -97,7 +97,7 @@ def print_table(
 def size(count: float) -> str:
     """Format a number of bytes."""
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.1f} GB" if unit == "GB" else f"{count:.0f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"

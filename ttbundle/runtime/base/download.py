@@ -55,7 +55,7 @@ def _transfer(url: str, target: Path, context: ssl.SSLContext) -> None:
         target.open("wb") as file,
         Progress() as progress,
     ):
-        total = int(reply.headers.get("Content-Length", 0))
+        total = reply.length or 0
         while chunk := reply.read1(1 << 20):
             file.write(chunk)
             progress.count(f"Fetching {target.name}", file.tell(), total, BYTES)

@@ -53,4 +53,4 @@ def home(environ: Mapping[str, str]) -> Path:
 
 def cache_home(environ: Mapping[str, str]) -> Path:
     """Return the folder in which programs keep this user's caches."""
-    return Path(environ.get("XDG_CACHE_HOME") or home(environ) / ".cache").absolute()
+    return Path(environ.get("XDG_CACHE_HOME") or home(environ) / ".cache")

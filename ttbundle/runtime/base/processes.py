@@ -121,7 +121,7 @@ def is_running(pid: int) -> bool:
     return _stat(pid)[:1] not in ([], [b"Z"])
 
 
-def finished_work(pids: Iterable[int]) -> int:
+def children_cpu_time(pids: Iterable[int]) -> int:
     """Return the CPU time, in ticks, used by the exited and reaped children of these processes."""
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[13:15])
 

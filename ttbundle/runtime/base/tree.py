@@ -62,21 +62,20 @@ def walk(
 
 
 def walk_through_links(
-    root: str | Path, prefix: str = "", skip: Skip | None = None, above: Sequence[str] = ()
+    root: str | Path, prefix: str = "", skip: Skip | None = None, above: Sequence[Path] = ()
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Like `walk`, but follow symlinks to folders. A symlink that would loop is yielded, and not followed.
 
     `skip` may raise to stop a runaway walk. `above` is for the recursion: the folders that led here.
     """
-    for name, entry in walk(os.path.realpath(root), prefix, skip):
-        if not entry.is_dir():
-            yield name, entry
-            continue
-        on_the_way, real = (*above, entry.path.rpartition("/")[0]), os.path.realpath(entry)
-        if any(Path(folder).is_relative_to(real) for folder in on_the_way):
-            yield name, entry
-        else:
-            yield from walk_through_links(real, f"{name}/", skip, on_the_way)
+    top = Path(root).resolve(strict=True)
+    for name, entry in walk(top, prefix, skip):
+        if entry.is_dir():
+            on_the_way = [*above, *(each for each in Path(entry).parents if each.is_relative_to(top))]
+            if Path(entry).resolve() not in on_the_way:
+                yield from walk_through_links(entry.path, f"{name}/", skip, on_the_way)
+                continue
+        yield name, entry
 
 
 def statuses(folder: Path) -> dict[str, os.stat_result]:

@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 
 from ttbundle.runtime.base.errors import BadUsage, Failure, shell_code
 from ttbundle.runtime.base.locks import is_in_use
-from ttbundle.runtime.base.records import read_optional
+from ttbundle.runtime.base.records import read_record
 from ttbundle.runtime.bundle.lockfile import Lock, read_lock
 from ttbundle.runtime.bundle.plan import Plan, read_plan
 from ttbundle.runtime.bundle.recipe_files import finish_update
@@ -95,10 +95,10 @@ def launched_from(command_line: Sequence[str]) -> str | None:
 
 def installed_from(venv: Path, lock: Lock) -> bool:
     """Tell whether an environment was installed from this lock."""
-    return (
-        read_optional(venv / STAMP, STAMP_FORMAT, itemgetter("lock")) == lock.digest
-        and (venv / "bin/python").exists()
-    )
+    with suppress(FileNotFoundError, NotADirectoryError, Failure):  # One of a newer format is replaced too.
+        digest = read_record(venv / STAMP, STAMP_FORMAT, itemgetter("lock"))
+        return digest == lock.digest and (venv / "bin/python").exists()
+    return False
 
 
 def side_environments(root: Path) -> list[Path]:

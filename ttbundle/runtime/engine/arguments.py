@@ -134,13 +134,13 @@ def merged_json(args: Iterable[str], flag: str) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for option in split_options(args):
         if option.means(flag):
-            given = _as_object(option.keys, option.value())
-            _require_tables_kept(config, given)
+            given = _as_object(flag, option.keys, option.value())
+            _require_tables_kept(flag, config, given)
             config = merged(config, given)
     return config
 
 
-def _as_object(keys: Sequence[str], text: str) -> dict[str, Any]:
+def _as_object(flag: str, keys: Sequence[str], text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -151,17 +151,17 @@ def _as_object(keys: Sequence[str], text: str) -> dict[str, Any]:
         value = {key: value}
     if not isinstance(value, dict):
         raise BadUsage(
-            f"{ADDITIONAL_CONFIG} must be a JSON object, not {text!r}",
+            f"{flag} must be a JSON object, not {text!r}",
             f"""For example: {ADDITIONAL_CONFIG} '{{"tt": {{"trace_mode": "none"}}}}'""",
         )
     return value
 
 
-def _require_tables_kept(config: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def _require_tables_kept(flag: str, config: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for key, value in nested_items(given):
         if key and isinstance(at(config, key), dict) and not isinstance(value, dict):
             raise BadUsage(
-                f"{ADDITIONAL_CONFIG} would replace all the settings under {key[-1]!r} with {value!r}",
+                f"{flag} would replace all the settings under {key[-1]!r} with {value!r}",
                 "Give an object with just the keys to change.",
             )
 

@@ -4,7 +4,7 @@ Each cache keys an entry on all of its inputs, so the files from two hosts can b
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -20,11 +20,14 @@ _MODEL_INFO = "modelinfos"
 class _Cache(Part):
     paths: Sequence[str]
 
+    def files_in(self, folder: Path) -> Iterable[str]:
+        """Name the files to pack from one of `paths`."""
+        return (name for name, _ in walk(folder, skip=_is_left_out))
+
     def listings(self, bundle: Bundle, environ: Mapping[str, str], report: Report) -> Iterator[Listing]:
         for base in dict.fromkeys((bundle.root, bundle.state)):
             for path in self.paths:
-                names = (name for name, _ in walk(base / path, skip=_stays_behind))
-                yield Listing.of(path, base / path, dict.fromkeys(names, ""))
+                yield Listing.of(path, base / path, dict.fromkeys(self.files_in(base / path), ""))
 
     def receiving(
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
@@ -38,6 +41,9 @@ class ModelInfoPart(_Cache):
 
     name = "model information"
     paths = (f"{VLLM_CACHE}/{_MODEL_INFO}",)
+
+    def files_in(self, folder: Path) -> Iterable[str]:
+        return (path.name for path in folder.glob("[!.]*.json"))
 
 
 class CompileCachesPart(_Cache):
@@ -53,7 +59,7 @@ class CompileCachesPart(_Cache):
             say("This bundle has not booted on a GPU, so it has no warm caches to pack")
 
 
-def _stays_behind(name: str, entry: os.DirEntry[str]) -> bool:
+def _is_left_out(name: str, entry: os.DirEntry[str]) -> bool:
     """Return whether to skip a file: a lock file, log, temporary file, symlink, or ModelInfoPart's folder."""
     unfinished = entry.name.startswith((".tmp", "tmp.")) or entry.name.endswith((".lock", ".tmp", ".log"))
     return unfinished or entry.is_symlink() or name == _MODEL_INFO

@@ -19,7 +19,7 @@ _STANDBY = "TTBUNDLE_STANDBY"
 _LONGEST_MESSAGE = 1 << 20
 
 
-class Keeper:
+class GateControl:
     """The launcher's end. vLLM's process must get `variables`, and inherit the socket `theirs`."""
 
     def __init__(self, *, standby: bool) -> None:

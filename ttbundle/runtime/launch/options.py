@@ -48,7 +48,7 @@ Instead of serving:
   --status             show this folder's servers; exit 0 only if ready
   --logs [-f]          show a server's log, and follow it
   --stop [--force]     stop a server gently, or at once
-  --restart            have a server take up what this folder now has, and lose no request
+  --restart            switch a server to what this folder now has, and lose no request
   --rollback           have it go back to the version that it served before
   --json               with --detach, --status, --stop, --restart or --rollback: print JSON
   --help=all           list vLLM's arguments

@@ -117,11 +117,12 @@ def plan_launch(launch: Launch, options: Options, exposure: Exposure, target_pla
     if preload := [*environment.operator_preload(launch.environ), *target_plan.preload]:
         env["LD_PRELOAD"] = ":".join(preload)
     rules = _guard_rules(launch, options, target_plan)
-    env |= server_variables(exposure, rules, target_plan.engine_modules, plain=options.plain)
+    plain = options.plain or not target_plan.hooks
+    env |= server_variables(exposure, rules, target_plan.engine_modules, plain=plain)
     overrides = target_for(launch.bundle.plan.kind).overrides
     privacy, adapters = privacy_args(exposure, no_auth=options.no_auth), launch.weights.lora_dirs
     rank = max(
-        (lora.room_for(each) for each in adapters.values() if (each / lora.CONFIG).is_file()), default=None
+        (lora.rank_needed(each) for each in adapters.values() if (each / lora.CONFIG).is_file()), default=None
     )
     return LaunchPlan(
         env=env,

@@ -74,7 +74,7 @@ def changes_in(venv: Path, recorded: Tree, successor: Path | None = None) -> Cha
         hashed = {name: file for name, file in recorded.files.items() if name in suspects}
         tasks = [pool.submit(differing, venv, batch) for batch in batches(hashed)]
         changed = [name for task in tasks for name in task.result()]
-    changed += [name for name in suspects & recorded.links.keys() if not _leads(venv, name, recorded)]
+    changed += [name for name in suspects & recorded.links.keys() if not _link_matches(venv, name, recorded)]
     unknown = suspects - recorded.files.keys() - recorded.links.keys()
     return Changes(
         changed=sorted(changed),
@@ -83,7 +83,7 @@ def changes_in(venv: Path, recorded: Tree, successor: Path | None = None) -> Cha
     )
 
 
-def _leads(venv: Path, name: str, tree: Tree) -> bool:
+def _link_matches(venv: Path, name: str, tree: Tree) -> bool:
     return (venv / name).is_symlink() and os.readlink(venv / name) == tree.links[name]  # noqa: PTH115
 
 
@@ -98,4 +98,4 @@ def looks_untouched(venv: Path, tree: Tree, since_ns: int) -> bool:
         # A ctime cannot be backdated. Bytecode is exempt: its ctime changes when another bundle links it.
         if status.st_size != file.size or (status.st_ctime_ns >= since_ns and not is_bytecode(name)):
             doubtful[name] = file
-    return not differing(venv, doubtful) and all(_leads(venv, name, tree) for name in tree.links)
+    return not differing(venv, doubtful) and all(_link_matches(venv, name, tree) for name in tree.links)

@@ -14,7 +14,7 @@ from ttbundle.runtime.base.errors import BadUsage, Failure, chown_hint
 from ttbundle.runtime.base.files import remove_tree, write_atomic
 from ttbundle.runtime.base.locks import locked, not_in_use
 from ttbundle.runtime.base.ownership import is_bytecode, not_ours, save_aside, source_of
-from ttbundle.runtime.base.records import read_optional, write_record
+from ttbundle.runtime.base.records import read_memo, write_record
 from ttbundle.runtime.base.staging import clear_staging, commit, discard, staged, staging_of
 from ttbundle.runtime.base.tree import Tree, walk
 from ttbundle.runtime.base.workers import workers
@@ -57,7 +57,7 @@ def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool
         clear_leftovers(bundle.venv)
         return bundle
     require_platform(bundle.lock)
-    _require_room_for_environment(bundle.venv)
+    _require_replaceable(bundle.venv)
     with store.in_use():  # A prune must not take the tools away between pinning and fetching.
         while (bundle := reopen()).lock != done:  # A rebuild may change bundle.lock at any moment.
             if bundle.lock.unpinned:
@@ -66,7 +66,7 @@ def install_packages(reopen: Callable[[], Bundle], store: Store, *, borrow: bool
                     _pin(reopen(), store)
                 continue
             require_platform(bundle.lock)  # A wheel that has just been pinned may need a newer glibc.
-            with locked(_lock_of(bundle.venv), _WAITING):
+            with locked(environment_lock(bundle.venv), _WAITING):
                 if reopen().lock == bundle.lock and not bundle.installed:
                     say(f"Installing {len(bundle.lock.packages)} packages into {bundle.venv}")
                     _replace_environment(bundle, store, borrow=borrow)
@@ -88,11 +88,11 @@ def require_platform(lock: Lock) -> None:
         )
 
 
-def _lock_of(venv: Path) -> Path:
+def environment_lock(venv: Path) -> Path:
     return venv.with_name(f".{venv.name}.lock")
 
 
-def _require_room_for_environment(venv: Path) -> None:
+def _require_replaceable(venv: Path) -> None:
     if venv.parent.exists() and not os.access(venv.parent, os.W_OK):
         raise Failure(
             f"the packages are not installed, and {venv.parent} is read-only",
@@ -151,14 +151,14 @@ def _other_environments(bundle: Bundle) -> list[Path]:
     return [venv for venv in own if is_own and venv != bundle.venv]
 
 
-def _whole_in(venv: Path) -> list[str]:
+def _complete_packages(venv: Path) -> list[str]:
     """Return the store's names for the packages of which an environment has every file."""
-    return read_optional(venv / STAMP, STAMP_FORMAT, lambda stamp: list(stamp["whole"])) or []
+    return read_memo(venv / STAMP, STAMP_FORMAT, lambda stamp: list(stamp["whole"])) or []
 
 
 def _unchanged_packages(bundle: Bundle, store: Store, trees: Mapping[str, Tree]) -> dict[Package, Tree]:
     """Return the lock's packages that the environment already has, as the store would give them."""
-    whole = _whole_in(bundle.venv)
+    whole = _complete_packages(bundle.venv)
     return {
         package: tree
         for package in bundle.lock.packages
@@ -176,14 +176,14 @@ def _users_files(venv: Path, trees: Mapping[str, Tree]) -> list[str]:
 
 def remove_environment(venv: Path) -> None:
     """Remove an environment that no server uses. What the user changed or added in it is saved first."""
-    with locked(_lock_of(venv), _WAITING), not_in_use(venv):
+    with locked(environment_lock(venv), _WAITING), not_in_use(venv):
         discard(venv, venv.parent, partial(_users_files, venv, read_contents(venv)))
 
 
 def restore(bundle: Bundle, environ: Mapping[str, str], names: Collection[str]) -> None:
     """Put back these recorded files of the environment, from the store or else from their sources."""
     venv, wanted = bundle.venv, set(names)
-    with locked(_lock_of(venv), _WAITING), _staging(venv) as staging:
+    with locked(environment_lock(venv), _WAITING), _staging(venv) as staging:
         trees = read_contents(venv)
         damaged = {sha256 for sha256, tree in trees.items() if wanted & {*tree.files, *tree.links}}
         owners = [package for package in bundle.lock.packages if package.sha256 in damaged]
@@ -222,7 +222,7 @@ def _staging(venv: Path) -> Iterator[Path]:
 def clear_leftovers(venv: Path) -> None:
     """Remove the old environment that an install leaves in the staging folder if killed after its swap."""
     if staging_of(venv).exists() and os.access(venv.parent, os.W_OK):
-        with locked(_lock_of(venv), _WAITING):
+        with locked(environment_lock(venv), _WAITING):
             clear_staging(venv)
 
 
@@ -230,9 +230,9 @@ def finish_bytecode(bundle: Bundle, store: Store) -> None:
     """Compile missing bytecode, and unshare files from the store, unless the environment is read-only."""
     marker = bundle.venv / UNCOMPILED
     if marker.exists() and os.access(marker.parent, os.W_OK):
-        with locked(_lock_of(bundle.venv), _WAITING):
+        with locked(environment_lock(bundle.venv), _WAITING):
             if bundle.installed and marker.exists():
-                bytecode.compile_packages(bundle, store, _whole_in(bundle.venv))
+                bytecode.compile_packages(bundle, store, _complete_packages(bundle.venv))
                 marker.unlink()
 
 

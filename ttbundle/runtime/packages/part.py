@@ -25,7 +25,13 @@ from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, R
 from ttbundle.runtime.bundle.recipe_files import read_recipe_files
 from ttbundle.runtime.packages.bytecode import bytecode_name
 from ttbundle.runtime.packages.contents import CONTENTS, changes_in, read_contents, whole_tree
-from ttbundle.runtime.packages.install import clear_leftovers, compile_launcher, finish_bytecode, restore
+from ttbundle.runtime.packages.install import (
+    clear_leftovers,
+    compile_launcher,
+    environment_lock,
+    finish_bytecode,
+    restore,
+)
 from ttbundle.runtime.packages.store import open_store
 
 # Python runs a .pyc whose header matches the source, whatever follows the header. Damaged bytecode can
@@ -122,7 +128,11 @@ class PackagesPart(Part):
     def receiving(
         self, root: Path, environ: Mapping[str, str], digests: Mapping[str, str]
     ) -> Iterator[Incoming]:
-        venv, brought, lock = root / self.folder, below(self.folder, digests), root / ".venv.lock"
+        venv, brought, lock = (
+            root / self.folder,
+            below(self.folder, digests),
+            environment_lock(root / self.folder),
+        )
         with ExitStack() as locks:
             if lock.exists():
                 locks.enter_context(locked(lock, "Waiting for an install of this bundle"))

@@ -29,7 +29,7 @@ def has_passed(bundle: Bundle, passes: Path) -> bool:
             return True
         if latest := max(passes.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime_ns, default=None):
             seen, asked_for = read_record(latest, _FORMAT, itemgetter("in_sight", "asked_for"))
-            if _in_sight(bundle, asked_for) == seen:
+            if _relevant_packages(bundle, asked_for) == seen:
                 write_record(passes / bundle.lock.digest, _FORMAT, in_sight=seen, asked_for=asked_for)
                 return True
     return False
@@ -38,11 +38,11 @@ def has_passed(bundle: Bundle, passes: Path) -> bool:
 def remember_pass(bundle: Bundle, passes: Path, asked_for: Collection[str]) -> None:
     """Record a pass, with the top-level modules and the distributions that the check looked for."""
     with suppress(OSError, Failure):  # With a read-only store, it is checked again next time.
-        seen = _in_sight(bundle, asked_for)
+        seen = _relevant_packages(bundle, asked_for)
         write_record(passes / bundle.lock.digest, _FORMAT, in_sight=seen, asked_for=sorted(asked_for))
 
 
-def _in_sight(bundle: Bundle, asked_for: Collection[str]) -> str:
+def _relevant_packages(bundle: Bundle, asked_for: Collection[str]) -> str:
     """Return a digest of the packages that could have affected a check that looked for these names."""
     names, site = set(map(name_of, asked_for)), f"{bundle.lock.site_packages}/"
     trees = read_contents(bundle.venv)

@@ -110,7 +110,7 @@ def _solve(sources: Sources) -> list[RepoDataRecord]:
 def _pin_vllm(sources: Sources) -> Package:
     """Pin vLLM alone, with what it needs on this target."""
     request = sources.request
-    (package,) = _compile(sources, {"": [request.vllm]}, (), alone=True)
+    (package,) = _uv_compile(sources, {"": [request.vllm]}, (), alone=True)
     root = sources.unpack([package], sources.scratch)[package]
     (metadata,) = root.glob(f"{request.site_packages}/*.dist-info/METADATA")
     requires = tuple(requirements_in(metadata.read_bytes()))
@@ -138,7 +138,7 @@ def _pin_the_rest(sources: Sources, pinned: Sequence[Package], preferred: Sequen
         "--overrides": kept(request.overrides),
         "--excludes": sorted(absent),
     }
-    packages = _compile(sources, inputs, preferred)
+    packages = _uv_compile(sources, inputs, preferred)
     named = set(map(name_of, request.requirements))
     cuda = [each.name for each in packages if _is_cuda(each) and each.name not in named]
     # Refuse CUDA only beside conda-forge's CPU torch. A torch from the index needs its CUDA libraries.
@@ -155,7 +155,7 @@ def _is_cuda(package: Package) -> bool:
     return package.name.startswith(("nvidia-", "cuda-")) and not package.file.endswith("-any.whl")
 
 
-def _compile(
+def _uv_compile(
     sources: Sources, inputs: dict[str, Sequence[str]], preferred: Sequence[Package], *, alone: bool = False
 ) -> list[Package]:
     """Run `uv pip compile`. `inputs` maps each option to its file's lines. `alone` (vLLM) is --no-deps."""

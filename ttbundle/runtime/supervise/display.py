@@ -31,7 +31,7 @@ _ROLLED_BACK = (
 
 def show_status(bundle: Bundle, port: int | None, *, as_json: bool) -> int:
     """Print a bundle's servers, and return 0 if one is running and all that are running are ready."""
-    found = [_compared(each, bundle) for each in control.servers(bundle, port)]
+    found = [_with_restart_due(each, bundle) for each in control.servers(bundle, port)]
     if as_json:
         objects = [{**each._asdict(), "phase": str(_published(each) or "")} for each in found]
         print(json.dumps(objects, indent=2))
@@ -69,11 +69,11 @@ def restart_server(bundle: Bundle, port: int | None, *, back: bool, as_json: boo
         with Progress(time.time()) as progress:
             status = control.restart(bundle, port, back=back, watch=lambda new: progress.draw(phase_of(new)))
     except KeyboardInterrupt:
-        say("The server goes on with it. To see how far it is: ./run.sh --status")
+        say("The restart goes on. To see how far it is: ./run.sh --status")
         raise
     for note in status.notes:
         say(note)
-    status = _compared(status, bundle)
+    status = _with_restart_due(status, bundle)
     if back and (status.rolled_back_from or status.restart_due):
         say(_ROLLED_BACK if status.rolled_back_from else _RESTART_DUE)
     done = "is back on its previous version" if back else "has restarted"
@@ -124,7 +124,7 @@ def _print(status: Status, as_json: bool, text: str) -> None:
         report(text)
 
 
-def _compared(status: Status, bundle: Bundle) -> Status:
+def _with_restart_due(status: Status, bundle: Bundle) -> Status:
     """Return `status` with `restart_due` and `rolled_back_from` updated from the bundle's version now."""
     with suppress(OSError, Failure):  # A rebuild may be under way.
         if (
@@ -161,7 +161,7 @@ def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]])
     print_table(rows, notes, _COLOURS)
 
 
-def news_of(status: Status) -> list[str]:
+def details_of(status: Status) -> list[str]:
     """Return the details to show below a server's state: its phase, what it waits for, or why it failed."""
     news = [str(each) for each in (status.detail, _published(status)) if each]
     with suppress(OSError, Failure):
@@ -178,7 +178,7 @@ def _row(status: Status) -> list[str]:
 
 
 def _notes(status: Status, latest: Status) -> list[str]:
-    notes = news_of(status)
+    notes = details_of(status)
     if status.running:
         everywhere = "" if status.host in status.url else f" (on {status.host})"
         facts = [

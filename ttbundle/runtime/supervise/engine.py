@@ -16,8 +16,8 @@ from ttbundle.runtime.base.errors import Failure, shell_code
 from ttbundle.runtime.base.processes import (
     ProcessTree,
     children,
+    children_cpu_time,
     descendants,
-    finished_work,
     ignores,
     is_running,
     send,
@@ -25,7 +25,7 @@ from ttbundle.runtime.base.processes import (
 from ttbundle.runtime.engine import BOOT_SECONDS, LISTENER, SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.engine.command import arguments_in
 from ttbundle.runtime.engine.exposure import Exposure
-from ttbundle.runtime.engine.gate import Keeper
+from ttbundle.runtime.engine.gate import GateControl
 from ttbundle.runtime.launch.plan import LaunchPlan
 from ttbundle.runtime.supervise import protocol
 from ttbundle.runtime.supervise.logs import Output, plain
@@ -37,7 +37,7 @@ _LOOK_SECONDS = 2
 _NEVER = float("inf")
 
 
-class Engine:
+class VllmRun:
     """One run of vLLM. Background threads only record what happens, and the caller acts on it in `step`."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Engine:
         self._interrupted: list[int] | None = None
         self._finished_work = 0
         reader, writer = os.pipe()
-        self._gate = Keeper(standby=standby)
+        self._gate = GateControl(standby=standby)
         self._program = ExitStack()
         with self._gate.theirs:
             env = {**plan.env, **self._gate.variables, LISTENER: str(listener.fileno())}
@@ -206,7 +206,7 @@ class Engine:
         # Count at most 1 s a call. A longer gap means the launcher was paused too, as by `docker pause`.
         self.stalled, self._stepped = self.guards.stalled(min(now - self._stepped, 1)), now
         # One step can compile kernels for minutes, so each compiler subprocess that exits counts as progress.
-        if self.stalled >= 1 and (work := finished_work(descendants())) != self._finished_work:
+        if self.stalled >= 1 and (work := children_cpu_time(descendants())) != self._finished_work:
             self._finished_work = work
             self.guards.note_progress()
 

@@ -27,7 +27,7 @@ from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.launch.plan import launch_of, plan_launch, scratch_dir, served_name
 from ttbundle.runtime.packages.store import open_store
 from ttbundle.runtime.supervise import protocol, snapshot, status
-from ttbundle.runtime.supervise.engine import Engine
+from ttbundle.runtime.supervise.engine import VllmRun
 from ttbundle.runtime.supervise.logs import Log, Output
 from ttbundle.runtime.supervise.origin import origin_of, refuse_edited_spec
 from ttbundle.runtime.supervise.protocol import Handover
@@ -65,7 +65,7 @@ class InnerLauncher:
         self._first_listener = claim_port("127.0.0.1", 0) if self._takes_over else listener
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._preparing = True
-        self._engine: Engine | None = None
+        self._engine: VllmRun | None = None
         """An engine that was started ahead of the devices, and waits."""
 
     def remove_scratch(self, generation: int) -> None:
@@ -115,9 +115,9 @@ class InnerLauncher:
         self._start_ahead(self._target.plan(self.launch), standby=True)
         signal.sigwaitinfo([protocol.PROCEED])
         self.record.update(status.STARTING, started_at=time.time())
-        with snapshot.unchanging(self.launch.bundle.root):
+        with snapshot.locked_against_rebuilds(self.launch.bundle.root):
             refuse_edited_spec(self.launch.bundle.root)
-            self.record.paused = not snapshot.take_adapter_again(self.launch.bundle)
+            self.record.paused = not snapshot.update_adapter(self.launch.bundle)
         return not self.record.paused
 
     def _prepare(self, stack: ExitStack) -> Claim:
@@ -140,7 +140,7 @@ class InnerLauncher:
         stack.enter_context(compiling_meanwhile(bundle, environ))
         claim = self._claim(stack)
         self._pin(claim)
-        notes = (*self._passed_over(), *self._start_ahead(claim.plan).plan.notes)
+        notes = (*self._start_notes(), *self._start_ahead(claim.plan).plan.notes)
         for note in notes:
             self._output.say(note)
         self._record(
@@ -174,7 +174,7 @@ class InnerLauncher:
             )
             if installed.lock.request == bundle.lock.request:  # The install may have pinned bundle.lock.
                 bundle = replace(bundle, lock=installed.lock, venv=installed.venv)
-                snapshot.take_lock_again(bundle)
+                snapshot.update_lock_file(bundle)
             self.launch = self.launch._replace(bundle=bundle)
             require_host(self.launch)
         keep_in_use(bundle.venv)
@@ -216,7 +216,7 @@ class InnerLauncher:
             signal.sigwaitinfo([protocol.PROCEED])
         return stack.enter_context(self._target.claim(launch, self._waiting))
 
-    def _start_ahead(self, target_plan: TargetPlan, *, standby: bool = False) -> Engine:
+    def _start_ahead(self, target_plan: TargetPlan, *, standby: bool = False) -> VllmRun:
         """Return an engine that waits for its devices. One already started is reused if it fits the plan."""
         plan = plan_launch(self.launch, self.options, self.exposure, target_plan)
         lay_out(plan)
@@ -229,12 +229,12 @@ class InnerLauncher:
             host, port = self._first_listener.getsockname()[:2]
             exposure = self.exposure._replace(host=host, port=port) if self._takes_over else self.exposure
             known = self._target.known_failures
-            self._engine = Engine(
+            self._engine = VllmRun(
                 plan, self._first_listener, exposure, known, self._output, self.tree, standby=standby
             )
         return self._engine
 
-    def _start_engine(self, claim: Claim) -> Engine:
+    def _start_engine(self, claim: Claim) -> VllmRun:
         claim.recover()
         now = self.record.status
         self._output.begin_boot(claim.evidence, time.time() if now.restarts else now.started_at)
@@ -242,12 +242,12 @@ class InnerLauncher:
         engine.proceed()
         return engine
 
-    def _passed_over(self) -> Iterator[str]:
+    def _start_notes(self) -> Iterator[str]:
         """Yield a note on each thing that the user may expect this start to use, and that it does not."""
         bundle, environ = self.launch.bundle, self.launch.environ
         yield from self.record.status.notes
         if self.record.status.rolled_back_from and not self._takes_over:
-            yield "Serving the version that a rollback returned to. A restart takes up the one in the folder."
+            yield "Serving the version that a rollback returned to. A restart switches to the folder's."
         if (venv := environ.get("VENV")) and Path(venv).resolve() != bundle.venv:
             yield f"Ignoring VENV={venv}, which was not installed from this bundle's lock."
         if (origin := origin_of(open_store(environ), bundle.root)) and origin.changed:

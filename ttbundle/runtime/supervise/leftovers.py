@@ -11,10 +11,16 @@ from ttbundle.runtime.base.staging import clear_staging, discard
 from ttbundle.runtime.bundle import STATE_DIR, Bundle, open_bundle, side_environments
 from ttbundle.runtime.packages.install import remove_environment
 from ttbundle.runtime.weights.folders import places, prepared_folders
-from ttbundle.runtime.weights.marker import Digests, files_in, read_note, weights_lock, write_note
+from ttbundle.runtime.weights.marker import (
+    Digests,
+    files_in,
+    read_weights_memo,
+    weights_lock,
+    write_weights_memo,
+)
 
 _REPLACED = "replaced"
-"""The note that names the folders of weights which a restart has taken out of service."""
+"""The memo that names the folders of weights which a restart has taken out of service."""
 
 
 def remove_leftovers(bundle: Bundle, replaced: Collection[str]) -> None:
@@ -32,12 +38,12 @@ def _remove(bundle: Bundle, replaced: Collection[str]) -> None:
             remove_environment(venv)
             say(f"Removed {venv}, the packages of an earlier version")
     # In a separate state, another bundle may need the same weights.
-    if bundle.state == root and (replaced or read_note(root, _REPLACED)):
+    if bundle.state == root and (replaced or read_weights_memo(root, _REPLACED)):
         with weights_lock(root):
-            names = {*read_note(root, _REPLACED), *(Path(folder).name for folder in replaced)}
-            write_note(root, _REPLACED, dict.fromkeys(sorted(names)))
+            names = {*read_weights_memo(root, _REPLACED), *(Path(folder).name for folder in replaced)}
+            write_weights_memo(root, _REPLACED, dict.fromkeys(sorted(names)))
             left = [name for name in sorted(names) if not _remove_weights(bundle, root / name)]
-            write_note(root, _REPLACED, dict.fromkeys(left))
+            write_weights_memo(root, _REPLACED, dict.fromkeys(left))
 
 
 def _remove_weights(bundle: Bundle, folder: Path) -> bool:

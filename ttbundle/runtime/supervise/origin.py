@@ -53,7 +53,7 @@ class Watched(NamedTuple):
     def of(cls, code: str | None, weights: str | None) -> Watched:
         """List the files that are in these folders now. Either folder may be None or missing."""
         files: dict[str, list[int]] = {}
-        if code:
+        if code and Path(code).is_dir():
             files |= {str(path): [] for path in code_in(Path(code)).values()}
         for path in Path(weights).glob("*") if weights else ():
             if is_essential(path.name) and path.is_file():

@@ -31,7 +31,8 @@ from ttbundle.runtime.supervise.protocol import Handover
 from ttbundle.runtime.supervise.snapshot import keep_snapshot, version_in
 from ttbundle.runtime.supervise.status import Record, Restart, Status
 
-_TAKES_OVER = f"{LAUNCHER}/runtime/supervise/outer.py"
+_TAKES_OVER = f"{LAUNCHER}/runtime/supervise/protocol.py"
+"""A running server knows by this file that a newer launcher can take over, so the file must keep its name."""
 _SPARE_BYTES = 1 << 20
 
 

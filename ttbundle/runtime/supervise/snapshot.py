@@ -23,13 +23,13 @@ from ttbundle.runtime.supervise.status import RUN, rollbacks
 _LIST, _FORMAT = "snapshot.json", 1
 
 
-def unchanging(root: Path) -> AbstractContextManager[object]:
+def locked_against_rebuilds(root: Path) -> AbstractContextManager[object]:
     """Take the shared lock on a bundle's folder, so that no build, pull or unpack changes it meanwhile."""
     return locked(root, f"Waiting for a process that is changing {root}", shared=True, folder=True)
 
 
 def take_snapshot(bundle: Bundle) -> Bundle:
-    """Copy a bundle's code into the state, and import from the copy from now on. Call it in `unchanging`."""
+    """Copy a bundle's code into the state, and import from the copy. Hold `locked_against_rebuilds`."""
     folder = _claim_folder(bundle.state)
     # Reuse the last start's copy if neither it nor the bundle has changed, which is the usual case.
     if _read(folder).get("stamps") != [_stamp(bundle.root, _names(bundle.root)), _stamp_of_copy(folder)]:
@@ -38,8 +38,8 @@ def take_snapshot(bundle: Bundle) -> Bundle:
     return replace(bundle, snapshot=folder)
 
 
-def take_adapter_again(bundle: Bundle) -> bool:
-    """Update the snapshot's adapter, or return False if anything else changed. Call it in `unchanging`."""
+def update_adapter(bundle: Bundle) -> bool:
+    """Update the snapshot's adapter, or return False if more has changed. Hold `locked_against_rebuilds`."""
     changes = _digests(bundle.root).items() ^ _read(bundle.code)["files"].items()
     changed = {name for name, _ in changes if not is_bytecode(name)}
     # The plugin reads the metadata while it is imported.
@@ -49,7 +49,7 @@ def take_adapter_again(bundle: Bundle) -> bool:
     return True
 
 
-def take_lock_again(bundle: Bundle) -> None:
+def update_lock_file(bundle: Bundle) -> None:
     """Copy bundle.lock into the snapshot again, since an install may have pinned it."""
     write_atomic(bundle.code / LOCK, (bundle.root / LOCK).read_bytes())
     _write(bundle.code, _read(bundle.code)["files"] | {LOCK: _digest(bundle.code / LOCK)})

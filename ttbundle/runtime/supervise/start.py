@@ -125,7 +125,7 @@ def main(root: Path, argv: Sequence[str]) -> int:
 @contextmanager
 def _as_built(bundle: Bundle) -> Iterator[None]:
     """Lock the bundle against rebuilds. If it was rebuilt since this process started, re-exec the process."""
-    with snapshot.unchanging(bundle.root):
+    with snapshot.locked_against_rebuilds(bundle.root):
         if Path(runtime.__file__).parent.stat().st_ino != runtime.IMPORTED_FROM:
             os.execv(sys.executable, sys.orig_argv)
         refuse_edited_spec(bundle.root)
@@ -196,7 +196,9 @@ def _run(server: InnerLauncher, notify: int | None = None) -> int:
     with suppress(OSError, Failure):
         record.reload()
     if code < 0:
-        failure = Failure(f"the supervisor was ended by signal {-code}", "Start it again.", shell_code(code))
+        failure = Failure(
+            f"the inner launcher was ended by signal {-code}", "Start it again.", shell_code(code)
+        )
         record.fail(failure)
         raise failure
     if record.status.running:  # It was stopped between two versions.

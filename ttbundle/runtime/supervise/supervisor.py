@@ -14,7 +14,7 @@ from ttbundle.runtime.engine import SHUTDOWN_SECONDS, pulse
 from ttbundle.runtime.launch.options import Options
 from ttbundle.runtime.supervise import protocol, status
 from ttbundle.runtime.supervise.display import welcome
-from ttbundle.runtime.supervise.engine import Engine
+from ttbundle.runtime.supervise.engine import VllmRun
 from ttbundle.runtime.supervise.logs import Output
 from ttbundle.runtime.targets.interface import Claim
 
@@ -43,7 +43,7 @@ class Supervisor:
         self._failed_boots = 0
         self._pause = 1
 
-    def run(self, start_engine: Callable[[], Engine], listener: socket.socket | None) -> int:
+    def run(self, start_engine: Callable[[], VllmRun], listener: socket.socket | None) -> int:
         """Serve until stopped, and return the exit code. Raise the cause if the server fails for good.
 
         If engines start on a private port, `listener` is the public socket, which each gets once it is ready.
@@ -61,7 +61,7 @@ class Supervisor:
             if self._stopped_by:
                 return 128 + self._stopped_by
 
-    def _watch(self, engine: Engine) -> Failure | None:
+    def _watch(self, engine: VllmRun) -> Failure | None:
         """Follow an engine until it is gone, and return its failure if that ends the server."""
         while not engine.ending:
             self._take_signal(engine, 0.2 if self._ready_at else 0.02)
@@ -74,7 +74,7 @@ class Supervisor:
             engine.step()
         return failure
 
-    def _follow(self, engine: Engine) -> None:
+    def _follow(self, engine: VllmRun) -> None:
         if self._ready_at:
             self._check_progress(engine)
         elif not engine.answered:
@@ -106,7 +106,7 @@ class Supervisor:
         if self._options.action == "serve" and (path := os.environ.get("NOTIFY_SOCKET")):
             _notify_systemd(path)
 
-    def _check_progress(self, engine: Engine) -> None:
+    def _check_progress(self, engine: VllmRun) -> None:
         timeout = self._options.hang_seconds(self._claim.step_seconds) or float("inf")
         limit = max(_SHORTEST_STALL, min(self._claim.step_seconds, timeout / 2))
         stalled, state = engine.stalled >= limit, self._record.status.state
@@ -138,12 +138,12 @@ class Supervisor:
         self._record.fail(failure)
         return failure
 
-    def _back_off(self, engine: Engine) -> None:
+    def _back_off(self, engine: VllmRun) -> None:
         if not self._stopped_by:
             self._take_signal(engine, self._pause)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
-    def _take_signal(self, engine: Engine, seconds: float) -> None:
+    def _take_signal(self, engine: VllmRun, seconds: float) -> None:
         """Wait this long for a request to stop, and act on it."""
         try:
             number = self._signals.get(timeout=seconds)

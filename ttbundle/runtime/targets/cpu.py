@@ -13,9 +13,9 @@ from ttbundle.runtime.engine.command import context_args
 from ttbundle.runtime.targets.drafting import (
     UNSURE_CONTEXT,
     Draft,
+    DraftOptions,
     Model,
     Unsuitable,
-    Wish,
     context_of,
     memory_of,
     model_size,
@@ -46,9 +46,9 @@ class Cpu(Target):
     def describe(self, profile: Profile) -> HardwareSummary:
         return HardwareSummary("CPU")
 
-    def draft(self, model: Model, wish: Wish) -> Draft:
+    def draft(self, model: Model, options: DraftOptions) -> Draft:
         config = model.config()
-        if wish.to_serve:
+        if options.to_serve:
             _require_memory(model)
         context = min(context_of(config), _longest_context(config))
         return Draft({"serve": {"max_model_len": context}}, "It runs on the CPU.")
@@ -73,6 +73,7 @@ class Cpu(Target):
         return TargetPlan(
             env={name: value for name, value in env.items() if name not in chosen},
             args=args,
+            hooks=True,
             engine_modules=("vllm.v1.worker.cpu_worker",),
         )
 

@@ -73,7 +73,7 @@ def cpus_near(pci_dirs: Iterable[Path]) -> set[int]:
 
 @contextmanager
 def lock_devices(
-    guard: Path,
+    queue: Path,
     pick: Callable[[], T],
     folders_of: Callable[[T], Iterable[Path]],
     wait: float,
@@ -81,14 +81,14 @@ def lock_devices(
 ) -> Iterator[T]:
     """Lock the folders of the devices that `pick` chooses. Retry for `wait` seconds if too few are free.
 
-    A lock on the folder `guard` serialises the choice, or two starts could each take half of what both need.
-    Any other caller of `lock_holders` must hold the `guard` lock too.
+    A lock on the folder `queue` serialises the choice, or two starts could each take half of what both need.
+    Any other caller of `lock_holders` must hold the `queue` lock too.
     """
     deadline, told = time.monotonic() + wait, ""
     with ExitStack() as locks:
         while True:
             try:
-                with locked(guard, folder=True):
+                with locked(queue, folder=True):
                     chosen = pick()
                     LOCKED_HERE[:] = folders_of(chosen)
                     for folder in LOCKED_HERE:

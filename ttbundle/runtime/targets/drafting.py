@@ -27,7 +27,7 @@ class Model(NamedTuple):
     """Tells whether it has the class and sizes of a Hub repo's model, as far as the configs can be read."""
 
 
-class Wish(NamedTuple):
+class DraftOptions(NamedTuple):
     """What the user has asked of a draft."""
 
     environ: Mapping[str, str]

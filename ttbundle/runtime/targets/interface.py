@@ -11,7 +11,7 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.engine.phases import Evidence
-from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Unsuitable, Wish
+from ttbundle.runtime.targets.drafting import Draft, DraftOptions, Model, SupportedModel, Unsuitable
 from ttbundle.runtime.targets.stack import Stack
 from ttbundle.runtime.weights import Located
 
@@ -92,6 +92,8 @@ class TargetPlan(NamedTuple):
     """Symlink -> its target. These and `directories` are created before the server starts."""
     files: Mapping[Path, str] = {}
     """Path -> text, written before the server starts. A file that starts with "#!" is made executable."""
+    hooks: bool = False
+    """Whether vLLM may get the start-up hooks. They fork, so a target turns them on only after real boots."""
     engine_modules: Sequence[str] = ()
     """Modules that the engine's process may import ahead of time. They must open no device."""
     identity: Mapping[str, str] = {}
@@ -267,7 +269,7 @@ class Target:
         """Say what a profile runs on."""
         raise NotImplementedError
 
-    def draft(self, model: Model, wish: Wish) -> Draft:
+    def draft(self, model: Model, options: DraftOptions) -> Draft:
         """Choose a new spec's settings, or raise Unsuitable with the reason why this target is not for it."""
         raise Unsuitable(f"a spec for {self.kind} has to be written by hand")
 

@@ -24,6 +24,7 @@ from ttbundle.runtime.weights.folders import (
     at_last_commit,
     override_of,
     places,
+    side_folder,
 )
 from ttbundle.runtime.weights.gather import FileSources, Wanted, gather
 from ttbundle.runtime.weights.lora import adapter_files
@@ -33,9 +34,9 @@ from ttbundle.runtime.weights.marker import (
     Marker,
     files_in,
     read_marker,
-    read_note,
+    read_weights_memo,
     weights_lock,
-    write_note,
+    write_weights_memo,
 )
 from ttbundle.runtime.weights.selection import (
     INDEX,
@@ -103,7 +104,9 @@ def _pin(bundle: Bundle, profile: Profile, environ: Mapping[str, str], sources: 
                 raise
             found = known
             say(f"Using {found}, which {ref} last named on this host ({failure.message})")
-        write_note(bundle.state, COMMITS, read_note(bundle.state, COMMITS) | {str(ref): found})
+        write_weights_memo(
+            bundle.state, COMMITS, read_weights_memo(bundle.state, COMMITS) | {str(ref): found}
+        )
 
 
 def _lay_out_anew(bundle: Bundle, place: Place, sources: FileSources, is_model: bool, needs: str) -> None:
@@ -130,7 +133,7 @@ def _confirm(bundle: Bundle, place: Place, sources: FileSources) -> None:
     if folder.parent != bundle.state:  # The bundle may be read-only, so the state gets a folder of its own.
         folder = bundle.state / folder.name
         if folder.name == MODEL_DIR and folder.exists():
-            folder = folder.with_name(f"{MODEL_DIR}-{source.identity[:12]}")
+            folder = folder.with_name(side_folder(source.identity))
     try:
         offered = _offered(bundle, source, {ref: sources.listing(ref) for ref in _refs(source)})
         with not_in_use(folder), staged(folder, resume=True):

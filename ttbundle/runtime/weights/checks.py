@@ -23,7 +23,7 @@ _REPLACE = "Get a whole copy of the model, or save it again."
 def require_json_size(length: int, what: str) -> None:
     """Refuse JSON that is too long to parse, before it is read or downloaded."""
     if length > MAX_JSON_BYTES:
-        raise Failure(f"{what} has {size(length)}, and the limit is {size(MAX_JSON_BYTES)}", _REPLACE)
+        raise Failure(f"{what} is {size(length)}, and the limit is {size(MAX_JSON_BYTES)}", _REPLACE)
 
 
 def _parse(data: bytes, what: str) -> Any:

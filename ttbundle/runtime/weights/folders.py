@@ -11,7 +11,7 @@ from ttbundle.runtime.base.hub import HubRef, is_commit
 from ttbundle.runtime.base.locks import is_in_use
 from ttbundle.runtime.bundle import LOCAL_LORA, LOCAL_WEIGHTS, Bundle
 from ttbundle.runtime.bundle.plan import Profile
-from ttbundle.runtime.weights.marker import Digests, Marker, read_marker, read_note
+from ttbundle.runtime.weights.marker import Digests, Marker, read_marker, read_weights_memo
 from ttbundle.runtime.weights.selection import is_document
 
 MODEL_DIR = "model-dir"
@@ -21,7 +21,7 @@ FOLDERS = (MODEL_DIR, *(f"{name}-{'[0-9a-f]' * 12}" for name in (MODEL_DIR, DRAF
 """The names that we give to folders of weights. A user's `model-dir.bak` is not among them."""
 REVISION = "TT_MODEL_WEIGHTS_REVISION"
 COMMITS = "commits"
-"""The note that maps `repo@branch` to the commit that it last named."""
+"""The memo that maps `repo@branch` to the commit that it last named."""
 
 
 class Source(NamedTuple):
@@ -77,6 +77,11 @@ class Place(NamedTuple):
     """None while the folder does not contain this source."""
 
 
+def side_folder(identity: str) -> str:
+    """Name the folder for a model's weights when `model-dir` is taken by others."""
+    return f"{MODEL_DIR}-{identity[:12]}"
+
+
 def override_of(bundle: Bundle, environ: Mapping[str, str]) -> HubRef | None:
     """Return the revision that the environment asks for in place of the spec's, if any."""
     revision, hub = environ.get(REVISION, "").strip(), bundle.plan.weights.hub
@@ -91,7 +96,7 @@ def at_last_commit(bundle: Bundle, ref: HubRef) -> HubRef:
     """Return `ref` at the commit that it last resolved to for this bundle, or unchanged if none is noted."""
     if not is_commit(ref.revision):
         for base in (bundle.state, bundle.root):
-            if commit := read_note(base, COMMITS).get(str(ref)):
+            if commit := read_weights_memo(base, COMMITS).get(str(ref)):
                 return HubRef(ref.repo, commit)
     return ref
 
@@ -136,7 +141,7 @@ def places(bundle: Bundle, profile: Profile, environ: Mapping[str, str]) -> list
     own = Source(at_last_commit(bundle, weights.hub) if weights.hub else weights.files, base)
     override = override_of(bundle, environ)
     model = Source(at_last_commit(bundle, override), base) if override else own
-    sibling = f"{MODEL_DIR}-{model.identity[:12]}"
+    sibling = side_folder(model.identity)
     found = [_place(bundle, model, [MODEL_DIR, sibling] if model == own else [sibling])]
     if profile.drafter:
         drafter = Source(at_last_commit(bundle, profile.drafter.weights))

@@ -48,7 +48,10 @@ def local_files(source: Path) -> list[str]:
                 f"{source} has more files than the limit of {MAX_FILES:,}",
                 "Set weights.path to a folder that contains only the model.",
             )
-        return entry.is_dir() and (is_unneeded(f"{name}/") or is_generated(entry))
+        if not entry.is_dir():
+            return False
+        leads_out = source.resolve().is_relative_to(Path(entry).resolve())  # It is a symlink such as "..".
+        return leads_out or is_unneeded(f"{name}/") or is_generated(entry)
 
     found = [name for name, entry in walk_through_links(source, skip=skip) if not entry.is_dir()]
     names = serving_files(found, read_index(source, source) if INDEX in found else None, source)

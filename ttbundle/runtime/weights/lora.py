@@ -28,7 +28,7 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The choices for vLLM's --max-lora-rank."""
 _IN_A_LAYER = re.compile(r"((?:layers|h|blocks)\.\d+)\.(.+?)(?:\.lora_([AB]))?\.(?:q?weight|weight_packed)$")
 """Matches a tensor's layer, module and LoRA half, but not its prefix, which varies with transformers."""
-_OTHER_SENSES = re.compile("vision|visual|audio")
+_NOT_TEXT = re.compile("vision|visual|audio")
 """Matches image and audio modules. vLLM ignores them in a LoRA adapter, and text-only models lack them."""
 _UNPACKED = ("F32", "F16", "BF16", "F8_E4M3")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -53,13 +53,13 @@ def local_adapter_files(folder: Path) -> list[str]:
     """List the files to take from an adapter's folder, and refuse one that is not whole."""
     names = adapter_files([path.name for path in folder.iterdir() if not path.is_dir()], folder)
     check_model(folder, names, folder, "Copy or download it again.")
-    room_for(folder)
+    rank_needed(folder)
     if secrets := [name for name in names if name != TENSORS and contains_secret(folder / name)]:
         raise Failure(f"{folder / secrets[0]} contains a token or a key", "Take it out of that file.")
     return names
 
 
-def room_for(folder: Path) -> int:
+def rank_needed(folder: Path) -> int:
     """Return the smallest of _RANKS that fits a folder's LoRA adapter, or raise if vLLM cannot serve it."""
     config = read_model_json(folder / CONFIG, folder)
     pattern = config.get("rank_pattern")
@@ -195,5 +195,5 @@ def _matrices(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, st
     """Yield (layer, module, LoRA half "A" or "B" or None, header row) for each matrix of the text model."""
     for name, row in tensors:
         found, shape = _IN_A_LAYER.search(name), row.get("shape")
-        if found and isinstance(shape, list) and len(shape) == 2 and not _OTHER_SENSES.search(name):
+        if found and isinstance(shape, list) and len(shape) == 2 and not _NOT_TEXT.search(name):
             yield found[1], found[2], found[3], row

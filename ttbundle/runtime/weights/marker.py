@@ -1,4 +1,4 @@
-"""The records of weights: each folder's marker, and notes (JSON memos in the state) such as cached hashes."""
+"""The records of weights: each folder's marker, and memos in the state, such as cached hashes."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from ttbundle.runtime.base.tree import walk
 from ttbundle.runtime.weights.selection import is_essential, is_unneeded
 
 MARKER = ".ttbundle-weights.json"
-NOTES = ".hf/ttbundle"
+MEMOS = ".hf/ttbundle"
 FORMAT = 2
-_NOTE_FORMAT = 1
+_MEMO_FORMAT = 1
 _SMALL = 32 << 20
 """A file up to this size is hashed at once, with no message, if its cached hash is stale."""
 
@@ -83,19 +83,19 @@ def _marker(data: Table) -> Marker | None:
     return Marker(data["identity"], files, confirmed, by_content, accepted)
 
 
-def read_note(base: Path, name: str) -> dict[str, Any]:
-    """Read a note. A missing or damaged one is empty, as all that it had can be found out again."""
-    return read_memo(base / NOTES / f"{name}.json", _NOTE_FORMAT, lambda note: dict(note["rows"])) or {}
+def read_weights_memo(base: Path, name: str) -> dict[str, Any]:
+    """Read a memo. A missing or damaged one is empty, as all that it had can be found out again."""
+    return read_memo(base / MEMOS / f"{name}.json", _MEMO_FORMAT, lambda memo: dict(memo["rows"])) or {}
 
 
-def write_note(base: Path, name: str, rows: dict[str, Any]) -> None:
-    """Replace a note."""
-    write_record(base / NOTES / f"{name}.json", _NOTE_FORMAT, rows=rows)
+def write_weights_memo(base: Path, name: str, rows: dict[str, Any]) -> None:
+    """Replace a memo."""
+    write_record(base / MEMOS / f"{name}.json", _MEMO_FORMAT, rows=rows)
 
 
 def weights_lock(state: Path) -> AbstractContextManager[object]:
     """Take the lock that guards every change to a state's weights."""
-    return locked(state / NOTES / "lock", "Waiting for another process that is preparing these weights")
+    return locked(state / MEMOS / "lock", "Waiting for another process that is preparing these weights")
 
 
 def files_in(folder: Path) -> list[str]:
@@ -110,14 +110,14 @@ def hash_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 class Digests:
-    """A cache of files' sha256, stored in a note. An entry is valid while its size, mtime and ctime match."""
+    """A cache of files' sha256, stored in a memo. An entry is valid while its size, mtime and ctime match."""
 
-    def __init__(self, base: Path, note: str, folder: Path, names: Iterable[str]) -> None:
-        self._base, self._note, self._folder = base, note, folder
+    def __init__(self, base: Path, memo: str, folder: Path, names: Iterable[str]) -> None:
+        self._base, self._memo, self._folder = base, memo, folder
         stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
         # ctime is needed: fine-tunes have shards of equal size, and archives can give them equal mtimes.
         self.present = {name: [at.st_size, at.st_mtime_ns, at.st_ctime_ns] for name, at in stats.items()}
-        rows = read_note(base, note)
+        rows = read_weights_memo(base, memo)
         self.known = {name: row[-1] for name, row in rows.items() if row[:-1] == self.present.get(name)}
         self._noted = dict(self.known)
 
@@ -131,7 +131,7 @@ class Digests:
 
     @classmethod
     def of_original(cls, root: Path, folder: Path, names: Iterable[str]) -> Digests:
-        """Open the cache for a model outside the bundle `root`. The note does not reveal its path."""
+        """Open the cache for a model outside the bundle `root`. The memo does not reveal its path."""
         return cls(root, f"original-{digest_of(str(folder.resolve()))[:12]}", folder, names)
 
     def hash_small(self) -> dict[str, str]:
@@ -154,5 +154,5 @@ class Digests:
         self.known |= {name: sha256 for name, sha256 in (checked or {}).items() if name in self.present}
         if self.hash_all() != self._noted:
             rows = {name: [*status, self.known[name]] for name, status in self.present.items()}
-            write_note(self._base, self._note, rows)
+            write_weights_memo(self._base, self._memo, rows)
         return self.known

@@ -11,11 +11,18 @@ from ttbundle.runtime.bundle import LOCAL_WEIGHTS, Bundle, state_of
 from ttbundle.runtime.bundle.parts import Difference, Incoming, Listing, Part, Report, below
 from ttbundle.runtime.weights import assemble
 from ttbundle.runtime.weights.checks import missing_layers
-from ttbundle.runtime.weights.folders import COMMITS, FOLDERS, MODEL_DIR, places, prepared_folders
+from ttbundle.runtime.weights.folders import (
+    COMMITS,
+    FOLDERS,
+    MODEL_DIR,
+    places,
+    prepared_folders,
+    side_folder,
+)
 from ttbundle.runtime.weights.local import local_marker
 from ttbundle.runtime.weights.marker import (
     MARKER,
-    NOTES,
+    MEMOS,
     Digests,
     files_in,
     hash_files,
@@ -24,8 +31,8 @@ from ttbundle.runtime.weights.marker import (
 )
 from ttbundle.runtime.weights.prepare import ensure
 
-_COMMITS = f"{NOTES}/{COMMITS}.json"
-"""The note of each branch's commit. It is packed with the weights, since the commit selects their folder."""
+_COMMITS = f"{MEMOS}/{COMMITS}.json"
+"""The memo of each branch's commit. It is packed with the weights, since the commit selects their folder."""
 _UNCONFIRMED = NeedsNetwork(
     "these files came from a Hub cache, and the Hub has not confirmed them",
     "Try again where the Hub can be reached, or delete that folder if it is no longer served.",
@@ -119,7 +126,7 @@ class WeightsPart(Part):
         incoming: dict[str, Sequence[str] | None] = {_COMMITS: ()} if _COMMITS in digests else {}
         in_use = []
         with ExitStack() as locks:
-            if (root / NOTES / "lock").exists():
+            if (root / MEMOS / "lock").exists():
                 locks.enter_context(weights_lock(root))
             for name in names:
                 incoming[name] = _displaced(root / name, below(name, digests))
@@ -128,7 +135,7 @@ class WeightsPart(Part):
                 elif incoming[name] is not None:
                     in_use.append(name)
             yield incoming
-        # Without this note, the first start would read all the weights again.
+        # Without this memo, the first start would read all the weights again.
         for name in names if state_of(root, environ) == root.resolve() else ():
             if name not in in_use and (marker := read_marker(root / name)):
                 checked = {file: sha256 for file, sha256 in below(name, digests).items() if file != MARKER}
@@ -137,7 +144,7 @@ class WeightsPart(Part):
     def beside(self, root: Path, arrived: Path) -> str | None:
         new, old = read_marker(arrived), read_marker(root / arrived.name)
         if arrived.name == MODEL_DIR and new and old and new.identity != old.identity:
-            return f"{MODEL_DIR}-{new.identity[:12]}"
+            return side_folder(new.identity)
         return None
 
 

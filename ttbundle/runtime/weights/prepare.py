@@ -36,13 +36,13 @@ from ttbundle.runtime.weights.checks import (
     tensor_names,
 )
 from ttbundle.runtime.weights.folders import Located, Place, locate, override_of, places
-from ttbundle.runtime.weights.marker import Digests, read_marker, read_note, write_note
+from ttbundle.runtime.weights.marker import Digests, read_marker, read_weights_memo, write_weights_memo
 from ttbundle.runtime.weights.selection import CONFIG, is_document
 
 _EDITABLE = (".json", ".jinja", ".txt", ".py", ".yaml", ".yml")
 """People edit these by hand. A change to any other file is more likely to be damage."""
 _BASES = "lora-bases"
-"""The note that caches the `lora.outline` of each LoRA adapter's base model, and when it was fetched."""
+"""The memo that caches the `lora.outline` of each LoRA adapter's base model, and when it was fetched."""
 _DAY = 24 * 3600
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def _outline_of(base: str, bundle: Bundle, environ: Mapping[str, str]) -> Any:
     own, address = bundle.plan.weights.hub, re.fullmatch(ADDRESS, base)
     if not address or address["repo"] != base or (own and own.repo == base):
         return {}
-    known = read_note(bundle.state, _BASES)
+    known = read_weights_memo(bundle.state, _BASES)
     outline, asked_at = known.get(base, ({}, 0))
     if not outline and time.time() - asked_at > _DAY:  # A host with no network must not wait at every start.
         installed = ensure_installed(bundle, environ)
@@ -87,7 +87,7 @@ def _outline_of(base: str, bundle: Bundle, environ: Mapping[str, str]) -> Any:
             outline = lora.outline(_with_hub_client(installed, environ, partial(_latest_config, base)))
         except Failure as failure:
             say(f"Checking the adapters for {base} by their shapes alone ({failure.message})")
-        write_note(bundle.state, _BASES, known | {base: (outline, time.time())})
+        write_weights_memo(bundle.state, _BASES, known | {base: (outline, time.time())})
     return outline
 
 

@@ -63,7 +63,7 @@ def unpack(archive: Path, output: Path | None, environ: Mapping[str, str]) -> Un
                 unpacked.mkdir()
                 began = unpacked.stat().st_ctime_ns
                 saved = _update(root, unpacked, began, stream, manifest, environ)
-                _give_to_owner(root, manifest, began)
+                _chown_to_owner(root, manifest, began)
     return Unpacked(root, manifest.digest, len(manifest.members), manifest.size, updated, saved)
 
 
@@ -89,8 +89,10 @@ def _update(
         read_lock(unpacked / LOCK)
         claim(of_target)
 
-        _make_way(root, unpacked, incoming, [name for name in busy if os.path.lexists(unpacked / name)])
-        swaps, saved = _set_apart(root, unpacked, incoming)
+        _move_beside_busy(
+            root, unpacked, incoming, [name for name in busy if os.path.lexists(unpacked / name)]
+        )
+        swaps, saved = _take_out_parts(root, unpacked, incoming)
         # All that no part claimed is the recipe, with the edits that were packed.
         files: dict[str, Path] = {name: unpacked / name for name, _ in walk(unpacked)}
         links = {name: files.pop(name) for name in list(files) if files[name].is_symlink()}
@@ -102,7 +104,9 @@ def _update(
     return saved + done.saved
 
 
-def _make_way(root: Path, unpacked: Path, incoming: dict[str, Sequence[str] | None], busy: list[str]) -> None:
+def _move_beside_busy(
+    root: Path, unpacked: Path, incoming: dict[str, Sequence[str] | None], busy: list[str]
+) -> None:
     """Redirect each folder that a running server uses to a sibling path, for the next restart to use."""
     for name in busy:
         other = next(filter(None, (part.beside(root, unpacked / name) for part in COMMON_PARTS)), None)
@@ -116,7 +120,7 @@ def _make_way(root: Path, unpacked: Path, incoming: dict[str, Sequence[str] | No
             say(f"Keeping {root / other}, which has the same version as the archive's {name}/")
 
 
-def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str, Path], list[Path]]:
+def _take_out_parts(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str, Path], list[Path]]:
     """Move the parts' paths out of `unpacked`, and save the user's files in the folders that they replace."""
     swaps, edits = {}, []
     for number, (name, theirs) in enumerate(incoming.items()):
@@ -130,7 +134,7 @@ def _set_apart(root: Path, unpacked: Path, incoming: Incoming) -> tuple[dict[str
     return swaps, save_aside(root, not_ours(root, edits), root)
 
 
-def _give_to_owner(root: Path, manifest: Manifest, began: int) -> None:
+def _chown_to_owner(root: Path, manifest: Manifest, began: int) -> None:
     """When running as root, chown the new files to the folder's owner, such as a service's user."""
     owner = root.stat()
     if os.geteuid() or not owner.st_uid:

@@ -128,7 +128,7 @@ def _current_digests(root: Path, listed: Mapping[str, str]) -> dict[str, str]:
                 f"{path} contains a token or a key, and a push would publish it",
                 "Take it out of that file, and have the code read it from the environment.",
             )
-    for path in code_in(root / ADAPTERS).values():
+    for path in code_in(root / ADAPTERS).values() if (root / ADAPTERS).is_dir() else ():
         if str(path.relative_to(root)) not in listed:
             raise Failure(
                 f"{path} is not part of the recipe, so the pushed adapter would lack it",

@@ -83,7 +83,9 @@ def import_bundle(where: str, output: Path | None) -> Imported:
 
     def read(name: str) -> bytes:
         if sizes.get(name, 0) > _MAX_TEXT_KIB * 1024:
-            raise BadUsage(f"the bundle's {name} is larger than {_MAX_TEXT_KIB} KiB, too large to be one")
+            raise BadUsage(
+                f"the bundle's {name} is larger than {_MAX_TEXT_KIB} KiB, the limit for such a file"
+            )
         with tempfile.TemporaryDirectory() as scratch:
             return copy(name, Path(scratch, "file")).read_bytes() if name in sizes else b""
 

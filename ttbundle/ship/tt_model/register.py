@@ -80,7 +80,7 @@ def register(bundle: Bundle, name: str | None, environ: Mapping[str, str]) -> Re
 
 
 def _data_folder(environ: Mapping[str, str]) -> Path:
-    cache = cache_home(environ)
+    cache = cache_home(environ).absolute()
     # tt-model uses its old folder only until the new one exists, so creating that would hide its models.
     former, current = cache / "tt-kernel", cache / "tt-model"
     return former if former.exists() and not current.exists() else current

@@ -27,7 +27,7 @@ class NotOnHub(Failure):
     """The repo, revision or file does not exist, as far as this login can see."""
 
 
-class _Passing(NeedsNetwork):
+class _Transient(NeedsNetwork):
     """A transient failure (an outage or a rate limit). `retry_after` is the Hub's delay, in seconds."""
 
     retry_after = 0
@@ -98,7 +98,8 @@ def library() -> Any:
         import huggingface_hub
     except ImportError as error:
         raise Failure(
-            f"cannot use the Hub: {error}", "`ttbundle verify BUNDLE` checks the bundle's packages."
+            f"the Hub's client does not import: {error}",
+            "`ttbundle verify BUNDLE` checks the bundle's packages.",
         ) from None
 
     # The library's warnings contain signed URLs, and its 10 MB chunks would make a slow link look stalled.
@@ -148,7 +149,7 @@ def retried(ref: HubRef, attempt: Callable[[], T], retry: bool = True) -> T:
         try:
             with hub_errors(ref):
                 return attempt()
-        except _Passing as failure:
+        except _Transient as failure:
             if (usual := next(waits, None)) is None or failure.retry_after > _LONGEST_WAIT:
                 raise
             seconds = max(usual, failure.retry_after)
@@ -183,7 +184,7 @@ def hub_errors(ref: HubRef) -> Iterator[None]:
     except (errors.HTTPError, OSError, RuntimeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # The trouble is with this host's disk.
-        raise (NeedsNetwork if type(error) is TimeoutError else _Passing)(
+        raise (NeedsNetwork if type(error) is TimeoutError else _Transient)(
             f"cannot reach {ref} at {_host(error)}: {redact(str(error)) or type(error).__name__}",
             "Check the network and retry. HTTPS_PROXY names a proxy, SSL_CERT_FILE a private CA, and "
             "HF_ENDPOINT a mirror. Large files come from other hosts than the Hub's own, by Xet unless "
@@ -228,7 +229,7 @@ def _refusal(ref: HubRef, error: Any) -> Failure:
         )
     if status < 500 and status not in (408, 429):
         return Failure(f"the Hub refused a request for {ref} ({reason})")
-    failure = _Passing(f"{_host(error)} answered {reason} for {ref}", "Retry in a while.")
+    failure = _Transient(f"{_host(error)} answered {reason} for {ref}", "Retry in a while.")
     # The Hub's own RateLimit header gives the seconds that are left as t=N.
     limit = response.headers.get("RateLimit") if status == 429 else ""
     if seconds := re.search(r"t=(\d{1,9})", f"t={response.headers.get('Retry-After')} {limit}"):

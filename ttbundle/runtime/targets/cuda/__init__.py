@@ -9,7 +9,7 @@ from ttbundle.runtime.bundle import Bundle
 from ttbundle.runtime.bundle.parts import Part
 from ttbundle.runtime.bundle.plan import Profile
 from ttbundle.runtime.targets.cuda import settings
-from ttbundle.runtime.targets.drafting import Draft, Model, Wish
+from ttbundle.runtime.targets.drafting import Draft, DraftOptions, Model
 from ttbundle.runtime.targets.interface import (
     Claim,
     DeployRequirements,
@@ -56,10 +56,10 @@ class Cuda(Target):
         count = settings.gpu_count(profile)
         return HardwareSummary(counted(count, "NVIDIA GPU"), count, f"cuda x{count}" if count > 1 else "")
 
-    def draft(self, model: Model, wish: Wish) -> Draft:
+    def draft(self, model: Model, options: DraftOptions) -> Draft:
         from ttbundle.runtime.targets.cuda import draft
 
-        return draft.draft(model, wish)
+        return draft.draft(model, options)
 
     def require_host(self, profiles: Iterable[Profile], environ: Mapping[str, str], *, stock: bool) -> None:
         from ttbundle.runtime.targets.cuda import gpus, host, wheels

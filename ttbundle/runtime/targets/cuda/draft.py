@@ -6,20 +6,22 @@ from ttbundle.runtime.targets.cuda import gpus
 from ttbundle.runtime.targets.cuda.host import Host
 from ttbundle.runtime.targets.cuda.settings import MOST_GPUS
 from ttbundle.runtime.targets.cuda.wheels import STOCK
-from ttbundle.runtime.targets.drafting import Draft, Model, Unsuitable, Wish, memory_of, model_size
+from ttbundle.runtime.targets.drafting import Draft, DraftOptions, Model, Unsuitable, memory_of, model_size
 
 _FOR_WEIGHTS = 0.8
 """The part of a GPU's memory that the weights may take. The rest is for the KV cache and CUDA's graphs."""
 
 
-def draft(model: Model, wish: Wish) -> Draft:
+def draft(model: Model, options: DraftOptions) -> Draft:
     """Choose the fewest GPUs that the weights fit on. The context is left for vLLM to fit at each start."""
     try:
-        return _on_this_host(model, Host(wish.environ))
+        return _on_this_host(model, Host(options.environ))
     except NoDevices as failure:
-        if wish.named and not wish.to_serve:
+        if options.named and not options.to_serve:
             return Draft({}, "It runs on one NVIDIA GPU. Raise target.gpus if the model needs more.")
-        raise Unsuitable(failure.message, failure.hint, failure.exit_code if wish.named else None) from None
+        raise Unsuitable(
+            failure.message, failure.hint, failure.exit_code if options.named else None
+        ) from None
 
 
 def _on_this_host(model: Model, host: Host) -> Draft:

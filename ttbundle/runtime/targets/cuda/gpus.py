@@ -63,9 +63,9 @@ def candidates(host: Host, needs: Needs, count: int) -> list[Gpu]:
         hints = dict.fromkeys(each.hint for each in refusals)
         raise NoDevices("\n".join(each.message for each in refusals), "\n".join(hints))
     if not choose(host, usable, count):
-        has = f"{GRANT} grants" if granted else "this host has"
+        has, found = f"{GRANT} grants" if granted else "this host has", ", ".join(map(str, usable)) or "none"
         raise NoDevices(
-            f"target.gpus asks for {count} of one model, and {has} {', '.join(map(str, usable)) or 'none'}",
+            f"target.gpus asks for {count} GPUs of one kind, and {has} {found}",
             "Grant more GPUs, or lower target.gpus.",
         )
     return usable

@@ -10,7 +10,7 @@ from ttbundle.runtime.base.errors import NoDevices
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.base.hashes import digest_of
 from ttbundle.runtime.bundle import Bundle
-from ttbundle.runtime.engine import PLAIN, TRITON_CACHE
+from ttbundle.runtime.engine import TRITON_CACHE
 from ttbundle.runtime.engine.command import context_args
 from ttbundle.runtime.targets.cuda import gpus
 from ttbundle.runtime.targets.cuda.host import LIBCUDA, Gpu, Host
@@ -86,8 +86,6 @@ def _plan(launch: Launch, chosen: Sequence[Gpu], libraries: Sequence[Path]) -> T
             **{name: str(bundle.state / path) for name, path in CACHE_VARIABLES.items()},
             GRANT: ",".join(gpu.uuid for gpu in chosen),
             ORDER: "PCI_BUS_ID",
-            # Turn off the start-up hooks: they fork, and are untested with a vLLM that uses CUDA.
-            PLAIN: "1",
         },
         args=["--tensor-parallel-size", str(gpu_count(launch.profile)), *context_args(launch.vllm_args)],
         library_path=[str(folder)],

@@ -18,7 +18,7 @@ _ENTRY_HEADER = struct.Struct("<H2xIQ12xI")
 _PTX, _MACHINE_CODE = 1, 2
 
 
-class Code(NamedTuple):
+class Capabilities(NamedTuple):
     """The compute capabilities that a wheel's kernels were compiled for."""
 
     machine: tuple[int, ...]
@@ -41,7 +41,7 @@ class Needs(NamedTuple):
 
     cuda: int
     """CUDA's major version, or 0 if bundle.lock does not show it."""
-    code: Mapping[str, Code | None]
+    code: Mapping[str, Capabilities | None]
     """By package and version. None stands for a wheel that must be installed before it can be read."""
 
     @property
@@ -52,14 +52,17 @@ class Needs(NamedTuple):
 
 STOCK = Needs(
     13,
-    {"torch 2.13.0": Code((75, 80, 86, 90, 100, 120)), "vllm 0.32.0": Code((75, 80, 86, 89, 90, 100, 120))},
+    {
+        "torch 2.13.0": Capabilities((75, 80, 86, 90, 100, 120)),
+        "vllm 0.32.0": Capabilities((75, 80, 86, 89, 90, 100, 120)),
+    },
 )
 """`read_code`'s results for the default wheels, so that a GPU can be refused before they are downloaded."""
 
 
 def needs_of(bundle: Bundle) -> Needs:
     """Return what a bundle's pinned wheels need of the driver and the GPUs."""
-    code: dict[str, Code | None] = {}
+    code: dict[str, Capabilities | None] = {}
     for name in _LIBRARIES:
         if package := bundle.lock.find(name):
             wheel = f"{name} {package.version}"
@@ -74,14 +77,14 @@ def cuda_of(lock: Lock) -> int:
     return max((int(version.partition(".")[0]) for version in runtimes), default=0)
 
 
-def read_code(bundle: Bundle, name: str) -> Code | None:
+def read_code(bundle: Bundle, name: str) -> Capabilities | None:
     """Return the capabilities that most of an installed package's kernels have. The rest are GPU-specific."""
     files = bundle.site_packages.glob(_LIBRARIES[name])
     counts = Counter(code for file in files if file.stat().st_size for code in _fatbins(file))
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _fatbins(library: Path) -> Iterator[Code]:
+def _fatbins(library: Path) -> Iterator[Capabilities]:
     """Yield the capabilities of each fatbin in a library. nvcc embeds one fatbin for each source file."""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         end = 0
@@ -96,4 +99,4 @@ def _fatbins(library: Path) -> Iterator[Code]:
                 found.setdefault(kind, set()).add(capability)
                 at += max(header, _ENTRY_HEADER.size) + payload
             if found[_MACHINE_CODE] or found[_PTX]:
-                yield Code(tuple(sorted(found[_MACHINE_CODE])), tuple(sorted(found[_PTX])))
+                yield Capabilities(tuple(sorted(found[_MACHINE_CODE])), tuple(sorted(found[_PTX])))

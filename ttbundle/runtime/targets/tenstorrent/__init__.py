@@ -36,7 +36,7 @@ from ttbundle.runtime.targets.tenstorrent.mesh import parse_mesh
 
 if TYPE_CHECKING:
     from ttbundle.runtime.bundle.parts import Part
-    from ttbundle.runtime.targets.drafting import Draft, Model, SupportedModel, Wish
+    from ttbundle.runtime.targets.drafting import Draft, DraftOptions, Model, SupportedModel
 
 MOCK_MESH = "--mock-mesh"
 SIMULATOR = "--simulator"
@@ -143,10 +143,10 @@ class Tenstorrent(Target):
             tags=(profile.arch or "", mesh.name.lower()),
         )
 
-    def draft(self, model: Model, wish: Wish) -> Draft:
+    def draft(self, model: Model, options: DraftOptions) -> Draft:
         from ttbundle.runtime.targets.tenstorrent import draft
 
-        return draft.draft(model, wish)
+        return draft.draft(model, options)
 
     def list_supported(self, environ: Mapping[str, str]) -> Sequence[SupportedModel]:
         from ttbundle.runtime.targets.tenstorrent import draft
@@ -165,7 +165,7 @@ class Tenstorrent(Target):
         sfpi_install.ensure(bundle, environ)
         cache_key.read_installed(bundle, remember=True)  # Saves the first start from hashing the code.
         # Register the caches in the store, which survives a reboot, unlike the private directory.
-        kernels.announce(open_store(environ).root, bundle.state / caches.OWN)
+        kernels.register_caches(open_store(environ).root, bundle.state / caches.OWN)
 
     def parts(self) -> Sequence[Part]:
         from ttbundle.runtime.targets.tenstorrent import sfpi_install, stored_caches

@@ -97,7 +97,7 @@ def _pick(host: Host, mesh: Mesh, candidates: Sequence[Device], cabling: Cabling
     if not any(lock_holders(host.pci_dir(device)) for device in candidates):
         hint += f"\nIf one only reads the sensors, put its name or pid in {MONITORS}."
         if not host.shares_ipc():
-            hint += " A container that has the host's IPC (--ipc host) tells that by itself."
+            hint += " With --ipc host, a container recognises such a monitor by itself."
     which = "linked chips" if choose(mesh, free) else "chips"
     raise NoDevices(f"too few {which} are free for the mesh {mesh.name}:{held}", hint)
 

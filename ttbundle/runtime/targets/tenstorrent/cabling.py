@@ -118,7 +118,7 @@ def _ask(launch: Launch, ttnn: Path, devices: Sequence[Device]) -> dict[Device, 
         run([launch.bundle.python, "-IB", "-c", _ASK], env=env, cwd=scratch, timeout=_ASK_SECONDS)
         try:
             return _read_links(json.loads(Path(scratch, "cluster.json").read_bytes()), devices)
-        except (OSError, LookupError, TypeError):
+        except (OSError, LookupError, TypeError, ValueError):
             raise Failure("its cluster descriptor is not in the form that ttbundle knows") from None
 
 

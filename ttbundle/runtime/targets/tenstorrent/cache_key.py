@@ -31,7 +31,7 @@ _TENSTORRENTS = ("ttnn", "models")
 """Tenstorrent's two packages. Both are always hashed, as an adapter of any name may import `models`."""
 _TTNN_LIBRARIES = ("ttnn/build", "ttnn.libs")
 _TTNN_KERNELS = ("ttnn/runtime", "ttnn/tt_metal", "ttnn/ttnn")
-_READ_APART = {*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled"}
+_HASHED_SEPARATELY = {*_TTNN_LIBRARIES, *_TTNN_KERNELS, "ttnn/tt_metal/pre-compiled"}
 """Skipped when walking ttnn. All are hashed separately, except the last: large firmware, never edited."""
 _KERNEL_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".tpp", ".S", ".ld")
 _SETS_OPT_LEVELS = {".py": b"KernelBuildOptLevel", ".so": b"libtt_metal.so"}
@@ -49,11 +49,11 @@ class Keys(NamedTuple):
     kernels: str
     kernel_sources: str
     """A digest of the C and C++ files in the model's code."""
-    own_levels: bool
+    sets_opt_level: bool
     """Whether the author's code may set a kernel's opt_level, which could depend on any file or setting."""
 
 
-class _Code(NamedTuple):
+class _CodeDigests(NamedTuple):
     """The digests of some files of code."""
 
     whole: str
@@ -96,20 +96,20 @@ def keys_of(launch: Launch, *, remember: bool = False) -> Keys:
     }
     release = sfpi.wanted(bundle.site_packages / "ttnn")
     setters = installed.level_setters | adapter.level_setters
-    own_levels = any(name.partition("/")[0] not in _TENSTORRENTS for name in setters)
+    sets_opt_level = any(name.partition("/")[0] not in _TENSTORRENTS for name in setters)
     kernels = {
         "ttnn": ttnn,
         "sfpi": release and release.version,
         "hardware": hardware,
         # ttnn's own key misses some TT_METAL_* variables, such as those for map files and the search path.
         "switches": {name: value for name, value in switches.items() if name.startswith("TT_METAL_")},
-        "levels": [setters, own_levels and model],
+        "levels": [setters, sets_opt_level and model],
     }
     sources = key_of([installed.kernel_sources, adapter.kernel_sources])
-    return Keys(key_of(model | weights), key_of(kernels), sources, own_levels)
+    return Keys(key_of(model | weights), key_of(kernels), sources, sets_opt_level)
 
 
-def read_installed(bundle: Bundle, *, remember: bool) -> tuple[_Code, _Code]:
+def read_installed(bundle: Bundle, *, remember: bool) -> tuple[_CodeDigests, _CodeDigests]:
     """Digest ttnn's libraries and the installed code, reusing a saved digest if no file was touched."""
     libraries = _files((name, bundle.site_packages / name) for name in _TTNN_LIBRARIES)
     code = _files(_roots(bundle))
@@ -129,11 +129,11 @@ def _asked_for(bundle: Bundle) -> list[str]:
     return sorted({package.sha256 for package in (*named, *lock.wheels)})
 
 
-def _recall(bundle: Bundle, subject: str, files: list[_File], remember: bool) -> _Code:
+def _recall(bundle: Bundle, subject: str, files: list[_File], remember: bool) -> _CodeDigests:
     memo = f".cache/{subject}-digests.json"
     seen = digest_of([(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, _, each in files])
     for folder in (bundle.state, bundle.root):
-        if code := read_memo(folder / memo, 1, lambda stored: _Code(*stored[seen])):
+        if code := read_memo(folder / memo, 1, lambda stored: _CodeDigests(*stored[seen])):
             return code
     code = _read(files)
     if remember:
@@ -142,7 +142,7 @@ def _recall(bundle: Bundle, subject: str, files: list[_File], remember: bool) ->
     return code
 
 
-def _read(files: Iterable[_File]) -> _Code:
+def _read(files: Iterable[_File]) -> _CodeDigests:
     hashes, setters = [], {}
     for name, path, _ in files:
         with suppress(PermissionError, FileNotFoundError):
@@ -150,7 +150,7 @@ def _read(files: Iterable[_File]) -> _Code:
             if (sign := _SETS_OPT_LEVELS.get(name[-3:])) and sign in Path(path).read_bytes():
                 setters[name] = sha256
     kernels = [each for each in hashes if each[0].endswith(_KERNEL_SUFFIXES)]
-    return _Code(digest_of(hashes), digest_of(kernels), setters)
+    return _CodeDigests(digest_of(hashes), digest_of(kernels), setters)
 
 
 def _adapter(bundle: Bundle) -> list[_File]:
@@ -208,4 +208,4 @@ def _is_left_out(name: str, entry: os.DirEntry[str]) -> bool:
         entry.stat()
     except OSError:  # The file was just deleted, or is a broken symlink.
         return True
-    return name in _READ_APART or (entry.is_dir() and not os.access(entry, os.R_OK))
+    return name in _HASHED_SEPARATELY or (entry.is_dir() and not os.access(entry, os.R_OK))

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.base.records import read_record, write_record
-from ttbundle.runtime.base.tables import Table
+from ttbundle.runtime.base.tables import Table, without
 from ttbundle.runtime.targets.interface import Launch
 from ttbundle.runtime.targets.tenstorrent import CACHE_PATHS
 from ttbundle.runtime.targets.tenstorrent.cache_key import key_of
@@ -49,7 +49,7 @@ class Cache(NamedTuple):
         record: dict[str, Any] = self.record() | fields
         if user:
             record["bundles"] = sorted({*record["bundles"], owner_of(user)})
-        write_record(self.folder / RECORD, FORMAT, **record)
+        write_record(self.folder / RECORD, FORMAT, **without(record, [("format",)]))
 
     def lock_path(self, purpose: str) -> Path:
         """Return a lock file's path. It is outside the cache, so pruning cannot delete a held lock."""

@@ -98,7 +98,7 @@ def visible_devices(mesh: Mesh, chosen: Sequence[Device]) -> list[str]:
     return [device.address for device in chosen for _ in range(device.chips)][: mesh.chips]
 
 
-def as_written(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
+def visible_without_cards(mesh: Mesh, grant: Sequence[str] | None) -> list[str]:
     """Return `visible_devices` for a host with no card. N300 and T3K are taken to have two-chip devices."""
     each = 2 if mesh.name in ("N300", "T3K") else 1
     entries = [entry for entry in grant or map(str, range(mesh.chips)) for _ in range(each)]

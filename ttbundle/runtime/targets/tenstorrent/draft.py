@@ -12,10 +12,10 @@ from ttbundle.runtime.base.console import counted, say
 from ttbundle.runtime.base.errors import BadUsage, Failure
 from ttbundle.runtime.targets.drafting import (
     Draft,
+    DraftOptions,
     Model,
     SupportedModel,
     Unsuitable,
-    Wish,
     context_of,
     memory_of,
     model_size,
@@ -72,43 +72,43 @@ def list_supported(environ: Mapping[str, str]) -> list[SupportedModel]:
     ]
 
 
-def draft(model: Model, wish: Wish) -> Draft:
+def draft(model: Model, options: DraftOptions) -> Draft:
     """Draft from the model's row for the chosen mesh, or else for the largest that this host has."""
-    mesh = _mesh_name(wish.keys["mesh"]) if "mesh" in wish.keys else None
-    counts = {} if mesh else host_chips(wish.environ)
+    mesh = _mesh_name(options.keys["mesh"]) if "mesh" in options.keys else None
+    counts = {} if mesh else host_chips(options.environ)
     if not mesh and not counts:
         hint = "See `ttbundle doctor`, or draft for another host with --mesh, such as --mesh N300."
-        if not Host.of(wish.environ).has_card():
+        if not Host.of(options.environ).has_card():
             raise Unsuitable("this host has no Tenstorrent card", hint)
         problem = "this host has Tenstorrent cards but no device to open"
-        if wish.to_serve and _rows_of(model, list(supported_rows(wish.environ))):
-            raise _not_here(problem, hint, wish)
+        if options.to_serve and _rows_of(model, list(supported_rows(options.environ))):
+            raise _not_here(problem, hint, options)
         raise Unsuitable(problem, hint)
-    catalog = list(supported_rows(wish.environ))
+    catalog = list(supported_rows(options.environ))
     rows = _rows_of(model, catalog)
     usable = [row for row in rows if (row.machine.name == mesh if mesh else fits(row.machine, counts))]
     where = f"the mesh {mesh}" if mesh else f"this host's {_chips_in_words(counts)}"
     # These specs set fixed_mesh, so a start would refuse a row whose shape differs from MESH_DEVICE.
-    if (exported := wish.environ.get("MESH_DEVICE")) and (wish.to_serve or not mesh):
+    if (exported := options.environ.get("MESH_DEVICE")) and (options.to_serve or not mesh):
         shape = parse_mesh(exported).shape
         usable = [row for row in usable if parse_mesh(row.data["env_vars"]["MESH_DEVICE"]).shape == shape]
         where += f" with MESH_DEVICE={exported} in your environment"
     if row := next((row for row in usable if not row.broken), None):
         return _from_row(row, model, "as --mesh asks" if mesh else f"the largest mesh for it among {where}")
     if not rows:
-        if mesh and not wish.to_serve:
+        if mesh and not options.to_serve:
             return _for_own_code(model, mesh)
         raise _not_supported(model, catalog)
     problem = f"Tenstorrent has no settings for {rows[0].repo} on {where}"
     if usable:
         problem = f"Tenstorrent marks {rows[0].repo} broken on {usable[0].machine.name}: {usable[0].broken}"
     working = ", ".join(row.machine.name for row in reversed(rows) if not row.broken)
-    raise _not_here(problem, f"It is supported on {working}. See also `ttbundle list --supported`.", wish)
+    raise _not_here(problem, f"It is supported on {working}. See also `ttbundle list --supported`.", options)
 
 
-def _not_here(problem: str, hint: str, wish: Wish) -> BadUsage:
+def _not_here(problem: str, hint: str, options: DraftOptions) -> BadUsage:
     """Return the error for a supported model that cannot run here. `serve` must not fall back to the CPU."""
-    if wish.to_serve and not wish.named:
+    if options.to_serve and not options.named:
         return BadUsage(
             problem, f"{hint}\nTo serve it without the cards, give --target cuda or --target cpu."
         )
@@ -137,7 +137,7 @@ def _rows_of(model: Model, catalog: Sequence[Row]) -> list[Row]:
         if rows := [row for row in catalog if wanted in (row.repo.lower(), row.data["model_name"].lower())]:
             if (name == model.name and "/" in name) or _is_like(model, rows[0]):
                 return rows
-            say(f"{model.name} is not taken for {rows[0].repo}, as its config.json or its size differs.")
+            say(f"{model.name} is not treated as {rows[0].repo}, as its config.json or its size differs.")
     return []
 
 

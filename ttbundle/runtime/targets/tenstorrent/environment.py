@@ -64,7 +64,7 @@ def target_plan(
         links[root / "runtime/sfpi"] = toolchain
     weights, library = _named_weights(launch, model_alias), _ttnn(launch, ttnn, alias)
     # Kernels from ttbundle 0.1.0 record the alias's own path, so /proc/self/fd would make them recompile.
-    start_up = TargetPlan() if kernels.is_inherited(caches.kernels) else aliases.common_path(alias)
+    start_up = TargetPlan() if kernels.is_from_first_release(caches.kernels) else aliases.common_path(alias)
     drafter, no_card = dflash.plan(launch, model_alias), mock.plan(settings, chosen, ttnn, base, root)
     for part in (weights, library, start_up, drafter, no_card):
         env |= part.env
@@ -82,6 +82,7 @@ def target_plan(
         directories=[converted, caches.kernels.kernels, logs],
         files=files,
         links=links,
+        hooks=True,
         engine_modules=["vllm_tt_plugin.worker"],
         identity={"mesh": settings.mesh.name},
         pending=[] if ttnn else [*keyed, "PYTHONPATH", "LD_PRELOAD"],
@@ -118,7 +119,7 @@ def _chips(settings: Settings, chosen: Sequence[Device]) -> dict[str, str]:
         visible = chips.visible_devices(settings.mesh, chosen)
     else:
         grant = None if settings.grant is None else chips.parse_grant(settings.grant)
-        visible = chips.as_written(settings.mesh, grant)
+        visible = chips.visible_without_cards(settings.mesh, grant)
     return {
         "ARCH_NAME": settings.arch,
         "MESH_DEVICE": settings.mesh.name,

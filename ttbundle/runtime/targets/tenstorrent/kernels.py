@@ -40,7 +40,7 @@ _KNOWN = "kernel-caches"
 def candidates(launch: Launch, keys: Keys) -> Iterator[Cache]:
     """Yield the kernel caches that a launch tries, in order. The sequence is infinite."""
     base, key = base_of(launch), keys.kernels
-    if not keys.own_levels:  # A cache from ttbundle 0.1.0 does not record its opt_levels.
+    if not keys.sets_opt_level:  # A cache from ttbundle 0.1.0 does not record its opt_levels.
         inherited = (cache for cache in caches_in(base) if _can_inherit(cache, launch, key))
         yield from sorted(inherited, key=_changed_at)[-1:]
     yield from (Cache(base / (key_of([key, number]) if number else key)) for number in count())
@@ -60,7 +60,7 @@ def use(launch: Launch, keys: Keys) -> Iterator[Cache]:
                     continue
                 try_lock(users.fileno(), shared=True, wait=True)
                 print(json.dumps([keys.kernel_sources, str(site), _identity(site)]), file=users, flush=True)
-                if is_inherited(cache):
+                if is_from_first_release(cache):
                     cache.update(launch, inherited_by=keys.kernels)
                 else:
                     _fill(cache, launch, keys.kernels)
@@ -86,7 +86,7 @@ def _identity(folder: Path) -> str:
     return f"{boot_id()}/{folder.stat().st_dev}/{folder.stat().st_ino}"
 
 
-def is_inherited(cache: Cache) -> bool:
+def is_from_first_release(cache: Cache) -> bool:
     """Whether ttbundle 0.1.0 made this cache. Such a cache is warm only under its original paths."""
     record = cache.record()
     return record["booted"] and not record.keys() & {"kernels", "stamps"}
@@ -96,7 +96,7 @@ def _can_inherit(cache: Cache, launch: Launch, key: str) -> bool:
     """Whether ttbundle 0.1.0 compiled these kernels for this profile, under this user's paths."""
     record = cache.record()
     fits = record["about"] == describe(launch) and record.get("inherited_by", key) == key
-    if not (fits and is_inherited(cache)):
+    if not (fits and is_from_first_release(cache)):
         return False
     listing = next((entry for name, entry in walk(cache.kernels) if name.endswith(".dephash")), None)
     alias = os.fsencode(f"{launch.private_dir}/tt-{cache.folder.name}/")
@@ -108,7 +108,7 @@ def _changed_at(cache: Cache) -> int:
     return (cache.folder / RECORD).stat().st_ctime_ns
 
 
-def announce(folder: Path, base: Path) -> None:
+def register_caches(folder: Path, base: Path) -> None:
     """Add a symlink to the caches at `base` under `folder`, so that other bundles can copy their kernels."""
     link = folder / _KNOWN / key_of(str(base))
     with suppress(OSError):  # The symlink exists already, or `folder` is read-only.
@@ -133,7 +133,7 @@ def _fill(cache: Cache, launch: Launch, key: str) -> None:
                     _copy_missing(other, cache)
     about = f"kernels for {launch.settings.arch}" + (" (simulator)" if launch.settings.simulator else "")
     cache.update(launch, about=about, booted=True, kernels=key)
-    announce(launch.private_dir, base_of(launch))
+    register_caches(launch.private_dir, base_of(launch))
 
 
 def _is_mine(cache: Cache) -> bool:

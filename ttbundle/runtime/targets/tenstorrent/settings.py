@@ -62,6 +62,16 @@ def problems(profile: Profile) -> Iterator[tuple[str, str]]:
     yield from dflash.problems(profile, mesh)
 
 
+def can_simulate(profile: Profile) -> bool:
+    """Tell whether ttsim has enough chips of the right kind for a profile's mesh."""
+    return profile.arch == BLACKHOLE and parse_mesh(profile.mesh or "").chips <= 2
+
+
+def grant_in(environ: Mapping[str, str]) -> str | None:
+    """Return the caller's grant of chips, or None if there is none. An empty one grants no chip."""
+    return next((environ[name] for name in GRANTS if name in environ), None)
+
+
 def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
     """Apply the operator's variables and arguments to the profile, and refuse a result that cannot work."""
     profile, args = launch.profile, launch.vllm_args
@@ -92,7 +102,7 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
         )
     if SIMULATOR in options and MOCK_MESH in options:
         raise BadUsage(f"{SIMULATOR} runs the kernels, and {MOCK_MESH} skips them", "Give one of the two.")
-    if SIMULATOR in options and (arch != BLACKHOLE or mesh.chips > 2):
+    if SIMULATOR in options and not can_simulate(profile):
         raise BadUsage(
             f"{SIMULATOR} runs one or two {BLACKHOLE} chips, but {mesh.name} has {mesh.chips} of {arch}",
             f"Set MESH_DEVICE to a smaller mesh if the model runs on one, or try it with {MOCK_MESH}.",
@@ -104,7 +114,7 @@ def resolve_settings(launch: Launch, options: Mapping[str, str]) -> Settings:
         host=Host.of(launch.environ),
         mock=MOCK_MESH in options,
         simulator=Path(options[SIMULATOR]) if SIMULATOR in options else None,
-        grant=next((launch.environ[name] for name in GRANTS if name in launch.environ), None),
+        grant=grant_in(launch.environ),
         config_args=config_args,
         shaping=[
             [flag, *option.keys, *option.values]

@@ -96,10 +96,10 @@ def _unpack(archive: Path, release: sfpi.Release) -> None:
 
 
 def _releases(bundle: Bundle) -> dict[Path, Tree | None]:
-    return {each: _record(each) for each in sorted(bundle.root.glob("sfpi/[!.]*")) if each.is_dir()}
+    return {each: _read_record(each) for each in sorted(bundle.root.glob("sfpi/[!.]*")) if each.is_dir()}
 
 
-def _record(folder: Path) -> Tree | None:
+def _read_record(folder: Path) -> Tree | None:
     return read_optional(folder / RECORD, FORMAT, Tree.from_json)
 
 
@@ -111,7 +111,9 @@ def _differences(folder: Path, recorded: Tree) -> list[Difference]:
 
 
 def _edits_in(folder: Path) -> list[str]:
-    return [each.name for each in _differences(folder, _record(folder) or Tree()) if each.kind != "missing"]
+    return [
+        each.name for each in _differences(folder, _read_record(folder) or Tree()) if each.kind != "missing"
+    ]
 
 
 class SfpiPart(Part):

@@ -27,6 +27,7 @@ from ttbundle.runtime.targets.tenstorrent.caches import (
     shared_base,
 )
 from ttbundle.runtime.targets.tenstorrent.kernels import own_kernels
+from ttbundle.runtime.targets.tenstorrent.settings import can_simulate
 
 
 def list_caches(launch: Launch, *, prune: bool) -> Iterator[StoredCache]:
@@ -47,6 +48,8 @@ def _caches_in_use(bundle: Bundle, environ: Mapping[str, str], *options: str) ->
     """Ask the bundle's own launcher for each profile's caches, as its version may compute other keys."""
     found, command = {}, ["bash", str(bundle.root / "run.sh"), "--print-json", *options]
     for profile in bundle.plan.profiles:
+        if SIMULATOR in options and not can_simulate(bundle.plan.profile(profile)):
+            continue
         env = json.loads(run([*command, "--profile", profile], env=environ).stdout)["env"]
         converted = Path(env["TT_CACHE_PATH"].rpartition("/tensors")[0])
         found[profile] = Pair(Cache(converted), Cache(Path(env.get(KERNEL_CACHE, converted))))

@@ -11,9 +11,10 @@ from ttbundle.runtime.base.errors import Failure
 from ttbundle.runtime.packages import tools
 from ttbundle.runtime.packages.store import Store, open_store
 from ttbundle.runtime.targets.interface import Launch, Load, Speed
-from ttbundle.runtime.targets.tenstorrent import GRANTS, chips
+from ttbundle.runtime.targets.tenstorrent import chips
 from ttbundle.runtime.targets.tenstorrent.host import Host
 from ttbundle.runtime.targets.tenstorrent.mesh import BLACKHOLE, WORMHOLE
+from ttbundle.runtime.targets.tenstorrent.settings import grant_in
 
 _WHEEL = "tenstorrent==1.2.1"
 _SHA256 = "ca5616642db7414f845c60648c96bd50525c40683887f8620511866db493d3c0"
@@ -134,7 +135,7 @@ def published_speeds(launch: Launch, mesh: str | None) -> dict[Load, Speed]:
 def host_chips(environ: Mapping[str, str]) -> dict[str, int]:
     """Return how many chips of each kind of card this process may use."""
     devices = Host.of(environ).devices()
-    if devices and (grant := next((environ[name] for name in GRANTS if environ.get(name)), None)):
+    if devices and (grant := grant_in(environ)) is not None:
         devices = chips.resolve(chips.parse_grant(grant), devices)
     cards = {device: device.family or _USUAL_CARD.get(device.arch, device.arch) for device in devices}
     return Counter(card for device, card in cards.items() for _ in range(device.chips))

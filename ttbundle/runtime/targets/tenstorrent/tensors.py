@@ -61,7 +61,7 @@ class InUse(NamedTuple):
         if not self.booting.closed:
             found = intact(self.cache) | _written_in_boot(self.cache)
             unread = [name for name, (_, sha256, _, _) in found.items() if not sha256]
-            _record(self.cache, found | _hashed(self.cache, found, unread), self.card)
+            _write_record(self.cache, found | _hashed(self.cache, found, unread), self.card)
             self.booting.close()
 
     def recover(self) -> None:
@@ -129,7 +129,7 @@ def shortage(cache: Cache, launch: Launch) -> Failure | None:
 
 def intact(cache: Cache, *, quick: bool = True) -> _Stamps:
     """Return the tensors that match the record. If `quick`, hash only those whose mtime or ctime changed."""
-    record, found = cache.record(), _look(cache)
+    record, found = cache.record(), _stamp_files(cache)
     stamps, sizes = record.get("stamps", {}), record["tensors"]
     whole = {name: stamp for name, stamp in found.items() if sizes.get(name) == stamp[0]}
     doubtful = [
@@ -161,7 +161,7 @@ def _converted(names: Iterable[str]) -> list[str]:
 def _written_in_boot(cache: Cache) -> _Stamps:
     """Return the stamps of the files written since an unfinished boot began, if the record shows one."""
     began = cache.record().get("booting")
-    return {name: stamp for name, stamp in _look(cache).items() if stamp[2] >= began} if began else {}
+    return {name: stamp for name, stamp in _stamp_files(cache).items() if stamp[2] >= began} if began else {}
 
 
 def _added_in_boot(cache: Cache) -> _Stamps:
@@ -169,7 +169,7 @@ def _added_in_boot(cache: Cache) -> _Stamps:
     return {name: stamp for name, stamp in _written_in_boot(cache).items() if name not in recorded}
 
 
-def _look(cache: Cache) -> _Stamps:
+def _stamp_files(cache: Cache) -> _Stamps:
     """Return the stamps of the files on disk. A file gets its recorded sha256 only if it is untouched."""
     recorded, found = cache.record().get("stamps", {}), {}
     for name, status in statuses(cache.tensors).items():
@@ -184,7 +184,7 @@ def _hashed(cache: Cache, found: _Stamps, names: Sequence[str]) -> _Stamps:
     return {name: (found[name][0], sha256, *found[name][2:]) for name, sha256 in hashes}
 
 
-def _record(cache: Cache, stamps: _Stamps, card: str = "") -> None:
+def _write_record(cache: Cache, stamps: _Stamps, card: str = "") -> None:
     cards = sorted({*cache.record().get("cards", ()), card} - {""})
     cache.update(
         tensors={name: stamp[0] for name, stamp in stamps.items()},
@@ -200,7 +200,7 @@ def _keep_only_intact(cache: Cache) -> None:
     # A boot whose launcher was killed has recorded nothing, and may have left gigabytes.
     remove_files(cache.tensors, _converted(_added_in_boot(cache)))
     move_aside(cache, statuses(cache.tensors).keys() - whole.keys())
-    _record(cache, whole)
+    _write_record(cache, whole)
 
 
 def _keep_finished(cache: Cache) -> None:
@@ -212,7 +212,7 @@ def _keep_finished(cache: Cache) -> None:
     long_ago = max((new[name][2] for name in converted), default=0) - _FINISHED_SECONDS * 10**9
     finished = {name: stamp for name, stamp in new.items() if stamp[2] < long_ago}
     remove_files(cache.tensors, [name for name in converted if name not in finished])
-    _record(cache, intact(cache) | finished)
+    _write_record(cache, intact(cache) | finished)
 
 
 def _keep_private(cache: Cache, launch: Launch) -> None:
@@ -236,7 +236,7 @@ def _copy_shipped(cache: Cache, shipped: Cache, card: str) -> None:
     record, present, scratch = shipped.record(), intact(cache), cache.folder / f"{SCRATCH}tensor"
     names = statuses(shipped.tensors).keys() & record["stamps"].keys() - present.keys()
     hashes = {name: record["stamps"][name][0] for name in names if name.startswith(f"{card}/")}
-    _record(cache, present | {name: (record["tensors"][name], hashes[name], 0, 0) for name in hashes})
+    _write_record(cache, present | {name: (record["tensors"][name], hashes[name], 0, 0) for name in hashes})
     for name, sha256 in hashes.items():
         remove_tree(scratch)
         if copy_hashed(shipped.tensors / name, scratch, 0o666 & cache.tensors.stat().st_mode) == sha256:
@@ -244,4 +244,4 @@ def _copy_shipped(cache: Cache, shipped: Cache, card: str) -> None:
             status = scratch.rename(cache.tensors / name).stat()
             present[name] = status.st_size, sha256, status.st_mtime_ns, status.st_ctime_ns
     remove_tree(scratch)
-    _record(cache, present, card)
+    _write_record(cache, present, card)
