@@ -16,7 +16,7 @@ from support.mirror import make_wheel
 from support.plans import prepare_launch
 
 from ttbundle.recipe.locking import request_of, starting_lock
-from ttbundle.runtime.base.errors import BadUsage, Failure
+from ttbundle.runtime.base.errors import BadUsage, Failure, NoDevices
 from ttbundle.runtime.base.files import write_atomic
 from ttbundle.runtime.bundle import LOCK, PLAN, open_bundle
 from ttbundle.runtime.engine.arguments import split_options
@@ -127,7 +127,9 @@ def test_the_mesh_is_the_largest_that_the_host_has_and_the_model_is_supported_on
     drafted, tmp_path, boards, repo, grant, mesh
 ):
     Cards(tmp_path / "host", *boards)
-    spec = drafted(repo, target=None, TT_VISIBLE_DEVICES=grant)
+    with pytest.raises(NoDevices, match="grants no chips"):  # A start would refuse it too.
+        drafted(repo, target=None, TT_VISIBLE_DEVICES="")
+    spec = drafted(repo, target=None, **({"TT_VISIBLE_DEVICES": grant} if grant else {}))
     assert tomli.loads(spec.read_text())["target"]["mesh"] == mesh
 
 
