@@ -17,6 +17,7 @@ from ttbundle.runtime.base.programs import ProgramFailed, ProgramTimedOut, in_ch
 from ttbundle.runtime.base.records import read_memo, read_optional, read_record, write_record
 from ttbundle.runtime.base.tree import walk_through_links
 from ttbundle.runtime.bundle import open_bundle
+from ttbundle.runtime.bundle.code import code_in
 
 
 def test_a_program_that_fails_is_shown_with_its_output_and_no_secret():
@@ -97,3 +98,11 @@ def test_a_record_of_a_newer_format_is_refused_unless_it_is_only_a_memo(tmp_path
     with pytest.raises(Failure, match="Upgrade ttbundle"):
         read_optional(path, 1, dict)
     assert read_memo(path, 1, dict) is None
+
+
+def test_an_adapters_link_to_its_parent_is_named_before_anything_behind_it(tmp_path):
+    put(tmp_path / "adapter/model.py")
+    (tmp_path / "adapter/up").symlink_to("..")
+    (tmp_path / "a-broken-link").symlink_to("nowhere")
+    with pytest.raises(BadUsage, match="adapter/up is a link to a folder that contains it"):
+        code_in(tmp_path / "adapter")

@@ -30,6 +30,9 @@ def code_in(folder: Path) -> dict[str, Path]:
     """List a folder's files, through links too, without litter, environments and bundles."""
     files, total, seen = {}, 0, count(1)
 
+    def loop(name: str) -> BadUsage:
+        return BadUsage(f"{folder / name} is a link to a folder that contains it", "Remove that link.")
+
     def skip(name: str, entry: os.DirEntry[str]) -> bool:
         nonlocal total
         if is_litter(entry.name):
@@ -41,11 +44,13 @@ def code_in(folder: Path) -> dict[str, Path]:
                 f"or {_MAX_DEPTH} levels",
                 "Name a folder that contains only the adapter's code.",
             )
+        if entry.is_symlink() and entry.is_dir() and folder.resolve().is_relative_to(Path(entry).resolve()):
+            raise loop(name)
         return entry.is_dir() and is_generated(entry)
 
     for name, entry in walk_through_links(folder, skip=skip):
         if entry.is_dir():
-            raise BadUsage(f"{folder / name} is a link to a folder that contains it", "Remove that link.")
+            raise loop(name)
         if not entry.is_file():
             raise BadUsage(
                 f"{folder / name} is not a file, or is a link to nothing", "Remove it, or fix the link."

@@ -152,7 +152,7 @@ def _as_object(flag: str, keys: Sequence[str], text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadUsage(
             f"{flag} must be a JSON object, not {text!r}",
-            f"""For example: {ADDITIONAL_CONFIG} '{{"tt": {{"trace_mode": "none"}}}}'""",
+            f"""For example: {flag} '{{"name": "value"}}'""",
         )
     return value
 

@@ -8,7 +8,6 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from threading import Timer
@@ -28,7 +27,7 @@ def is_booted_version() -> bool:
 
 
 class _OverridesLoader(SourceFileLoader):
-    """Loads vLLM's patches of torch, except one that imports the whole compiler just to quieten its log."""
+    """Loads vLLM's patches of torch. With the compiler off, it skips one that would import all of it."""
 
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
@@ -41,18 +40,20 @@ class _OverridesLoader(SourceFileLoader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        source = self.get_data(self.path).replace(b"\n_patch_inductor_fallback_allow_list()\n", b"\n\n")
+        source = self.get_data(self.path)
+        if os.environ.get(NO_COMPILER) == "1":
+            source = source.replace(b"\n_patch_inductor_fallback_allow_list()\n", b"\n\n")
         with gc_paused():  # This is where torch is imported.
             exec(compile(source, self.path, "exec", dont_inherit=True), vars(module))
 
 
 def import_vllm() -> bool:
     """Import the package vllm, and return whether it is one of BOOTED_VERSIONS. No other is patched."""
-    with ExitStack() as stack:
-        if os.environ.get(NO_COMPILER) == "1":
-            sys.meta_path.insert(0, _OverridesLoader)
-            stack.callback(sys.meta_path.remove, _OverridesLoader)
+    sys.meta_path.insert(0, _OverridesLoader)
+    try:
         return is_booted_version()
+    finally:
+        sys.meta_path.remove(_OverridesLoader)
 
 
 def inspect_models_in_a_fork() -> None:

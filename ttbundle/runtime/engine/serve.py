@@ -28,7 +28,7 @@ def main() -> None:
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
     gate, inherited, last_step = Gate(), open_files(), ExitStack()
-    atexit.register(last_step.close)  # Registered before any library's handler, it runs after them all.
+    atexit.register(last_step.close)  # Registered before the handlers of vLLM and torch, it runs after them.
     if os.environ.get(PLAIN):
         _serve_plain(listener, gate)
     elif hooks.import_vllm():

@@ -163,12 +163,12 @@ def print_servers(rows: Sequence[Sequence[str]], notes: Sequence[Sequence[str]])
 
 def details_of(status: Status) -> list[str]:
     """Return the details to show below a server's state: its phase, what it waits for, or why it failed."""
-    news = [str(each) for each in (status.detail, _published(status)) if each]
+    details = [str(each) for each in (status.detail, _published(status)) if each]
     with suppress(OSError, Failure):
         restart = status.state == READY and record.read_restart(status.folder)
         if restart and not restart.done and (incoming := record.read_incoming(status.folder)):
-            news.append(f"A restart is under way. {phase_of(incoming)}")
-    return news
+            details.append(f"A restart is under way. {phase_of(incoming)}")
+    return details
 
 
 def _row(status: Status) -> list[str]:

@@ -71,7 +71,7 @@ class VllmRun:
         self._hang_up_at = self._kill_at = _NEVER
         self._terminated: set[int] = set()
         self._interrupted: list[int] | None = None
-        self._finished_work = 0
+        self._cpu_time = 0
         reader, writer = os.pipe()
         self._gate = GateControl(standby=standby)
         self._program = ExitStack()
@@ -206,8 +206,8 @@ class VllmRun:
         # Count at most 1 s a call. A longer gap means the launcher was paused too, as by `docker pause`.
         self.stalled, self._stepped = self.guards.stalled(min(now - self._stepped, 1)), now
         # One step can compile kernels for minutes, so each compiler subprocess that exits counts as progress.
-        if self.stalled >= 1 and (work := children_cpu_time(descendants())) != self._finished_work:
-            self._finished_work = work
+        if self.stalled >= 1 and (work := children_cpu_time(descendants())) != self._cpu_time:
+            self._cpu_time = work
             self.guards.note_progress()
 
     def _diagnose(self) -> Failure:

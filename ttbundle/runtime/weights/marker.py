@@ -119,7 +119,7 @@ class Digests:
         self.present = {name: [at.st_size, at.st_mtime_ns, at.st_ctime_ns] for name, at in stats.items()}
         rows = read_weights_memo(base, memo)
         self.known = {name: row[-1] for name, row in rows.items() if row[:-1] == self.present.get(name)}
-        self._noted = dict(self.known)
+        self._stored = dict(self.known)
 
     @classmethod
     def of(cls, state: Path, folder: Path, marker: Marker) -> Digests:
@@ -152,7 +152,7 @@ class Digests:
     def remember(self, checked: Mapping[str, str] | None = None) -> dict[str, str]:
         """Store and return every file's digest. `checked` has those that the caller has just computed."""
         self.known |= {name: sha256 for name, sha256 in (checked or {}).items() if name in self.present}
-        if self.hash_all() != self._noted:
+        if self.hash_all() != self._stored:
             rows = {name: [*status, self.known[name]] for name, status in self.present.items()}
             write_weights_memo(self._base, self._memo, rows)
         return self.known

@@ -142,7 +142,7 @@ def safe_members(entries: Iterable[Member]) -> Iterator[Member]:
     for member in entries:
         _require_few(len(kinds))
         if fault := _fault(member, kinds):
-            raise BadArchive(f"{member.path!r} {fault}", "Remove that from the bundle, and pack it again.")
+            raise BadArchive(f"{member.path!r} {fault}", "Have the bundle packed again without it.")
         kinds[member.path] = member.kind
         yield member
 
