@@ -252,12 +252,17 @@ def test_the_host_supplies_what_a_spec_needs_and_names_no_source_for(attempt, tm
     assert ("Taking tt-metal-models" in built.stderr, "Taking vllm-tt" in built.stderr) == (True, False)
     assert pinned(tmp_path / "bundle", "vllm-tt-plugin").version == "0.2.0"
 
-    put(tmp_path / "spec/adapter/mine.py", "import torch")
+    put(tmp_path / "spec/adapter/mine.py", "import torch\nfrom torchvision import io, models")
     adapter = '[adapter]\narch = "A"\nmain_class = "mine:Model"\ncode = "adapter"'
     succeeds(attempt(target=TENSTORRENT, rest=adapter, more_env=config))
     assert [each.name for each in read_lock(tmp_path / "bundle/bundle.lock").wheels] == ["vllm-tt-plugin"]
-    put(tmp_path / "spec/adapter/mine.py", "from models.llama import Llama")
-    assert "needs `models`" in attempt(target=TENSTORRENT, rest=adapter).stderr
+    for code in (
+        "from models.llama import Llama",
+        "import os.path as p, models.llama",
+        "\ufeffimport models",
+    ):
+        put(tmp_path / "spec/adapter/mine.py", code)
+        assert "needs `models`" in attempt(target=TENSTORRENT, rest=adapter).stderr
 
 
 @pytest.mark.parametrize(

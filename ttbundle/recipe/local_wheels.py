@@ -23,6 +23,8 @@ from ttbundle.spec.values import NAME, is_remote, parse_git
 
 Wheels = dict[Package, Path]
 _SDISTS = (".tar.gz", ".tgz", ".zip")
+_IMPORT = re.compile(r"^(?:from|import) ((?:[\w.]+(?: as \w+)?, *)*\w+)", re.MULTILINE)
+"""Matches the modules of an import. `ast` would fail on an adapter that needs a newer Python than ours."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ def _adapter_imports(spec: Spec) -> set[str] | None:
         return imports
     code = Path(spec.adapter.code)
     for file in filter(Path.is_file, code.glob("*.py")):
-        with file.open(encoding="utf-8", errors="replace") as text:
-            imports.update(re.findall(r"^(?:from|import) (\w+)", text.read(MAX_PARSED), re.MULTILINE))
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            for modules in _IMPORT.findall(text.read(MAX_PARSED)):
+                imports.update(re.findall(r"(?:^|,) *(\w+)", modules))
     return imports - {path.stem for path in code.iterdir()}
