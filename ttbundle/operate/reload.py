@@ -1,5 +1,6 @@
 """`serve --reload`: rebuilding and restarting a server whenever its sources are edited."""
 
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -50,7 +51,7 @@ class _Reloader:
         self._root, self._loaded, self._environ = root, loaded, environ
         self._seen, self._version = _stamps(loaded), version_in(root)
         self._server: Popen[bytes] | None = None
-        self._stopped = False
+        self._stopped_by = 0
 
     def run(self, args: Sequence[str]) -> int:
         protocol.on_stop(self._pass_on)
@@ -62,27 +63,29 @@ class _Reloader:
             command = ["bash", str(self._root / "run.sh"), *args]
             with programs.start(command, env=env, start_new_session=True) as self._server:
                 again = self._follow(self._server)
-                if self._server.poll() is None and (again or self._stopped):
+                if self._server.poll() is None and (again or self._stopped_by):
                     self._server.terminate()
                 code = shell_code(self._server.wait())
-            if self._stopped or not again:
+            if self._stopped_by and code == 128 + signal.SIGTERM:
+                return 128 + self._stopped_by  # The server may see our SIGTERM before the user's signal.
+            if self._stopped_by or not again:
                 return code
 
     def _pass_on(self, number: int) -> None:
-        self._stopped = True
+        self._stopped_by = self._stopped_by or number
         if self._server:
             self._server.send_signal(number)
 
     def _follow(self, server: Popen[bytes]) -> bool:
         """Restart the server at each edit. Return True if an edit needs it started afresh."""
         waiting = False
-        while not self._stopped:
+        while not self._stopped_by:
             if server.poll() is not None and not waiting:
                 if not (status := self._status(server)) or status.state != FAILED:
                     return False  # It was stopped, or no edit could make it start.
                 waiting = True
                 say("Waiting for an edit.")
-            if self._edited() and self._rebuild() and not self._stopped:
+            if self._edited() and self._rebuild() and not self._stopped_by:
                 if not (status := self._status(server)) or status.state not in control.RESTARTABLE:
                     return True
                 try:
@@ -103,7 +106,7 @@ class _Reloader:
             stamps = _stamps(self._loaded)
             # Sleep ten times as long as the scan took, so that polling a large tree uses little CPU.
             time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - began)))
-            if stamps == self._seen or self._stopped:
+            if stamps == self._seen or self._stopped_by:
                 return stamps != before
             self._seen = stamps
 
